@@ -1,0 +1,101 @@
+/*
+ * The two pages through which the limiter and the library speak.
+ *
+ * The limits page is written by the limiter and is read-only to the tenant.
+ * The usage page is written by the tenant, and the limiter trusts none of it.
+ *
+ * Running containers map these pages across upgrades, and processes with an
+ * old and a new library can share one. So no field ever moves or changes its
+ * meaning. A new field takes spare room, where zero must mean "as before".
+ * limiter/internal/pages mirrors this file, and a test compares the two.
+ *
+ * Every word is in the machine's byte order, and is read and written whole.
+ */
+#ifndef GPU_SHARED_PAGE_H
+#define GPU_SHARED_PAGE_H
+
+#include <stdint.h>
+
+#define PAGE_LIMITS_MAGIC 0x53544d494c534755ULL
+#define PAGE_USAGE_MAGIC 0x4547415355534755ULL
+#define PAGE_VERSION 1
+#define PAGE_MAX_GPUS 16
+#define PAGE_SLOTS 2048
+
+/*
+ * A stamped figure is a process's unseen memory in one word: a 24-bit stamp
+ * above 40 bits of KiB.
+ *
+ * A process raises the stamp in its account's estimate whenever it knows that
+ * its unseen memory changes: when it takes the slot (the stamp is never reset)
+ * and around making or ending a context. The stamp is odd while such a change
+ * is under way. The limiter publishes a measurement under the even stamp that
+ * it saw both before and after asking NVML. The process's unseen memory is the
+ * measured figure if the two stamps are equal, and otherwise its own estimate.
+ */
+#define PAGE_STAMP_SHIFT 40
+#define PAGE_UNSEEN_UNIT 1024
+
+/* Sizes are in bytes. */
+struct limits_gpu {
+	uint8_t uuid[16];
+	uint64_t cap;
+	uint64_t strays;       /* held by the tenant's live processes that have no slot */
+	uint64_t returning;    /* held by its dead processes; the driver will take it back */
+	uint64_t context_cost; /* what to reserve for a new context */
+	uint64_t samples;      /* rises after each measurement; stands still with no limiter */
+	uint64_t spare[9];
+};
+
+struct limits_page {
+	uint64_t magic;
+	uint32_t version;
+	uint32_t gpu_count;
+	char share_id[16]; /* ends in a NUL */
+	uint64_t spare[12];
+	struct limits_gpu gpus[PAGE_MAX_GPUS];
+	uint64_t spare_end[240];
+	uint64_t measured[][PAGE_SLOTS]; /* stamped figures, by GPU and slot */
+};
+
+/*
+ * One process's memory on one GPU. Its charge is
+ * reserved - released + managed + unseen.
+ *
+ * reserved and released only rise while the slot has one owner, and may wrap.
+ * Memory enters reserved before the driver is asked for it, and released after
+ * the driver has let it go, so their difference is never less than what NVML
+ * sees of it.
+ */
+struct usage_account {
+	uint64_t reserved;
+	uint64_t released;
+	uint64_t managed;  /* counts against the cap, but NVML does not see it */
+	uint64_t estimate; /* a stamped figure */
+	uint64_t busy;     /* not zero while the driver may hold less than the account says */
+	uint64_t spare[11];
+};
+
+/*
+ * A slot is alive while its process holds an open-file-description lock on the
+ * slot's first byte. A process that takes a slot clears any dead one that
+ * bears the same pid and namespace.
+ */
+struct usage_slot {
+	uint32_t pid; /* as the process sees it; 0 in a free slot, and written last */
+	uint32_t spare_word;
+	uint64_t pid_namespace; /* inode of /proc/self/ns/pid, or 0 if unknown */
+	uint64_t spare[6];
+	struct usage_account accounts[]; /* in the order of limits_page.gpus */
+};
+
+/* PAGE_SLOTS slots follow, each with limits_page.gpu_count accounts. */
+struct usage_page {
+	uint64_t magic;
+	uint32_t version;
+	uint32_t slots_used; /* no slot at or past this index is in use */
+	uint64_t refusals;
+	uint64_t spare[13];
+};
+
+#endif
