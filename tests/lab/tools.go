@@ -6,7 +6,6 @@ import (
 	"bytes"
 	"errors"
 	"os"
-	"os/exec"
 	"path/filepath"
 	"runtime"
 	"sync"
@@ -32,7 +31,11 @@ func Source(elem ...string) string {
 // Built returns the path of something that make has put under build/.
 func Built(t TB, path string) string {
 	t.Helper()
-	path = Source("build", path)
+	if sandboxed() {
+		path = filepath.Join(sandboxBuild, path)
+	} else {
+		path = Source("build", path)
+	}
 	if _, err := os.Stat(path); err != nil {
 		t.Fatalf("%v: run `make test-builds`", err)
 	}
@@ -64,7 +67,7 @@ func Tool(t TB, name string, elem ...string) string {
 	} else if err != nil {
 		t.Fatalf("fetching %s: %v", name, err)
 	}
-	return Source("build", "tools", name, filepath.Join(elem...))
+	return Built(t, filepath.Join("tools", name, filepath.Join(elem...)))
 }
 
 // unavailableError is fetch's reason why a tool cannot be had on this machine.
@@ -77,7 +80,7 @@ var fetches sync.Map // of func() error, by tool
 func fetch(name string) error {
 	const unavailableStatus = 77
 	once, _ := fetches.LoadOrStore(name, sync.OnceValue(func() error {
-		cmd := exec.Command(Source("tests/lab/fetch"), name)
+		cmd := outside(Source("tests/lab/fetch"), name)
 		out, err := cmd.CombinedOutput()
 		if cmd.ProcessState.ExitCode() == unavailableStatus {
 			return unavailableError(bytes.TrimSpace(out))

@@ -1,0 +1,306 @@
+/*
+ * A CUDA and NVML client that does as it is told. Each argument is a command; with none, each line
+ * of stdin is. Each command is answered with one line: "ok" and its values, or "error" and the code
+ * that CUDA, NVML or the system gave. The commands are in the table at the end. Sizes are in bytes.
+ *
+ * It must build against glibc 2.17 and musl.
+ */
+#define _GNU_SOURCE
+#include <dlfcn.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+typedef unsigned long long u64;
+
+enum { EXIT_MISUSE = 2, CU_MEM_ATTACH_GLOBAL = 1, UUID_SIZE = 16 };
+
+/* The values that follow "ok". */
+static char values[4200];
+#define VALUES(...) ((void)snprintf(values, sizeof(values), __VA_ARGS__))
+
+struct library {
+	const char *name;
+	void *handle;
+};
+
+static struct library cuda = {.name = "libcuda.so.1"};
+static struct library nvml = {.name = "libnvidia-ml.so.1"};
+
+static _Noreturn void die(const char *what, const char *why)
+{
+	(void)fprintf(stderr, "probe: %s: %s\n", what, why);
+	exit(EXIT_MISUSE);
+}
+
+static void *load(struct library *library, const char *path)
+{
+	if (!library->handle)
+		library->handle = dlopen(path, RTLD_NOW);
+	if (!library->handle)
+		die(path, dlerror());
+	return library->handle;
+}
+
+/* Every call made here takes integers and pointers only, so one unprototyped type serves all. */
+typedef int entry_point();
+
+static entry_point *find(struct library *library, const char *name)
+{
+	void *address = dlsym(load(library, library->name), name);
+
+	if (!address)
+		die(name, "no such symbol");
+	return (entry_point *)address;
+}
+
+/* Returns from the command if the call fails. */
+#define TRY(library, name, ...)                                                                    \
+	do {                                                                                       \
+		int result = find(&(library), #name)(__VA_ARGS__);                                 \
+		if (result)                                                                        \
+			return result;                                                             \
+	} while (0)
+
+static u64 number(const char *text)
+{
+	char *end;
+	u64 value = strtoull(text, &end, 0);
+
+	if (end == text || *end)
+		die(text, "not a number");
+	return value;
+}
+
+static int get_device(int *device, const char *ordinal)
+{
+	TRY(cuda, cuInit, 0U);
+	TRY(cuda, cuDeviceGet, device, (int)number(ordinal));
+	return 0;
+}
+
+static int do_driver(const char *path)
+{
+	load(&cuda, path);
+	return 0;
+}
+
+static int do_symbol(const char *name)
+{
+	void *address = dlsym(load(&cuda, cuda.name), name);
+	Dl_info info;
+
+	if (!address || !dladdr(address, &info))
+		return ENOENT;
+	VALUES("%s", info.dli_fname);
+	return 0;
+}
+
+static int do_count(const char *unused)
+{
+	int count = 0;
+
+	(void)unused;
+	TRY(cuda, cuInit, 0U);
+	TRY(cuda, cuDeviceGetCount, &count);
+	VALUES("%d", count);
+	return 0;
+}
+
+static int do_uuid(const char *ordinal)
+{
+	unsigned char id[UUID_SIZE] = {0};
+	int device = 0, failure = get_device(&device, ordinal);
+
+	if (failure)
+		return failure;
+	TRY(cuda, cuDeviceGetUuid_v2, id, device);
+	VALUES("GPU-%02x%02x%02x%02x-%02x%02x-%02x%02x-%02x%02x-%02x%02x%02x%02x%02x%02x", id[0],
+	       id[1], id[2], id[3], id[4], id[5], id[6], id[7], id[8], id[9], id[10], id[11],
+	       id[12], id[13], id[14], id[15]);
+	return 0;
+}
+
+static int do_total(const char *ordinal)
+{
+	size_t total = 0;
+	int device = 0, failure = get_device(&device, ordinal);
+
+	if (failure)
+		return failure;
+	TRY(cuda, cuDeviceTotalMem_v2, &total, device);
+	VALUES("%zu", total);
+	return 0;
+}
+
+static int do_context(const char *ordinal)
+{
+	void *context = NULL;
+	int device = 0, failure = get_device(&device, ordinal);
+
+	if (failure)
+		return failure;
+	TRY(cuda, cuDevicePrimaryCtxRetain, &context, device);
+	TRY(cuda, cuCtxSetCurrent, context);
+	return 0;
+}
+
+static int do_meminfo(const char *unused)
+{
+	size_t spare = 0, total = 0;
+
+	(void)unused;
+	TRY(cuda, cuMemGetInfo_v2, &spare, &total);
+	VALUES("%zu %zu", spare, total);
+	return 0;
+}
+
+static int do_alloc(const char *size)
+{
+	u64 pointer = 0;
+
+	TRY(cuda, cuMemAlloc_v2, &pointer, (size_t)number(size));
+	VALUES("%llu", pointer);
+	return 0;
+}
+
+static int do_managed(const char *size)
+{
+	u64 pointer = 0;
+
+	TRY(cuda, cuMemAllocManaged, &pointer, (size_t)number(size), CU_MEM_ATTACH_GLOBAL);
+	VALUES("%llu", pointer);
+	return 0;
+}
+
+static int do_free(const char *pointer)
+{
+	TRY(cuda, cuMemFree_v2, number(pointer));
+	return 0;
+}
+
+static int do_fill(const char *unused)
+{
+	size_t spare = 0, total = 0;
+	u64 pointer = 0;
+
+	(void)unused;
+	TRY(cuda, cuMemGetInfo_v2, &spare, &total);
+	if (spare)
+		TRY(cuda, cuMemAlloc_v2, &pointer, spare);
+	VALUES("%zu %llu", spare, pointer);
+	return 0;
+}
+
+static int do_nvml(const char *index)
+{
+	struct {
+		u64 total, spare, used;
+	} memory = {0};
+	void *device = NULL;
+
+	TRY(nvml, nvmlInit_v2, 0);
+	TRY(nvml, nvmlDeviceGetHandleByIndex_v2, (unsigned)number(index), &device);
+	TRY(nvml, nvmlDeviceGetMemoryInfo, device, &memory);
+	VALUES("%llu %llu %llu", memory.spare, memory.total, memory.used);
+	return 0;
+}
+
+static int do_open(const char *path)
+{
+	int fd = open(path, O_RDWR | O_CLOEXEC);
+
+	return fd < 0 || close(fd) ? errno : 0;
+}
+
+static int do_pid(const char *unused)
+{
+	(void)unused;
+	VALUES("%d", getpid());
+	return 0;
+}
+
+static _Noreturn int do_wait(const char *unused)
+{
+	(void)unused;
+	for (;;)
+		pause();
+}
+
+static int do_fork(const char *unused)
+{
+	pid_t child = fork();
+
+	if (child < 0)
+		return errno;
+	if (child == 0)
+		do_wait(unused);
+	VALUES("%d", child);
+	return 0;
+}
+
+static _Noreturn int do_exit(const char *status)
+{
+	_exit((int)number(status));
+}
+
+static const struct {
+	const char *name;
+	int (*run)(const char *argument);
+} commands[] = {
+    {"driver", do_driver},   /* PATH: load this in place of libcuda.so.1; must come first */
+    {"symbol", do_symbol},   /* NAME -> the file that defines it for the driver's users */
+    {"count", do_count},     /* -> how many devices CUDA sees */
+    {"uuid", do_uuid},       /* ORDINAL -> the device's UUID */
+    {"total", do_total},     /* ORDINAL -> cuDeviceTotalMem */
+    {"context", do_context}, /* ORDINAL: make the device's primary context current */
+    {"meminfo", do_meminfo}, /* -> free, total */
+    {"alloc", do_alloc},     /* SIZE -> pointer */
+    {"managed", do_managed}, /* SIZE -> pointer */
+    {"free", do_free},       /* POINTER */
+    {"fill", do_fill},       /* allocate all that is reported free -> size, pointer */
+    {"nvml", do_nvml},       /* INDEX -> free, total, used */
+    {"open", do_open},       /* PATH: open it to read and write */
+    {"pid", do_pid},         /* -> pid */
+    {"fork", do_fork},       /* -> the pid of a child that waits */
+    {"wait", do_wait},       /* wait for a signal; no reply */
+    {"exit", do_exit},       /* STATUS: exit with no clean-up; no reply */
+};
+
+static void obey(char *line)
+{
+	char *argument = strchrnul(line, ' ');
+
+	if (*argument)
+		*argument++ = '\0';
+	for (size_t i = 0; i < sizeof(commands) / sizeof(*commands); i++) {
+		if (strcmp(line, commands[i].name) != 0)
+			continue;
+		values[0] = '\0';
+		int failure = commands[i].run(argument);
+
+		if (failure)
+			printf("error %d\n", failure);
+		else
+			printf("ok%s%s\n", *values ? " " : "", values);
+		(void)fflush(stdout);
+		return;
+	}
+	die(line, "no such command");
+}
+
+int main(int argc, char **argv)
+{
+	char line[sizeof(values)];
+
+	for (int i = 1; i < argc; i++)
+		obey(argv[i]);
+	while (argc == 1 && fgets(line, sizeof(line), stdin)) {
+		*strchrnul(line, '\n') = '\0';
+		obey(line);
+	}
+	return 0;
+}
