@@ -53,12 +53,13 @@ func (o *output) String() string {
 }
 
 // Process is a started command. It is stopped when the test ends, and if the test has failed,
-// what it wrote is logged.
+// its stderr is logged.
 type Process struct {
 	t              TB
 	cmd            *exec.Cmd
 	stdout, stderr output
 	exited         chan struct{}
+	quiet          bool // it did as was wanted, so its stderr explains no failure
 }
 
 // Start starts cmd, and keeps what it writes unless cmd sends that elsewhere.
@@ -80,7 +81,7 @@ func Start(t TB, cmd *exec.Cmd) *Process {
 	}()
 	t.Cleanup(func() {
 		p.Stop(syscall.SIGTERM)
-		if text := p.Stderr(); t.Failed() && text != "" {
+		if text := p.Stderr(); t.Failed() && !p.quiet && text != "" {
 			const most = 4000
 			t.Logf("stderr of %s %s:\n%s", filepath.Base(cmd.Path), strings.Join(cmd.Args[1:], " "),
 				text[max(0, len(text)-most):])
@@ -156,6 +157,7 @@ func Output(t TB, cmd *exec.Cmd) string {
 	if status := p.Wait(); status != 0 {
 		t.Fatalf("%s ended with status %d:\n%s", cmd, status, p.Stdout())
 	}
+	p.quiet = true
 	return strings.TrimSpace(p.Stdout())
 }
 

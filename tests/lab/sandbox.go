@@ -210,14 +210,6 @@ func loopbackUp() error {
 	return unix.IoctlIfreq(fd, unix.SIOCSIFFLAGS, request)
 }
 
-// Mounts returns the mount points at or under dir.
-func Mounts(t TB, dir string) []string {
-	t.Helper()
-	points, err := mountsUnder(dir)
-	Check(t, err)
-	return points
-}
-
 func mountsUnder(dir string) ([]string, error) {
 	mounts, err := mountinfo.GetMounts(mountinfo.PrefixFilter(filepath.Clean(dir)))
 	var points []string

@@ -1,0 +1,63 @@
+TOOLS := build/tools
+LINTERS := $(TOOLS)/linters/bin
+CLANG := $(TOOLS)/clang/bin
+
+# What the tests fetch. Fetching it beforehand keeps that out of their time limit.
+TEST_TOOLS = $(filter-out linters clang docker-ubuntu,$(shell awk '/^[a-z]/ {print $$1}' tests/lab/tools.txt))
+
+# The files of the checkout that match the patterns, new ones included.
+sources = $(wildcard $(shell git ls-files --cached --others --exclude-standard $(1)))
+C_FILES = $(call sources,'*.c')
+SHELL_FILES = $(shell grep -lE '^.!.*(/| )(ba)?sh$$' $(call sources))
+
+# Each room adds what clang-tidy needs to compile its C, such as include folders.
+TIDY_FLAGS ?=
+
+LINTS += lint-go lint-c lint-shell lint-python
+BENCHES += bench-start
+
+.PHONY: test test-quick test-tools demo format linters bench-start lint-go lint-c lint-shell lint-python
+
+# The tests start programs that go cannot see into, so it must not cache their results.
+test: test-builds test-tools ## Run every test that needs no card; those with containers need root
+	$(GO) test -count=1 -timeout 20m $(TESTFLAGS) ./...
+
+test-quick: test-builds ## Run the tests that start no engine and take little time
+	$(GO) test -count=1 -short $(TESTFLAGS) ./...
+
+# What cannot be had on this machine (status 77) is for the tests that need it to report.
+test-tools:
+	tests/lab/fetch $(TEST_TOOLS) || [ $$? = 77 ]
+
+demo: all build/test/probe build/test/demo ## Run two containers on one card, real or simulated; needs root
+	build/test/demo
+
+build/test/demo: FORCE
+	$(GO) build -o $@ ./tests/demo
+
+bench-start: test-builds
+	$(GO) test -run '^$$' -bench ContainerStart -benchtime 200x ./tests/e2e
+
+linters:
+	tests/lab/fetch linters clang
+
+format: linters ## Format the Go, C and Python sources
+	$(LINTERS)/gofumpt -w $(call sources,'*.go')
+	$(CLANG)/clang-format -i $(call sources,'*.c' '*.h')
+	$(LINTERS)/ruff format --no-cache --line-length 100 $(call sources,'*.py')
+
+lint-go: linters
+	$(LINTERS)/golangci-lint run ./...
+	$(GO) vet ./...
+
+lint-c: linters
+	@$(CLANG)/clang-format --dry-run --Werror $(call sources,'*.c' '*.h')
+	@printf '%s\n' $(C_FILES) | xargs -P $$(nproc) -I{} $(CLANG)/clang-tidy --quiet {} -- $(WARNINGS) $(TIDY_FLAGS)
+
+lint-shell: linters
+	$(LINTERS)/shellcheck $(SHELL_FILES)
+
+lint-python: linters
+	$(LINTERS)/ruff format --no-cache --line-length 100 --diff $(call sources,'*.py')
+	$(LINTERS)/ruff check --no-cache --line-length 100 --select E,F,W,B,I,UP,SIM $(call sources,'*.py')
+	$(LINTERS)/mypy --strict --ignore-missing-imports --cache-dir build/mypy $(call sources,'*.py')
