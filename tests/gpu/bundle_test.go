@@ -1,0 +1,193 @@
+// Package gpu_test checks, on the simulator, the bundle that is meant for a real card.
+package gpu_test
+
+import (
+	"encoding/json"
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strconv"
+	"strings"
+	"testing"
+
+	"gpu-shared.io/gpu-shared/tests/lab"
+)
+
+const archive = "gpu-shared-checks.tar.gz"
+
+type result struct {
+	Name, Status, Output string
+	Reasons, Notes       []string
+	Baseline             *result
+}
+
+// A bundle is the archive, unpacked far from the checkout.
+type bundle struct {
+	t   *testing.T
+	dir string
+}
+
+func unpack(t *testing.T) bundle {
+	t.Helper()
+	dir := filepath.Join(lab.TempDir(t), "some where")
+	lab.Check(t, os.Mkdir(dir, 0o755))
+	lab.Output(t, exec.Command("tar", "-xzf", lab.Built(t, archive), "-C", dir, "--strip-components=1"))
+	return bundle{t, dir}
+}
+
+// command runs the bundle after the words of prefix, with no program on PATH.
+func (b bundle) command(prefix []string, args ...string) *exec.Cmd {
+	words := append(append(prefix, lab.Python(b.t), filepath.Join(b.dir, "run.py")), args...)
+	cmd := exec.Command(words[0], words[1:]...)
+	cmd.Dir = lab.TempDir(b.t)
+	cmd.Env = []string{"PATH=" + cmd.Dir}
+	return cmd
+}
+
+// run runs checks on a simulated card, and sees that the last line, the exit status and the
+// report tell the same story.
+func (b bundle) run(args ...string) (results map[string]result, output string) {
+	t := b.t
+	t.Helper()
+	simulator := []string{lab.Built(t, "bin/simgpu"), "run", "h100", "--"}
+	cmd := b.command(simulator, append([]string{"--json", "report.json"}, args...)...)
+	text, err := cmd.CombinedOutput()
+	output = string(text)
+	t.Logf("%s(%v)", output, err)
+
+	var report struct{ Checks []result }
+	lab.Check(t, json.Unmarshal([]byte(lab.ReadFile(t, filepath.Join(cmd.Dir, "report.json"))), &report))
+	results = map[string]result{}
+	counts := map[string]int{}
+	for _, check := range report.Checks {
+		results[check.Name] = check
+		counts[check.Status]++
+	}
+	last := fmt.Sprintf("\n%d passed, %d failed, %d skipped\n", counts["passed"], counts["failed"], counts["skipped"])
+	if !strings.HasSuffix(output, last) {
+		t.Errorf("the output does not end in %q", last)
+	}
+	if got, want := cmd.ProcessState.ExitCode(), min(counts["failed"], 1); got != want {
+		t.Errorf("exit status %d, want %d", got, want)
+	}
+	return results, output
+}
+
+// add puts a file of testdata among the checks.
+func (b bundle) add(name string) {
+	b.t.Helper()
+	lab.WriteFile(b.t, filepath.Join(b.dir, "checks", name), lab.ReadFile(b.t, filepath.Join("testdata", name)), 0o644)
+}
+
+func (r result) want(t *testing.T, status, reason string) {
+	t.Helper()
+	if r.Status != status || !strings.Contains(strings.Join(r.Reasons, "\n"), reason) {
+		t.Errorf("%s: %s %q, want %s with %q", r.Name, r.Status, r.Reasons, status, reason)
+	}
+}
+
+func TestBundleIsUnder60MiB(t *testing.T) {
+	info, err := os.Stat(lab.Built(t, archive))
+	lab.Check(t, err)
+	if info.Size() >= 60<<20 {
+		t.Errorf("the bundle has %d bytes", info.Size())
+	}
+}
+
+func TestChecksThatNeedNoFrameworkPassOnTheSimulator(t *testing.T) {
+	if testing.Short() {
+		t.Skip("runs every check")
+	}
+	for _, groups := range []string{"stand_in reports watchdog contexts processes", "routes", "card"} {
+		t.Run(groups, func(t *testing.T) {
+			t.Parallel()
+			results, _ := unpack(t).run(strings.Fields(groups)...)
+			for name, result := range results {
+				if result.Status == "skipped" && maySkip[name] {
+					continue
+				}
+				result.want(t, "passed", "")
+			}
+		})
+	}
+}
+
+// What the simulator, or the tests' Python, does not have.
+var maySkip = map[string]bool{
+	"stand_in.pytorch": true,
+}
+
+func TestMissingFrameworksAreReportedAsNotRun(t *testing.T) {
+	t.Parallel()
+	results, _ := unpack(t).run("pytorch", "frameworks", "step_time")
+	for name, module := range map[string]string{
+		"pytorch.compiled": "torch", "step_time.pytorch": "torch",
+		"frameworks.with_jax": "jax", "frameworks.with_cupy": "cupy",
+	} {
+		results[name].want(t, "skipped", "not run: "+module+" is not installed")
+	}
+}
+
+func TestEachKindOfFailureIsReportedAndRepeatedWithoutUs(t *testing.T) {
+	t.Parallel()
+	b := unpack(t)
+	b.add("broken.py")
+	results, output := b.run("broken")
+	for name, want := range map[string]struct{ reason, baseline string }{
+		"broken.only_under_a_cap": {"cuMemAlloc_v2 returned 2", "passed"},
+		"broken.wrong":            {"first\nsecond", "failed"},
+		"broken.crashes":          {"signal 11", "failed"},
+		"broken.leaves_early":     {"status 0 before its last step", "failed"},
+	} {
+		results[name].want(t, "failed", want.reason)
+		if baseline := results[name].Baseline; baseline == nil || baseline.Status != want.baseline {
+			t.Errorf("%s without gpu-shared: %+v, want %s", name, baseline, want.baseline)
+		}
+	}
+	results["broken.sound"].want(t, "passed", "")
+	for _, shown := range []string{"noted before the crash", "in crashes", "[without gpu-shared: passed]"} {
+		if !strings.Contains(output, shown) {
+			t.Errorf("the output lacks %q", shown)
+		}
+	}
+}
+
+func TestHungCheckIsStoppedWithItsChildren(t *testing.T) {
+	t.Parallel()
+	b := unpack(t)
+	b.add("hung.py")
+	results, _ := b.run("hung")
+	hung := results["hung.forever"]
+	hung.want(t, "failed", "still running after 6 s")
+	if !strings.Contains(hung.Output, "in forever") || len(hung.Notes) != 1 {
+		t.Fatalf("no stack, or no child's pid: %+v", hung)
+	}
+	pid, err := strconv.Atoi(hung.Notes[0])
+	lab.Check(t, err)
+	lab.Await(t, "the check's child to end", func() bool {
+		line, _ := os.ReadFile(fmt.Sprintf("/proc/%d/cmdline", pid))
+		return len(line) == 0
+	})
+}
+
+func TestChecksThatGetNoTimeFail(t *testing.T) {
+	t.Parallel()
+	results, _ := unpack(t).run("--seconds", "0", "routes.plain")
+	results["routes.plain"].want(t, "failed", "no time was left")
+}
+
+func TestNoCardIsAClearError(t *testing.T) {
+	t.Parallel()
+	cmd := unpack(t).command(nil)
+	cmd.Env = append(cmd.Env, "CUDA_VISIBLE_DEVICES=-1") // this machine may have one
+	output := lab.Fails(t, cmd, "no usable NVIDIA card", "nvidia-smi")
+	if cmd.ProcessState.ExitCode() != 2 || strings.Contains(output, "Traceback") {
+		t.Errorf("exit status %d:\n%s", cmd.ProcessState.ExitCode(), output)
+	}
+}
+
+func TestUnknownCheckIsRefused(t *testing.T) {
+	t.Parallel()
+	lab.Fails(t, unpack(t).command(nil, "rotues"), "rotues", "--list")
+}

@@ -1,0 +1,106 @@
+"""PyTorch's allocators, compiler and graphs under a cap."""
+
+import os
+
+from harness.check import check
+from harness.frameworks import need_pytorch_for_cuda
+from harness.meter import PIECE, drive_to_cap
+from harness.trial import Trial
+
+TORCH = ("torch",)
+
+
+def run_out_and_recover(t: Trial, settings: str, backend: str) -> None:
+    # Read when torch is imported; the shorter name is the newer.
+    os.environ["PYTORCH_ALLOC_CONF"] = os.environ["PYTORCH_CUDA_ALLOC_CONF"] = settings
+    need_pytorch_for_cuda(t)
+    import torch
+    from harness.model import DEVICE, Trainer
+
+    def take() -> list[torch.Tensor]:
+        tensor = torch.ones(PIECE, dtype=torch.uint8, device=DEVICE)
+        torch.cuda.synchronize()
+        return [tensor]
+
+    def give_back(tensors: list[torch.Tensor]) -> None:
+        tensors.clear()
+        torch.cuda.empty_cache()
+
+    def is_refusal(error: Exception) -> bool:
+        print(error)
+        return isinstance(error, torch.cuda.OutOfMemoryError)
+
+    trainer = Trainer()
+    first = trainer.train(1)
+    in_use = torch.cuda.get_allocator_backend()
+    t.expect(in_use == backend, f"the allocator is {in_use}")
+    drive_to_cap(t, torch.cuda.mem_get_info, take, give_back, is_refusal=is_refusal)
+    t.expect(trainer.train(10) < first, "training does not go on after the error")
+    if "expandable" in settings:
+        expandable = any(segment.get("is_expandable") for segment in torch.cuda.memory_snapshot())
+        t.need(expandable, "a PyTorch that uses expandable segments here")
+
+
+@check(needs=TORCH, seconds=40)
+def out_of_memory(t: Trial) -> None:
+    """PyTorch gets its usual error at the cap, and trains on afterwards."""
+    run_out_and_recover(t, "backend:native", "native")
+
+
+@check(needs=TORCH, seconds=40)
+def expandable_segments(t: Trial) -> None:
+    """The same with expandable segments, which use virtual memory handles."""
+    run_out_and_recover(t, "expandable_segments:True", "native")
+
+
+@check(needs=TORCH, seconds=40)
+def malloc_async(t: Trial) -> None:
+    """The same with the cudaMallocAsync backend, which uses a pool."""
+    run_out_and_recover(t, "backend:cudaMallocAsync", "cudaMallocAsync")
+
+
+@check(needs=TORCH, seconds=40)
+def cuda_graphs(t: Trial) -> None:
+    """A graph that allocates while it is captured replays on new input."""
+    need_pytorch_for_cuda(t)
+    import torch
+    from harness.model import DEVICE
+
+    model = torch.nn.Sequential(
+        torch.nn.Conv2d(8, 32, 3), torch.nn.ReLU(), torch.nn.Linear(62, 16)
+    ).to(DEVICE)
+    batch = torch.randn(16, 8, 64, 64, device=DEVICE)
+    graph = torch.cuda.CUDAGraph()
+    with torch.no_grad():
+        side = torch.cuda.Stream()
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):
+            for _ in range(3):
+                model(batch)
+        torch.cuda.synchronize()
+        with torch.cuda.graph(graph):
+            result = model(batch)
+        for _ in range(3):
+            batch.normal_()
+            graph.replay()
+            torch.testing.assert_close(result, model(batch), rtol=1e-2, atol=1e-2)
+    t.promise(torch.cuda.mem_get_info()[1] == t.cap, "PyTorch's total is not the cap")
+
+
+@check(needs=("torch", "triton"), seconds=100)
+def compiled(t: Trial) -> None:
+    """torch.compile builds, links against libcuda and runs, forwards and backwards."""
+    need_pytorch_for_cuda(t)
+    import torch
+    from harness.model import DEVICE
+
+    t.need(torch.cuda.get_device_capability() >= (7, 0), "a card that Triton supports")
+
+    def loss(x: torch.Tensor) -> torch.Tensor:
+        return (torch.sin(x) * torch.sigmoid(x)).sum(dim=1).mean()
+
+    x = torch.randn(256, 1024, device=DEVICE, requires_grad=True)
+    (got,) = torch.autograd.grad(torch.compile(loss, fullgraph=True)(x), x)
+    (wanted,) = torch.autograd.grad(loss(x), x)
+    torch.testing.assert_close(got, wanted, rtol=1e-3, atol=1e-6)
+    t.promise(torch.cuda.mem_get_info()[1] == t.cap, "PyTorch's total is not the cap")

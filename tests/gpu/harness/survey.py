@@ -1,0 +1,54 @@
+"""Finds the card, without gpu-shared, before any check runs."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import asdict, dataclass
+
+from harness.cuda import Cuda
+from harness.native import CallError, mapped
+from harness.nvml import Nvml
+
+
+@dataclass(frozen=True)
+class Card:
+    name: str
+    uuid: str
+    driver: str
+    cuda_version: int
+    total: int
+    free: int
+    idle_use: int  # the whole card's use before the checks began
+    watchable: bool  # NVML gives a process's memory under the pid that the process knows
+    cuda_path: str
+    nvml_path: str
+
+
+class Survey:
+    """Runs as a peer, so that a driver that hangs or crashes spares the runner."""
+
+    def card(self) -> dict[str, object]:
+        cuda = Cuda()
+        nvml = Nvml(cuda.uuid())
+        mode = nvml.mig_mode()
+        if mode and mode[0]:
+            raise RuntimeError("the card is in MIG mode, and the checks need a whole card")
+        idle = nvml.memory()
+        cuda.start()
+        try:
+            watchable = nvml.used_by([os.getpid()]) > 0
+        except CallError:
+            watchable = False
+        card = Card(
+            name=nvml.text("nvmlDeviceGetName", nvml.card),
+            uuid=cuda.uuid(),
+            driver=nvml.text("nvmlSystemGetDriverVersion"),
+            cuda_version=cuda.get("cuDriverGetVersion"),
+            total=idle.total,
+            free=idle.free,
+            idle_use=idle.used,
+            watchable=watchable,
+            cuda_path=mapped("libcuda.so")[0],
+            nvml_path=mapped("libnvidia-ml.so")[0],
+        )
+        return asdict(card)
