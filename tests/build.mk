@@ -14,9 +14,8 @@ SHELL_FILES = $(shell grep -lE '^.!.*(/| )(ba)?sh$$' $(call sources))
 TIDY_FLAGS ?=
 
 LINTS += lint-go lint-c lint-shell lint-python
-BENCHES += bench-start
 
-.PHONY: test test-quick test-tools demo format linters bench-start lint-go lint-c lint-shell lint-python
+.PHONY: test test-quick test-tools format linters lint-go lint-c lint-shell lint-python
 
 # The tests start programs that go cannot see into, so it must not cache their results.
 test: test-builds test-tools ## Run every test that needs no card; those with containers need root
@@ -28,15 +27,6 @@ test-quick: test-builds ## Run the tests that start no engine and take little ti
 # What cannot be had on this machine (status 77) is for the tests that need it to report.
 test-tools:
 	tests/lab/fetch $(TEST_TOOLS) || [ $$? = 77 ]
-
-demo: all build/test/probe build/test/demo ## Run two containers on one card, real or simulated; needs root
-	build/test/demo
-
-build/test/demo: FORCE
-	$(GO) build -o $@ ./tests/demo
-
-bench-start: test-builds
-	$(GO) test -run '^$$' -bench ContainerStart -benchtime 200x ./tests/e2e
 
 linters:
 	tests/lab/fetch linters clang

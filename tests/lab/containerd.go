@@ -64,7 +64,8 @@ func (c *Containerd) Run(container Container) *exec.Cmd {
 	c.node.t.Helper()
 	container = c.node.complete(container)
 	c.images.need(c.node.t, container.Image, func(archive string) *exec.Cmd { return c.Command("images", "import", archive) })
-	args := []string{"run", "--rm", "--runtime", "io.containerd.gpu-shared.v2"}
+	// With no CPU weight it also runs where cgroup v2 has no cpu controller.
+	args := []string{"run", "--rm", "--runtime", "io.containerd.gpu-shared.v2", "--cpu-shares=0"}
 	for inside, source := range container.Mounts {
 		args = append(args, "--mount", fmt.Sprintf("type=bind,src=%s,dst=%s,options=rbind:ro", source, inside))
 	}

@@ -22,7 +22,7 @@ func (n *Node) Docker(version string) *Docker {
 	NeedSandbox(t)
 	d := &Docker{node: n, tool: Tool(t, "docker-"+version), dir: TempDir(t), annotates: version != "20.10"}
 	config := filepath.Join(d.dir, "daemon.json")
-	WriteFile(t, config, string(toJSON(t, map[string]any{
+	settings := map[string]any{
 		"hosts":          []string{d.host()},
 		"data-root":      d.dir + "/data",
 		"exec-root":      d.dir + "/run",
@@ -36,7 +36,12 @@ func (n *Node) Docker(version string) *Docker {
 		"ip6tables":      false,
 		"userland-proxy": false,
 		"runtimes":       map[string]any{"gpu-shared": map[string]string{"path": n.Program("gpu-shared-runtime")}},
-	})), 0o644)
+	}
+	if d.annotates {
+		settings["features"] = map[string]bool{"cdi": true}
+		settings["cdi-spec-dirs"] = []string{n.CDIDir()}
+	}
+	WriteFile(t, config, string(toJSON(t, settings)), 0o644)
 
 	// Debian has dockerd in sbin, and Ubuntu in bin.
 	cmd := n.Command("/usr/bin/env", "dockerd", "--config-file", config)

@@ -9,6 +9,8 @@ import (
 	"strings"
 	"sync"
 	"syscall"
+
+	"gpu-shared.io/gpu-shared/tests/simgpu"
 )
 
 // Sizes, in bytes.
@@ -21,6 +23,8 @@ const (
 type Node struct {
 	// Daemon is the daemon that was started last.
 	Daemon *Process
+	// Sim is the simulated driver: its own figures, and its knobs. A real node has none.
+	Sim *simgpu.Node
 
 	t            TB
 	dir, prefix  string
@@ -35,16 +39,16 @@ func RealNode(t TB) *Node {
 	// Made on first use, but in a folder that outlives the engines and containers.
 	imageDir := TempDir(t)
 	n.defaultImage = sync.OnceValue(func() *Image { return bareImage(t, imageDir).withProbe() })
-	n.env = slices.DeleteFunc(os.Environ(), func(variable string) bool {
-		return strings.HasPrefix(variable, "GPU_SHARED_") || strings.HasPrefix(variable, "CUDA_")
-	})
-	n.env = append(n.env, "GPU_SHARED_CONFIG="+n.ConfigFile(), "GPU_SHARED_STATE_DIR="+n.StateDir())
+	n.env = append(os.Environ(), "GPU_SHARED_CONFIG="+n.ConfigFile(), "GPU_SHARED_STATE_DIR="+n.StateDir())
 	n.Configure("")
 	return n
 }
 
 // StateDir returns the daemon's folder.
 func (n *Node) StateDir() string { return filepath.Join(n.dir, "state") }
+
+// CDIDir returns the folder where the node's engines look for CDI specs.
+func (n *Node) CDIDir() string { return filepath.Join(n.dir, "cdi") }
 
 // ConfigFile returns the path of the config.
 func (n *Node) ConfigFile() string { return filepath.Join(n.dir, "config.toml") }
@@ -92,6 +96,7 @@ func (n *Node) Exec(request Request, program ...string) *exec.Cmd {
 // StartDaemon starts the daemon, and waits until it is ready.
 func (n *Node) StartDaemon() {
 	n.t.Helper()
+	NeedSandbox(n.t)
 	n.Daemon = Start(n.t, n.CLI("daemon"))
 	n.Daemon.awaitReady(func() bool { return listens(filepath.Join(n.StateDir(), "daemon.sock")) })
 }

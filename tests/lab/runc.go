@@ -114,8 +114,11 @@ func newSpec(c Container) *specs.Spec {
 			CgroupsPath: "/runc/" + uniqueName(c.Name+"-"),
 			Resources:   &specs.LinuxResources{Devices: []specs.LinuxDeviceCgroup{{Allow: false, Access: "rwm"}}},
 			Namespaces: []specs.LinuxNamespace{
-				{Type: specs.PIDNamespace}, {Type: specs.MountNamespace}, {Type: specs.IPCNamespace},
-				{Type: specs.UTSNamespace}, {Type: specs.NetworkNamespace},
+				{Type: specs.PIDNamespace},
+				{Type: specs.MountNamespace},
+				{Type: specs.IPCNamespace},
+				{Type: specs.UTSNamespace},
+				{Type: specs.NetworkNamespace},
 			},
 		},
 	}
@@ -149,6 +152,12 @@ func (b *Bundle) Edit(edit func(*specs.Spec)) *Bundle {
 	edit(spec)
 	WriteFile(t, b.Config(), string(toJSON(t, spec)), 0o644)
 	return b
+}
+
+// Remove removes the bundle before the test ends.
+func (b *Bundle) Remove() {
+	b.runc.node.t.Helper()
+	Check(b.runc.node.t, removeAll(b.Dir))
 }
 
 // Run returns a command that does as Engine.Run.

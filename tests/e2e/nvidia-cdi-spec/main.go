@@ -1,0 +1,31 @@
+// Command nvidia-cdi-spec prints the CDI spec that NVIDIA's toolkit writes for a driver root, with
+// the toolkit's own defaults. It is a program so that tests need not load NVML themselves.
+//
+// Usage: nvidia-cdi-spec DRIVER_ROOT NVIDIA_CDI_HOOK
+package main
+
+import (
+	"encoding/json"
+	"log"
+	"os"
+
+	"github.com/NVIDIA/nvidia-container-toolkit/pkg/nvcdi"
+)
+
+func main() {
+	if len(os.Args) != 3 {
+		log.Fatal("usage: nvidia-cdi-spec DRIVER_ROOT NVIDIA_CDI_HOOK")
+	}
+	toolkit, err := nvcdi.New(nvcdi.WithMode(nvcdi.ModeNvml),
+		nvcdi.WithDriverRoot(os.Args[1]), nvcdi.WithNVIDIACDIHookPath(os.Args[2]))
+	if err != nil {
+		log.Fatal(err)
+	}
+	spec, err := toolkit.GetSpec("all")
+	if err != nil {
+		log.Fatal(err)
+	}
+	if err := json.NewEncoder(os.Stdout).Encode(spec.Raw()); err != nil {
+		log.Fatal(err)
+	}
+}
