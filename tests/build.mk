@@ -5,10 +5,11 @@ CLANG := $(TOOLS)/clang/bin
 # What the tests fetch. Fetching it beforehand keeps that out of their time limit.
 TEST_TOOLS = $(filter-out linters clang docker-ubuntu,$(shell awk '/^[a-z]/ {print $$1}' tests/lab/tools.txt))
 
-# The files of the checkout that match the patterns, new ones included.
-sources = $(wildcard $(shell git ls-files --cached --others --exclude-standard $(1)))
-C_FILES = $(call sources,'*.c')
-SHELL_FILES = $(shell grep -lE '^.!.*(/| )(ba)?sh$$' $(call sources))
+sources = $(shell find $(filter-out build/,$(wildcard */)) .ci -type f -name '$(1)')
+GO_FILES = $(call sources,*.go)
+C_FILES = $(call sources,*.[ch])
+PYTHON_FILES = $(call sources,*.py)
+SHELL_FILES = $(shell grep -lE '^.!.*(/| )(ba)?sh$$' $(call sources,*))
 
 # Each room adds what clang-tidy needs to compile its C, such as include folders.
 TIDY_FLAGS ?=
@@ -32,22 +33,23 @@ linters:
 	tests/lab/fetch linters clang
 
 format: linters ## Format the Go, C and Python sources
-	$(LINTERS)/gofumpt -w $(call sources,'*.go')
-	$(CLANG)/clang-format -i $(call sources,'*.c' '*.h')
-	$(LINTERS)/ruff format --no-cache --line-length 100 $(call sources,'*.py')
+	$(LINTERS)/gofumpt -w $(GO_FILES)
+	$(CLANG)/clang-format -i $(C_FILES)
+	$(LINTERS)/ruff format --no-cache --line-length 100 $(PYTHON_FILES)
 
 lint-go: linters
 	$(LINTERS)/golangci-lint run ./...
 	$(GO) vet ./...
 
 lint-c: linters
-	@$(CLANG)/clang-format --dry-run --Werror $(call sources,'*.c' '*.h')
-	@printf '%s\n' $(C_FILES) | xargs -P $$(nproc) -I{} $(CLANG)/clang-tidy --quiet {} -- $(WARNINGS) $(TIDY_FLAGS)
+	@$(CLANG)/clang-format --dry-run --Werror $(C_FILES)
+	@printf '%s\n' $(filter %.c,$(C_FILES)) | xargs -P $$(nproc) -I{} \
+		$(CLANG)/clang-tidy --quiet {} -- -fno-caret-diagnostics $(WARNINGS) $(TIDY_FLAGS)
 
 lint-shell: linters
 	$(LINTERS)/shellcheck $(SHELL_FILES)
 
 lint-python: linters
-	$(LINTERS)/ruff format --no-cache --line-length 100 --diff $(call sources,'*.py')
-	$(LINTERS)/ruff check --no-cache --line-length 100 --select E,F,W,B,I,UP,SIM $(call sources,'*.py')
-	$(LINTERS)/mypy --strict --ignore-missing-imports --cache-dir build/mypy $(call sources,'*.py')
+	$(LINTERS)/ruff format --no-cache --line-length 100 --diff $(PYTHON_FILES)
+	$(LINTERS)/ruff check --no-cache --line-length 100 --select E,F,W,B,I,UP,SIM $(PYTHON_FILES)
+	$(LINTERS)/mypy --strict --ignore-missing-imports --cache-dir build/mypy $(PYTHON_FILES)
