@@ -1,0 +1,26 @@
+package main
+
+import (
+	"os/signal"
+
+	"github.com/sirupsen/logrus"
+	"github.com/urfave/cli/v2"
+	"golang.org/x/sys/unix"
+
+	"gpu-shared.io/gpu-shared/limiter"
+)
+
+var daemonCommand = &cli.Command{
+	Name:  "daemon",
+	Usage: "grant and watch this node's shares",
+	Description: "Runs in the foreground until SIGTERM or SIGINT. Tenants keep their caps while it is away,\n" +
+		"and it takes their shares up again when it starts.",
+	Action: func(c *cli.Context) error {
+		ctx, stop := signal.NotifyContext(c.Context, unix.SIGTERM, unix.SIGINT)
+		defer stop()
+		signal.Ignore(unix.SIGPIPE) // a log reader that dies must not take the watchdog with it
+		log := logrus.New()
+		log.SetFormatter(&logrus.TextFormatter{DisableColors: true, FullTimestamp: true})
+		return limiter.Serve(ctx, paths(c), log)
+	},
+}

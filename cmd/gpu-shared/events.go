@@ -1,0 +1,41 @@
+package main
+
+import (
+	"encoding/json"
+	"fmt"
+	"time"
+
+	"github.com/urfave/cli/v2"
+
+	"gpu-shared.io/gpu-shared/limiter/client"
+)
+
+var eventsCommand = &cli.Command{
+	Name:  "events",
+	Usage: "show kills, changed caps and changes in a card's health",
+	Flags: []cli.Flag{
+		&cli.BoolFlag{Name: "json", Usage: "print a JSON object a line, with sizes in bytes"},
+		&cli.BoolFlag{Name: "follow", Aliases: []string{"f"}, Usage: "go on to print new events, also across a restart of the daemon"},
+	},
+	Action: func(c *cli.Context) error {
+		events, err := daemon(c).Events(c.Context, 0)
+		if err != nil {
+			return err
+		}
+		var seen uint64
+		show := func(event client.Event) {
+			if seen = event.Seq; c.Bool("json") {
+				_ = json.NewEncoder(c.App.Writer).Encode(event) // a closed pipe ends us by SIGPIPE
+			} else {
+				fmt.Fprintf(c.App.Writer, "%s  %-10s %s\n", event.Time.Local().Format(time.DateTime), event.Kind, event.Message)
+			}
+		}
+		for _, event := range events {
+			show(event)
+		}
+		if c.Bool("follow") {
+			daemon(c).Follow(c.Context, seen, show)
+		}
+		return nil
+	},
+}

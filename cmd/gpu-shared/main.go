@@ -1,0 +1,101 @@
+// gpu-shared is the daemon, and the commands that speak to it.
+package main
+
+import (
+	"cmp"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"os"
+
+	"github.com/urfave/cli/v2"
+
+	"gpu-shared.io/gpu-shared/internal/layout"
+	"gpu-shared.io/gpu-shared/limiter"
+	"gpu-shared.io/gpu-shared/limiter/client"
+)
+
+func main() {
+	err := newApp().Run(os.Args)
+	if err == nil {
+		return
+	}
+	if message := err.Error(); message != "" {
+		fmt.Fprintln(os.Stderr, "gpu-shared:", message)
+	}
+	if exit, ok := errors.AsType[cli.ExitCoder](err); ok {
+		os.Exit(exit.ExitCode())
+	}
+	os.Exit(1)
+}
+
+func newApp() *cli.App {
+	app := &cli.App{
+		Name:    "gpu-shared",
+		Usage:   "let containers and commands share NVIDIA GPUs safely",
+		Version: layout.Version,
+		Flags: []cli.Flag{
+			&cli.StringFlag{Name: "config", Usage: "read settings from `FILE`", Value: layout.DefaultConfig, EnvVars: []string{layout.ConfigVariable}},
+			&cli.StringFlag{Name: "state-dir", Usage: "keep the socket, ledger and pages in `DIR`", Value: layout.DefaultStateDir, EnvVars: []string{layout.StateDirVariable}},
+			&cli.StringFlag{Name: "driver-root", Usage: "find NVIDIA's driver under `DIR`", Value: layout.DefaultDriverRoot, EnvVars: []string{layout.DriverRootVariable}},
+		},
+		Commands: []*cli.Command{
+			daemonCommand,
+			execCommand,
+			statusCommand,
+			eventsCommand,
+			setCommand,
+			versionCommand,
+		},
+		Action: func(c *cli.Context) error {
+			if c.Args().Present() {
+				return fmt.Errorf("no command %q; `gpu-shared help` lists them", c.Args().First())
+			}
+			return cli.ShowAppHelp(c)
+		},
+		OnUsageError:   usageError,
+		ExitErrHandler: func(*cli.Context, error) {}, // main reports it
+	}
+	for _, command := range app.Commands {
+		command.HideHelpCommand = true
+		if command.OnUsageError == nil {
+			command.OnUsageError = usageError
+		}
+		if command.ArgsUsage == "" && len(command.Subcommands) == 0 {
+			command.Before = noArguments
+		}
+	}
+	return app
+}
+
+func usageError(c *cli.Context, err error, _ bool) error {
+	return fmt.Errorf("%w; see `%s --help`", err, c.Command.HelpName)
+}
+
+func noArguments(c *cli.Context) error {
+	if c.Args().Present() {
+		return usageError(c, fmt.Errorf("unexpected argument %q", c.Args().First()), true)
+	}
+	return nil
+}
+
+// paths reads the global flags. A variable that is set but empty counts as unset.
+func paths(c *cli.Context) limiter.Paths {
+	return limiter.Paths{
+		Config:     cmp.Or(c.String("config"), layout.DefaultConfig),
+		StateDir:   cmp.Or(c.String("state-dir"), layout.DefaultStateDir),
+		DriverRoot: cmp.Or(c.String("driver-root"), layout.DefaultDriverRoot),
+	}
+}
+
+func daemon(c *cli.Context) *client.Client {
+	return client.New(paths(c).StateDir)
+}
+
+var jsonFlag = &cli.BoolFlag{Name: "json", Usage: "print JSON, with sizes in bytes"}
+
+func printJSON(c *cli.Context, value any) error {
+	encoder := json.NewEncoder(c.App.Writer)
+	encoder.SetIndent("", "  ")
+	return encoder.Encode(value)
+}

@@ -1,0 +1,42 @@
+package main
+
+import (
+	"fmt"
+
+	"github.com/urfave/cli/v2"
+
+	"gpu-shared.io/gpu-shared/limiter/share"
+)
+
+// keyUsage is the help for each key of a request, as a flag.
+var keyUsage = map[string]string{
+	"memory":        "cap on each GPU, as a `SIZE` like 4Gi or a percentage like 25%",
+	"compute":       "`PERCENT` of GPU time that is guaranteed when others compete",
+	"compute-limit": "`PERCENT` of GPU time that is never passed",
+	"gpus":          "`NUMBER` of distinct GPUs, each with the cap",
+	"devices":       "`LIST` of GPUs to choose from, by index or UUID",
+	"isolation":     "`KIND` of share: auto, mig or soft",
+	"on-overrun":    "`WHAT` the watchdog stops: kill-process or kill-container",
+	"containers":    "`LIST` of a pod's containers that get the GPU",
+}
+
+func keyFlags(keys ...string) []cli.Flag {
+	flags := make([]cli.Flag, len(keys))
+	for i, key := range keys {
+		flags[i] = &cli.StringFlag{Name: key, Usage: keyUsage[key]}
+	}
+	return flags
+}
+
+// flagRequest gives the request in a command's flags.
+func flagRequest(c *cli.Context) (share.Request, error) {
+	var request share.Request
+	for _, flag := range c.Command.Flags {
+		if key := flag.Names()[0]; keyUsage[key] != "" && c.IsSet(key) {
+			if err := request.Set(key, c.String(key)); err != nil {
+				return request, fmt.Errorf("--%s: %w", key, err)
+			}
+		}
+	}
+	return request, nil
+}

@@ -1,0 +1,63 @@
+package main
+
+import (
+	"errors"
+	"flag"
+	"fmt"
+	"io"
+
+	"github.com/urfave/cli/v2"
+
+	"gpu-shared.io/gpu-shared/limiter/client"
+)
+
+var setCommand = &cli.Command{
+	Name:      "set",
+	Usage:     "change the share of a running tenant",
+	ArgsUsage: "SHARE",
+	Description: "SHARE is the share's id, its owner's name or id, or a unique prefix of one.\n" +
+		"The change lasts until the tenant stops.",
+	Flags: append(keyFlags("memory"),
+		&cli.BoolFlag{Name: "force", Usage: "allow a cap below what the tenant uses; the watchdog then kills until it fits"}),
+	Action: func(c *cli.Context) error {
+		if !c.Args().Present() {
+			return errors.New("set needs a share, as in `gpu-shared set train --memory 6Gi`")
+		}
+		if err := parseTrailingFlags(c); err != nil {
+			return usageError(c, err, true)
+		}
+		request, err := flagRequest(c)
+		if err != nil {
+			return err
+		}
+		if request.IsZero() {
+			return errors.New("set needs something to change, as in `gpu-shared set train --memory 6Gi`")
+		}
+		s, err := daemon(c).Set(c.Context, c.Args().First(), client.Change{Request: request, Force: c.Bool("force")})
+		if err != nil {
+			return err
+		}
+		for _, g := range s.GPUs {
+			fmt.Fprintf(c.App.Writer, "%v (share %s) now has %v on %s.\n", s.Owner, s.ID, g.Cap, g.UUID)
+		}
+		fmt.Fprintf(c.App.Writer, "This lasts until the %s stops; to keep it, change the request.\n", s.Owner.Kind)
+		return nil
+	},
+}
+
+// parseTrailingFlags reads the flags after the first argument, where urfave/cli stops.
+func parseTrailingFlags(c *cli.Context) error {
+	set := flag.NewFlagSet(c.Command.Name, flag.ContinueOnError)
+	set.SetOutput(io.Discard)
+	for _, f := range c.Command.Flags {
+		if err := f.Apply(set); err != nil {
+			return err
+		}
+	}
+	err := set.Parse(c.Args().Tail())
+	if err == nil && set.NArg() > 0 {
+		err = fmt.Errorf("unexpected argument %q", set.Arg(0))
+	}
+	set.Visit(func(f *flag.Flag) { err = errors.Join(err, c.Set(f.Name, f.Value.String())) })
+	return err
+}

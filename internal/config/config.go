@@ -1,0 +1,200 @@
+// Package config reads the node's config.toml.
+package config
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"maps"
+	"os"
+	"slices"
+	"strings"
+
+	"github.com/pelletier/go-toml/v2"
+	"golang.org/x/text/encoding/unicode"
+	"golang.org/x/text/transform"
+
+	"gpu-shared.io/gpu-shared/internal/layout"
+	"gpu-shared.io/gpu-shared/limiter/share"
+)
+
+const maxFileSize = 1 << 20
+
+// Config is the operator's settings. The zero value is the default.
+type Config struct {
+	// Pack fills the fullest card that fits, where the default takes the emptiest.
+	Pack bool
+	// ReportOnly makes the watchdog record overruns and kill nothing.
+	ReportOnly bool
+	Defaults   share.Request
+	Max        share.Request
+	// Card applies to every card, and Cards, by index or UUID, to one.
+	Card  Card
+	Cards map[string]Card
+}
+
+// Card is the settings of a card. A nil field is not set.
+type Card struct {
+	// Reserve is kept out of all shares, for a desktop.
+	Reserve *share.Memory
+	// Capacity is the card's memory where NVML cannot tell.
+	Capacity *share.Memory
+}
+
+// file is the shape of the TOML.
+type file struct {
+	cardFile
+	Placement *string             `toml:"placement"`
+	Defaults  map[string]any      `toml:"defaults"`
+	Max       map[string]any      `toml:"max"`
+	GPU       map[string]cardFile `toml:"gpu"`
+	Watchdog  struct {
+		Action *string `toml:"action"`
+	} `toml:"watchdog"`
+}
+
+type cardFile struct {
+	Reserve  any `toml:"reserve"`
+	Capacity any `toml:"capacity"`
+}
+
+// Load reads a config. Only the file at the default path may be missing.
+func Load(path string) (Config, error) {
+	f, err := os.Open(path)
+	if errors.Is(err, fs.ErrNotExist) && path == layout.DefaultConfig {
+		return Config{}, nil
+	}
+	if err != nil {
+		return Config{}, fmt.Errorf("reading the config: %w", err)
+	}
+	defer f.Close()
+	c, err := parse(f)
+	if err != nil {
+		return Config{}, fmt.Errorf("%s: %w", path, err)
+	}
+	return c, nil
+}
+
+func parse(r io.Reader) (Config, error) {
+	data, err := io.ReadAll(io.LimitReader(transform.NewReader(r, unicode.BOMOverride(transform.Nop)), maxFileSize+1))
+	if err != nil {
+		return Config{}, err
+	}
+	if len(data) > maxFileSize {
+		return Config{}, errors.New("a config may be 1Mi at most; is this the right file?")
+	}
+	var f file
+	if err := toml.NewDecoder(strings.NewReader(string(data))).DisallowUnknownFields().Decode(&f); err != nil {
+		return Config{}, locate(err)
+	}
+
+	var c Config
+	var errs [6]error
+	c.Pack, errs[0] = isSecond("placement", f.Placement, "spread", "pack")
+	c.ReportOnly, errs[1] = isSecond("watchdog.action", f.Watchdog.Action, "kill", "report")
+	c.Defaults, errs[2] = request("defaults", f.Defaults,
+		"memory", "compute", "compute-limit", "gpus", "devices", "isolation", "on-overrun")
+	c.Max, errs[3] = request("max", f.Max, "memory", "gpus")
+	c.Card, errs[4] = f.card("")
+	c.Cards, errs[5] = cards(f.GPU)
+	return c, errors.Join(errs[:]...)
+}
+
+// locate adds the line to a TOML error.
+func locate(err error) error {
+	if unknown, ok := errors.AsType[*toml.StrictMissingError](err); ok {
+		first := unknown.Errors[0]
+		line, _ := first.Position()
+		return fmt.Errorf("line %d: unknown key %.64q; remove it, or see docs/config.md for the keys", line, strings.Join(first.Key(), "."))
+	}
+	if syntax, ok := errors.AsType[*toml.DecodeError](err); ok {
+		line, _ := syntax.Position()
+		return fmt.Errorf(`line %d: %w; write settings like memory = "4Gi"`, line, err)
+	}
+	return err
+}
+
+// isSecond reads a setting with two values, of which the first is the default.
+func isSecond(name string, value *string, first, second string) (bool, error) {
+	if value == nil {
+		return false, nil
+	}
+	word := strings.ToLower(strings.TrimSpace(*value))
+	if word != first && word != second {
+		return false, fmt.Errorf("%s: %.64q: write %q or %q", name, *value, first, second)
+	}
+	return word == second, nil
+}
+
+func request(table string, values map[string]any, allowed ...string) (share.Request, error) {
+	var r share.Request
+	seen := map[string]bool{}
+	for _, written := range slices.Sorted(maps.Keys(values)) {
+		name := strings.ToLower(written)
+		if !slices.Contains(allowed, name) {
+			return r, fmt.Errorf("[%s] has no key %.64q; its keys are %s", table, written, strings.Join(allowed, ", "))
+		}
+		if seen[name] {
+			return r, fmt.Errorf("%s.%s is given twice; remove one", table, name)
+		}
+		seen[name] = true
+		if err := r.Set(name, asText(values[written])); err != nil {
+			return r, fmt.Errorf("%s.%s: %w", table, name, err)
+		}
+	}
+	return r, nil
+}
+
+// asText turns a TOML number or list into what a user would write in an annotation.
+func asText(value any) string {
+	list, ok := value.([]any)
+	if !ok {
+		return fmt.Sprint(value)
+	}
+	items := make([]string, len(list))
+	for i, item := range list {
+		items[i] = fmt.Sprint(item)
+	}
+	return strings.Join(items, ",")
+}
+
+func cards(tables map[string]cardFile) (map[string]Card, error) {
+	all := map[string]Card{}
+	for _, name := range slices.Sorted(maps.Keys(tables)) {
+		devices, err := share.ParseDevices(name)
+		if err != nil || len(devices) != 1 || devices[0] == "all" {
+			return nil, fmt.Errorf("[gpu.%.64q]: name one GPU by its index or UUID, like [gpu.0]", name)
+		}
+		if all[devices[0]], err = tables[name].card("gpu." + devices[0] + "."); err != nil {
+			return nil, err
+		}
+	}
+	return all, nil
+}
+
+func (f cardFile) card(prefix string) (c Card, err error) {
+	if strings.TrimSpace(asText(f.Reserve)) == "0" {
+		c.Reserve = new(share.Memory)
+	} else if c.Reserve, err = memory(prefix+"reserve", f.Reserve); err != nil {
+		return c, err
+	}
+	if c.Capacity, err = memory(prefix+"capacity", f.Capacity); err != nil {
+		return c, err
+	}
+	if c.Capacity != nil && c.Capacity.Percent != 0 {
+		return c, fmt.Errorf("%scapacity: write a size like 96Gi, not a percentage", prefix)
+	}
+	return c, nil
+}
+
+func memory(name string, value any) (*share.Memory, error) {
+	if value == nil {
+		return nil, nil //nolint:nilnil // the setting is optional
+	}
+	m, err := share.ParseMemory(asText(value))
+	if err != nil {
+		return nil, fmt.Errorf("%s: %.64q: %w", name, asText(value), err)
+	}
+	return &m, nil
+}

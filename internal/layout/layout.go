@@ -1,0 +1,64 @@
+// Package layout says where gpu-shared's files are, on a node and in a container.
+package layout
+
+import (
+	"cmp"
+	"os"
+	"path/filepath"
+)
+
+// The variables that every program reads from its own environment, and their defaults.
+const (
+	ConfigVariable     = "GPU_SHARED_CONFIG"
+	StateDirVariable   = "GPU_SHARED_STATE_DIR"
+	DriverRootVariable = "GPU_SHARED_DRIVER_ROOT"
+
+	DefaultConfig     = "/etc/gpu-shared/config.toml"
+	DefaultStateDir   = "/run/gpu-shared"
+	DefaultDriverRoot = "/"
+)
+
+// TenantDir is where a container finds its pages and the real driver. The
+// container's build of the intercept library is linked against this path.
+const TenantDir = "/.gpu-shared"
+
+// HookProgram is the file name of our OCI hook.
+const HookProgram = "gpu-shared-hook"
+
+// Libraries are the driver's libraries that we stand in for, less their ".1".
+var Libraries = []string{"libcuda.so", "libnvidia-ml.so"}
+
+// Version is set by the linker.
+var Version = "unknown"
+
+// Config gives the path of the config file.
+func Config() string {
+	return cmp.Or(os.Getenv(ConfigVariable), DefaultConfig)
+}
+
+// StateDir gives the folder of the daemon's socket, ledger and pages.
+func StateDir() string {
+	return cmp.Or(os.Getenv(StateDirVariable), DefaultStateDir)
+}
+
+// Socket gives the path of the daemon's socket.
+func Socket(stateDir string) string {
+	return filepath.Join(stateDir, "daemon.sock")
+}
+
+// Install is where the programs and their private files lie.
+type Install struct {
+	Bin     string
+	Libexec string
+}
+
+// FindInstall looks beside the running program, so that a build tree and a
+// package work alike.
+func FindInstall() (Install, error) {
+	self, err := os.Executable()
+	if err != nil {
+		return Install{}, err
+	}
+	bin := filepath.Dir(self)
+	return Install{Bin: bin, Libexec: filepath.Join(bin, "..", "libexec", "gpu-shared")}, nil
+}

@@ -1,0 +1,144 @@
+// Package client speaks to the gpu-shared daemon: HTTP and JSON on a Unix socket.
+package client
+
+import (
+	"bytes"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"net/http"
+	"net/url"
+	"time"
+
+	"gpu-shared.io/gpu-shared/internal/layout"
+	"gpu-shared.io/gpu-shared/limiter/share"
+)
+
+// timeout is longer than the daemon holds any call, waiting for events included.
+const timeout = time.Minute
+
+// ErrDown means that no daemon listens on the socket.
+var ErrDown = errors.New("the gpu-shared daemon is not running")
+
+// Client calls one daemon. A refusal comes back as an *Error.
+type Client struct {
+	http http.Client
+}
+
+// New gives a client of the daemon that uses stateDir. It connects at each call.
+func New(stateDir string) *Client {
+	socket := layout.Socket(stateDir)
+	dial := func(ctx context.Context, _, _ string) (net.Conn, error) {
+		conn, err := new(net.Dialer).DialContext(ctx, "unix", socket)
+		if err != nil {
+			return nil, fmt.Errorf("%w (%w); start it with `systemctl start gpu-shared` or `gpu-shared daemon`", ErrDown, err)
+		}
+		return conn, nil
+	}
+	return &Client{http.Client{
+		Timeout:   timeout,
+		Transport: &http.Transport{DialContext: dial, DisableKeepAlives: true},
+	}}
+}
+
+// Status gives the node's cards and shares.
+func (c *Client) Status(ctx context.Context) (Status, error) {
+	return call[Status](ctx, c, http.MethodGet, "/v1/status", nil)
+}
+
+// Grant books a share.
+func (c *Client) Grant(ctx context.Context, ask Ask) (Grant, error) {
+	return call[Grant](ctx, c, http.MethodPost, "/v1/shares", ask)
+}
+
+// Bind ties a share to a container that has been created but not started.
+func (c *Client) Bind(ctx context.Context, id share.ID, binding Binding) error {
+	_, err := call[struct{}](ctx, c, http.MethodPost, sharePath(string(id))+"/bindings", binding)
+	return err
+}
+
+// Set changes the share that has this id or name, or a unique prefix of its id
+// or of its owner's.
+func (c *Client) Set(ctx context.Context, name string, change Change) (share.Share, error) {
+	return call[share.Share](ctx, c, http.MethodPatch, sharePath(name), change)
+}
+
+// Release ends a share if its tenant has gone. It is a hint: the daemon keeps a
+// share that is in use, and ends an unused one by itself.
+func (c *Client) Release(ctx context.Context, id share.ID) error {
+	_, err := call[struct{}](ctx, c, http.MethodDelete, sharePath(string(id)), nil)
+	return err
+}
+
+// Events gives the kept events whose Seq is above after, oldest first.
+func (c *Client) Events(ctx context.Context, after uint64) ([]Event, error) {
+	return call[[]Event](ctx, c, http.MethodGet, fmt.Sprintf("/v1/events?after=%d", after), nil)
+}
+
+// Follow passes each event whose Seq is above after to handle, until ctx ends.
+// It waits out a daemon that is down.
+func (c *Client) Follow(ctx context.Context, after uint64, handle func(Event)) {
+	for ctx.Err() == nil {
+		events, err := call[[]Event](ctx, c, http.MethodGet, fmt.Sprintf("/v1/events?after=%d&wait=true", after), nil)
+		for _, event := range events {
+			handle(event)
+			after = event.Seq
+		}
+		if err != nil {
+			select {
+			case <-ctx.Done():
+			case <-time.After(time.Second):
+			}
+		}
+	}
+}
+
+func sharePath(name string) string {
+	return "/v1/shares/" + url.PathEscape(name)
+}
+
+func call[T any](ctx context.Context, c *Client, method, path string, in any) (out T, err error) {
+	var body io.Reader
+	if in != nil {
+		data, err := json.Marshal(in)
+		if err != nil {
+			return out, err
+		}
+		body = bytes.NewReader(data)
+	}
+	request, err := http.NewRequestWithContext(ctx, method, "http://gpu-shared"+path, body)
+	if err != nil {
+		return out, err
+	}
+	response, err := c.http.Do(request)
+	if errors.Is(err, ErrDown) {
+		return out, errors.Unwrap(err) // the URL is made up, and would only mislead
+	}
+	if err != nil {
+		return out, fmt.Errorf("the gpu-shared daemon did not answer (%w); see its log", errors.Unwrap(err))
+	}
+	defer response.Body.Close()
+
+	if response.StatusCode != http.StatusOK {
+		refusal := new(Error)
+		if json.NewDecoder(response.Body).Decode(refusal) != nil || refusal.Message == "" {
+			return out, fmt.Errorf("the gpu-shared daemon answered %q; if it is older than this program, restart it", response.Status)
+		}
+		return out, refusal
+	}
+	if err := json.NewDecoder(response.Body).Decode(&out); err != nil {
+		return out, fmt.Errorf("reading the gpu-shared daemon's answer: %w", err)
+	}
+	return out, nil
+}
+
+// CodeOf gives the class of a refusal, or "" for any other error.
+func CodeOf(err error) Code {
+	if refusal, ok := errors.AsType[*Error](err); ok {
+		return refusal.Code
+	}
+	return ""
+}

@@ -1,0 +1,201 @@
+package gpu
+
+import (
+	"errors"
+	"fmt"
+	"math"
+	"strings"
+	"time"
+
+	"github.com/NVIDIA/go-nvml/pkg/nvml"
+
+	"gpu-shared.io/gpu-shared/limiter/share"
+)
+
+// Patience is how long NVML may take over a card before the card counts as hung.
+const Patience = 2 * time.Second
+
+var (
+	// ErrHung means that a call into NVML has not come back.
+	ErrHung = fmt.Errorf("NVML has not answered for it in %v", Patience)
+	// ErrBlind means that NVML cannot say which process holds what.
+	ErrBlind = errors.New("NVML gives no figures by process")
+)
+
+// Card is one GPU. Its fields never change. Its methods call NVML, and so block
+// for as long as the card hangs.
+type Card struct {
+	Index int
+	Minor int
+	UUID  string
+	Name  string
+	// Total is 0 where NVML cannot tell. Reserved is the driver's own part of it.
+	Total    share.Bytes
+	Reserved share.Bytes
+	// Err is why the card could not be examined. Only Index is set then.
+	Err error
+
+	driver *Driver
+	device nvml.Device
+	lists  []func() ([]nvml.ProcessInfo, nvml.Return)
+}
+
+// findCards examines all cards at once, so that a hung one delays no other.
+func findCards(d *Driver, count int) []*Card {
+	found := make([]chan *Card, count)
+	for i := range found {
+		found[i] = make(chan *Card, 1)
+		go func() {
+			card, err := examine(d, i)
+			if err != nil {
+				card = &Card{Index: i, Err: err}
+			}
+			found[i] <- card
+		}()
+	}
+	// A card that is not in persistence mode takes seconds to wake.
+	const wakeTime = 20 * time.Second
+	late := make(chan struct{})
+	defer time.AfterFunc(wakeTime, func() { close(late) }).Stop()
+	cards := make([]*Card, count)
+	for i := range cards {
+		select {
+		case cards[i] = <-found[i]:
+		case <-late:
+			cards[i] = &Card{Index: i, Err: ErrHung}
+			if len(found[i]) > 0 {
+				cards[i] = <-found[i]
+			}
+		}
+	}
+	return cards
+}
+
+func examine(d *Driver, index int) (*Card, error) {
+	c := &Card{Index: index, driver: d}
+	var ret nvml.Return
+	if c.device, ret = d.NVML.DeviceGetHandleByIndex(index); ret != nvml.SUCCESS {
+		return nil, ret
+	}
+	if c.UUID, ret = c.device.GetUUID(); ret != nvml.SUCCESS {
+		return nil, ret
+	}
+	if c.Name, ret = c.device.GetName(); ret != nvml.SUCCESS {
+		return nil, ret
+	}
+	if c.Minor, ret = c.device.GetMinorNumber(); ret != nvml.SUCCESS {
+		c.Minor = -1 // WSL has no such nodes
+	}
+	memory, ret := c.memory()
+	if ret != nvml.SUCCESS && ret != nvml.ERROR_NOT_SUPPORTED {
+		return nil, ret
+	}
+	c.Total, c.Reserved = share.Bytes(memory.Total), share.Bytes(memory.Reserved)
+
+	if d.pidsAreOurs() {
+		c.lists = append(c.lists, c.device.GetComputeRunningProcesses, c.device.GetGraphicsRunningProcesses)
+		if d.has("nvmlDeviceGetMPSComputeRunningProcesses") {
+			c.lists = append(c.lists, c.device.GetMPSComputeRunningProcesses)
+		}
+	}
+	return c, nil
+}
+
+func (c *Card) String() string {
+	if c.Name == "" {
+		return fmt.Sprintf("GPU %d", c.Index)
+	}
+	return fmt.Sprintf("GPU %d (%s)", c.Index, strings.TrimPrefix(strings.TrimPrefix(c.Name, "NVIDIA "), "GeForce "))
+}
+
+func (c *Card) memory() (nvml.Memory_v2, nvml.Return) {
+	if c.driver.has("nvmlDeviceGetMemoryInfo_v2") {
+		return c.device.GetMemoryInfo_v2()
+	}
+	old, ret := c.device.GetMemoryInfo()
+	return nvml.Memory_v2{Total: old.Total, Used: old.Used}, ret
+}
+
+// Used gives the memory that all processes hold together, or 0 if NVML cannot tell.
+func (c *Card) Used() (share.Bytes, error) {
+	memory, ret := c.memory()
+	if ret != nvml.SUCCESS && ret != nvml.ERROR_NOT_SUPPORTED {
+		return 0, ret
+	}
+	return share.Bytes(memory.Used), nil
+}
+
+// InMIGMode reports whether the card runs work only in partitions.
+func (c *Card) InMIGMode() bool {
+	if !c.driver.has("nvmlDeviceGetMigMode") {
+		return false
+	}
+	mode, _, ret := c.device.GetMigMode()
+	return ret == nvml.SUCCESS && mode == nvml.DEVICE_MIG_ENABLE
+}
+
+// Processes replaces the contents of held with the memory of each process on
+// the card, by pid. The driver goes on listing a process for a while after its end.
+func (c *Card) Processes(held map[int]share.Bytes) error {
+	clear(held)
+	answered := false
+	for i, list := range c.lists {
+		processes, ret := list()
+		if ret == nvml.ERROR_NOT_SUPPORTED || ret == nvml.ERROR_NO_PERMISSION {
+			continue
+		}
+		if ret != nvml.SUCCESS {
+			return ret
+		}
+		answered = answered || i == 0
+		for _, p := range processes {
+			if p.UsedGpuMemory == math.MaxUint64 {
+				return ErrBlind
+			}
+			// A process that both computes and draws is in two lists, with its whole figure in each.
+			held[int(p.Pid)] = max(held[int(p.Pid)], share.Bytes(p.UsedGpuMemory))
+		}
+	}
+	if !answered {
+		return ErrBlind
+	}
+	return nil
+}
+
+// LimitCgroup has the driver itself hold a cgroup v2 to a cap. It gives
+// errors.ErrUnsupported where the driver or the card cannot, and ErrHung
+// rather than block.
+func (c *Card) LimitCgroup(dir string, limit share.Bytes) error {
+	if !c.driver.has("nvmlDeviceSetMemoryLimits_v1") {
+		return errors.ErrUnsupported
+	}
+	ret, err := Patiently(func() (nvml.Return, error) {
+		return c.device.SetMemoryLimits_v1(dir, uint64(limit), uint64(limit)), nil
+	})
+	switch {
+	case err != nil || ret == nvml.SUCCESS:
+		return err
+	case ret == nvml.ERROR_NOT_SUPPORTED || ret == nvml.ERROR_FUNCTION_NOT_FOUND:
+		return errors.ErrUnsupported
+	default:
+		return ret
+	}
+}
+
+// Patiently gives the result of a call into NVML, or ErrHung after Patience.
+// The call then goes on, for nothing can interrupt it.
+func Patiently[T any](call func() (T, error)) (T, error) {
+	var result, none T
+	done := make(chan error, 1)
+	go func() {
+		var err error
+		result, err = call()
+		done <- err
+	}()
+	select {
+	case err := <-done:
+		return result, err
+	case <-time.After(Patience):
+		return none, ErrHung
+	}
+}

@@ -1,0 +1,131 @@
+// Package ledger keeps the node's shares on disk, a file to each, so that harm
+// to one record reaches no other.
+package ledger
+
+import (
+	"crypto/rand"
+	"encoding/hex"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"github.com/google/renameio/v2"
+
+	"gpu-shared.io/gpu-shared/limiter/internal/proc"
+	"gpu-shared.io/gpu-shared/limiter/share"
+)
+
+// version changes only when an older daemon would misread a record. A new field
+// whose absence means "as before" needs no change.
+const version = 1
+
+// Record is all that must be known of a share after a restart.
+type Record struct {
+	Version int         `json:"version"`
+	Share   share.Share `json:"share"`
+	// Boot is the boot to which the record's pids and cgroups belong.
+	Boot string `json:"boot"`
+	// UID and Caller asked for the share. An exec's tenant is Caller's descendants.
+	UID    int     `json:"uid"`
+	Caller proc.ID `json:"caller"`
+	// Bindings are the containers that draw on the share.
+	Bindings []Binding `json:"bindings,omitempty"`
+}
+
+// Binding is a container that draws on a share.
+type Binding struct {
+	Init   proc.ID     `json:"init"`
+	Cgroup proc.Cgroup `json:"cgroup"`
+	// Limited is the cgroup v2 that the driver itself holds to the caps, if any.
+	Limited proc.Cgroup `json:"limited,omitzero"`
+}
+
+// Clone gives a copy that shares no memory with r.
+func (r Record) Clone() Record {
+	r.Share.GPUs = slices.Clone(r.Share.GPUs)
+	r.Bindings = slices.Clone(r.Bindings)
+	return r
+}
+
+// NewID gives an id that no share has had.
+func NewID() share.ID {
+	var id [6]byte
+	_, _ = rand.Read(id[:]) // never fails
+	return share.ID(hex.EncodeToString(id[:]))
+}
+
+// Ledger is a folder of records. One process at a time may use it.
+type Ledger struct {
+	dir string
+}
+
+// Open makes the folder if it is missing.
+func Open(dir string) (*Ledger, error) {
+	return &Ledger{dir}, os.MkdirAll(dir, 0o700)
+}
+
+func (l *Ledger) path(id share.ID) string {
+	return filepath.Join(l.dir, string(id)+".json")
+}
+
+// Put writes a record whole, or leaves the old one as it was.
+func (l *Ledger) Put(r Record) error {
+	r.Version = version
+	data, err := json.Marshal(r)
+	if err != nil {
+		return err
+	}
+	if err := renameio.WriteFile(l.path(r.Share.ID), data, 0o600, renameio.WithTempDir(l.dir)); err != nil {
+		return fmt.Errorf("writing the ledger: %w; check that %s has room", err, l.dir)
+	}
+	return nil
+}
+
+// Remove takes a record away, if it is there.
+func (l *Ledger) Remove(id share.ID) error {
+	if err := os.Remove(l.path(id)); !errors.Is(err, fs.ErrNotExist) {
+		return err
+	}
+	return nil
+}
+
+// Load reads every record. One that is damaged is renamed to end in ".torn",
+// and comes back among torn. One from a later release is an error, since going
+// on without it would book its memory twice.
+func (l *Ledger) Load() (records []Record, torn []string, err error) {
+	entries, err := os.ReadDir(l.dir)
+	if err != nil {
+		return nil, nil, err
+	}
+	for _, entry := range entries {
+		path := filepath.Join(l.dir, entry.Name())
+		if strings.HasPrefix(entry.Name(), ".") {
+			_ = os.Remove(path) // a write that a crash cut short; it is never read
+			continue
+		}
+		if filepath.Ext(path) != ".json" {
+			continue
+		}
+		data, err := os.ReadFile(path)
+		var r Record
+		err = errors.Join(err, json.Unmarshal(data, &r))
+		switch gpus := len(r.Share.GPUs); {
+		case r.Version > version:
+			return nil, nil, fmt.Errorf("%s is of format %d, and this release knows %d; run the release that wrote it until its shares have ended",
+				path, r.Version, version)
+		case err != nil || r.Version < 1 || l.path(r.Share.ID) != path || gpus == 0 || gpus > share.MaxGPUs:
+			if os.Rename(path, path+".torn") == nil {
+				path += ".torn"
+			}
+			torn = append(torn, path)
+		default:
+			records = append(records, r)
+		}
+	}
+	return records, torn, nil
+}

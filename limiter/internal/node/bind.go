@@ -1,0 +1,84 @@
+package node
+
+import (
+	"errors"
+
+	"gpu-shared.io/gpu-shared/limiter/client"
+	"gpu-shared.io/gpu-shared/limiter/internal/ledger"
+	"gpu-shared.io/gpu-shared/limiter/internal/proc"
+	"gpu-shared.io/gpu-shared/limiter/internal/tenant"
+	"gpu-shared.io/gpu-shared/limiter/share"
+)
+
+// Bind makes a container that is created, but not yet started, a share's tenant.
+func (n *Node) Bind(caller Caller, id share.ID, pid int) error {
+	if !caller.Admin {
+		return refuse(client.CodeForbidden, "only root may bind a share to a container")
+	}
+	t := n.tenants.Load().Get(id)
+	if err := bindable(t, id); err != nil {
+		return err
+	}
+	stat, err := proc.ReadStat(pid)
+	if err != nil {
+		return refuse(client.CodeInvalid, "the container's process %d: %v; run the daemon in the engine's pid namespace", pid, err)
+	}
+	binding := ledger.Binding{Init: stat.ID}
+	if binding.Cgroup, err = proc.OwnCgroup(pid); err != nil {
+		return refuse(client.CodeInvalid, "%v cannot be watched: %v", t.Share.Owner, err)
+	}
+	if unified, err := proc.OwnUnifiedCgroup(pid); err == nil {
+		switch err := n.limitInDriver(&t.Share, unified); {
+		case err == nil:
+			binding.Limited = unified
+		case !errors.Is(err, errors.ErrUnsupported):
+			n.log(&t.Share).WithError(err).Warn("the driver did not take the cap; the other layers hold it")
+		}
+	}
+
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	t = n.tenants.Load().Get(id)
+	if err := bindable(t, id); err != nil {
+		return err
+	}
+	bound := &tenant.Tenant{Record: t.Clone(), Pages: t.Pages}
+	bound.Bindings = append(bound.Bindings, binding)
+	return n.commit(bound)
+}
+
+func bindable(t *tenant.Tenant, id share.ID) error {
+	if t == nil {
+		return refuse(client.CodeNotFound, "share %.64q has ended; create the container again through gpu-shared's runtime", id)
+	}
+	if t.Bound() {
+		return refuse(client.CodeInvalid, "share %s already has its tenant; create the container through gpu-shared's runtime", id)
+	}
+	return nil
+}
+
+// limitInDriver has the driver itself hold a cgroup to a share's caps.
+func (n *Node) limitInDriver(s *share.Share, cgroup proc.Cgroup) error {
+	for _, g := range s.GPUs {
+		c := n.card(g.UUID)
+		if c == nil {
+			return errors.ErrUnsupported
+		}
+		if err := c.Card.LimitCgroup(cgroup.Dir, g.Cap); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// renewDriverLimits brings the driver's limits into line with a tenant's record.
+func (n *Node) renewDriverLimits(r ledger.Record) error {
+	for _, b := range r.Bindings {
+		if b.Limited.Exists() {
+			if err := n.limitInDriver(&r.Share, b.Limited); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}

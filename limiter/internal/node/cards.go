@@ -1,0 +1,123 @@
+package node
+
+import (
+	"cmp"
+	"fmt"
+	"maps"
+	"slices"
+
+	"gpu-shared.io/gpu-shared/internal/config"
+	"gpu-shared.io/gpu-shared/limiter/client"
+	"gpu-shared.io/gpu-shared/limiter/internal/place"
+	"gpu-shared.io/gpu-shared/limiter/internal/tenant"
+	"gpu-shared.io/gpu-shared/limiter/internal/watchdog"
+	"gpu-shared.io/gpu-shared/limiter/share"
+)
+
+// card is a GPU with its watcher and what the config says of it.
+type card struct {
+	*watchdog.Watcher
+	total   share.Bytes
+	reserve share.Bytes
+	usable  share.Bytes
+}
+
+func (n *Node) findCards() error {
+	settings, err := n.settingsByIndex()
+	if err != nil {
+		return err
+	}
+	for _, found := range n.driver.Cards {
+		c := &card{Watcher: watchdog.New(found, n.watchOptions()), total: found.Total}
+		own, all := settings[found.Index], n.options.Config.Card
+		if capacity := cmp.Or(own.Capacity, all.Capacity); capacity != nil && c.total == 0 {
+			c.total = capacity.Bytes
+		}
+		if reserve := cmp.Or(own.Reserve, all.Reserve); reserve != nil {
+			c.reserve = reserve.Of(c.total - found.Reserved)
+		}
+		c.usable = max(c.total-found.Reserved-c.reserve, 0) / share.MiB * share.MiB
+		n.cards = append(n.cards, c)
+	}
+	return nil
+}
+
+func (n *Node) settingsByIndex() (map[int]config.Card, error) {
+	var known []place.Card
+	for _, c := range n.driver.Cards {
+		known = append(known, place.Card{Index: c.Index, UUID: c.UUID})
+	}
+	settings := map[int]config.Card{}
+	for _, name := range slices.Sorted(maps.Keys(n.options.Config.Cards)) {
+		c, err := place.Find(known, name)
+		if err != nil {
+			// Not fatal, or a card that fell off the bus would take the others' watchdog with it.
+			n.options.Log.Warnf("the config's [gpu.%s] applies to nothing: %v", name, err)
+			continue
+		}
+		if _, twice := settings[c.Index]; twice {
+			return nil, fmt.Errorf("the config has two tables for GPU %d; merge [gpu.%s] into the other", c.Index, name)
+		}
+		settings[c.Index] = n.options.Config.Cards[name]
+	}
+	return settings, nil
+}
+
+// card gives nil for a card that the node no longer has.
+func (n *Node) card(uuid string) *card {
+	for _, c := range n.cards {
+		if c.Card.UUID == uuid {
+			return c
+		}
+	}
+	return nil
+}
+
+// refresh samples every card anew. It must not be called under n.mu.
+func (n *Node) refresh() {
+	watchers := make([]*watchdog.Watcher, len(n.cards))
+	for i, c := range n.cards {
+		watchers[i] = c.Watcher
+	}
+	watchdog.Refresh(watchers...)
+}
+
+func (n *Node) policy() place.Policy {
+	return place.Policy{Pack: n.options.Config.Pack, Max: n.options.Config.Max}
+}
+
+// room gives the card as placement sees it.
+func (c *card) room(view watchdog.View, tenants *tenant.Set) place.Card {
+	room := place.Card{
+		Index: c.Card.Index, Minor: c.Card.Minor, UUID: c.Card.UUID, Label: c.Card.String(),
+		Reserve: c.reserve, Usable: c.usable,
+	}
+	for _, t := range tenants.On(c.Card.UUID) {
+		room.Booked += t.Share.Cap(c.Card.UUID)
+	}
+	for _, p := range view.Outsiders {
+		room.Others += p.Memory
+	}
+	if view.Blind {
+		room.Others = max(view.Used-room.Booked, 0)
+	}
+	switch {
+	case view.Err != nil:
+		room.Problem = "unhealthy: " + view.Err.Error()
+	case c.total == 0:
+		room.Problem = "NVML cannot tell its memory; set capacity in the config"
+	case view.MIG:
+		room.Problem = "it is in MIG mode"
+	}
+	return room
+}
+
+// use gives what a share's tenant was last seen to do on a card.
+func (n *Node) use(id share.ID, uuid string) (use client.Use, watched bool) {
+	c := n.card(uuid)
+	if c == nil {
+		return use, false
+	}
+	view := c.View()
+	return view.Shares[id], view.Err == nil && !view.Blind
+}

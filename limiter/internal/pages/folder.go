@@ -1,0 +1,97 @@
+package pages
+
+import (
+	"encoding/binary"
+	"encoding/hex"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"strings"
+
+	"golang.org/x/sys/unix"
+
+	"gpu-shared.io/gpu-shared/limiter/share"
+)
+
+// DefaultContextCost is what a new context reserves until its card has shown the real cost.
+const DefaultContextCost = 512 * share.MiB
+
+// Access says how a share's folder is guarded.
+type Access struct {
+	DirMode   os.FileMode
+	UsageMode os.FileMode
+	// UID owns the usage page.
+	UID int
+	// Confine puts the folder on a tmpfs just large enough, so that the tenant
+	// cannot fill the host by growing its page. It needs root.
+	Confine bool
+}
+
+// Create makes a share's folder and its pages, or nothing.
+func Create(dir string, s *share.Share, access Access) (p *Pages, err error) {
+	limits, err := newLimits(s)
+	if err != nil {
+		return nil, err
+	}
+	if err := os.Mkdir(dir, 0o700); err != nil {
+		return nil, err
+	}
+	defer func() {
+		if err != nil {
+			err = errors.Join(err, Remove(dir))
+		}
+	}()
+	if access.Confine {
+		const slack = 256 << 10 // for links, and rounding to the largest page size
+		options := fmt.Sprintf("size=%d,nr_inodes=32,mode=700", len(limits)+usageSize(len(s.GPUs))+slack)
+		if err := unix.Mount("gpu-shared", dir, "tmpfs", unix.MS_NOSUID|unix.MS_NODEV|unix.MS_NOEXEC, options); err != nil {
+			return nil, fmt.Errorf("mounting a tmpfs on %s: %w", dir, err)
+		}
+	}
+	limitsPath, usagePath := filepath.Join(dir, LimitsFile), filepath.Join(dir, UsageFile)
+	err = errors.Join(
+		os.WriteFile(limitsPath, limits, 0o600),
+		os.Chmod(limitsPath, 0o644),
+		os.WriteFile(usagePath, newHead(usageMagic, usageSlots), 0o600),
+		os.Truncate(usagePath, int64(usageSize(len(s.GPUs)))),
+		os.Chmod(usagePath, access.UsageMode),
+		os.Chown(usagePath, access.UID, -1),
+		os.Chmod(dir, access.DirMode),
+	)
+	if err != nil {
+		return nil, err
+	}
+	return Open(dir, len(s.GPUs))
+}
+
+func newHead(magic uint64, size int) []byte {
+	page := make([]byte, size)
+	binary.NativeEndian.PutUint64(page[headMagic:], magic)
+	binary.NativeEndian.PutUint32(page[headVersion:], version)
+	return page
+}
+
+func newLimits(s *share.Share) ([]byte, error) {
+	page := newHead(limitsMagic, limitsSize(len(s.GPUs)))
+	binary.NativeEndian.PutUint32(page[limitsGPUCount:], uint32(len(s.GPUs)))
+	copy(page[limitsShareID:][:15], s.ID)
+	for i, gpu := range s.GPUs {
+		uuid, err := hex.DecodeString(strings.ReplaceAll(strings.TrimPrefix(gpu.UUID, "GPU"), "-", ""))
+		if err != nil || len(uuid) != gpuCap-gpuUUID {
+			return nil, fmt.Errorf("NVML gave %q, which is not a GPU's UUID", gpu.UUID)
+		}
+		entry := page[limitsGPUs+i*gpuSize:]
+		copy(entry[gpuUUID:], uuid)
+		binary.NativeEndian.PutUint64(entry[gpuCap:], uint64(gpu.Cap))
+		binary.NativeEndian.PutUint64(entry[gpuContextCost:], uint64(DefaultContextCost))
+	}
+	return page, nil
+}
+
+// Remove takes a share's folder away. Processes that map its pages keep them.
+func Remove(dir string) error {
+	// Where this fails on a real mount, removing the folder says so.
+	_ = unix.Unmount(dir, unix.MNT_DETACH|unix.UMOUNT_NOFOLLOW)
+	return os.RemoveAll(dir)
+}

@@ -1,0 +1,226 @@
+// Package proc names, examines and signals the host's processes in ways that a
+// reused pid cannot fool.
+package proc
+
+import (
+	"bytes"
+	"errors"
+	"fmt"
+	"os"
+	"strconv"
+	"strings"
+
+	"golang.org/x/sys/unix"
+)
+
+// ErrGone means that a process has ended.
+var ErrGone = errors.New("the process has ended")
+
+// ID names one process until the machine restarts.
+type ID struct {
+	PID int `json:"pid"`
+	// Start is in clock ticks since boot.
+	Start uint64 `json:"start"`
+}
+
+// Stat is what /proc says of a process at one moment.
+type Stat struct {
+	ID
+	Parent  int
+	Command string
+	exiting bool
+}
+
+// ReadStat reads whichever process has the pid now.
+func ReadStat(pid int) (Stat, error) {
+	return readStat(pid, fmt.Sprintf("/proc/%d/stat", pid))
+}
+
+func readStat(pid int, path string) (Stat, error) {
+	data, err := os.ReadFile(path)
+	if errors.Is(err, os.ErrNotExist) || errors.Is(err, unix.ESRCH) {
+		return Stat{}, ErrGone
+	}
+	if err != nil {
+		return Stat{}, err
+	}
+	// The command may hold anything, brackets too. proc_pid_stat(5) counts the
+	// fields from 1, and the command is the second.
+	const first, parentField, flagsField, startField, pfExiting = 3, 4, 9, 22, 0x4
+	open, end := bytes.IndexByte(data, '('), bytes.LastIndexByte(data, ')')
+	fields := strings.Fields(string(data[end+1:]))
+	if open < 0 || end < open || len(fields) <= startField-first {
+		return Stat{}, fmt.Errorf("%s is not as proc_pid_stat(5) describes it", path)
+	}
+	parent, errParent := strconv.Atoi(fields[parentField-first])
+	flags, errFlags := strconv.ParseUint(fields[flagsField-first], 10, 64)
+	start, errStart := strconv.ParseUint(fields[startField-first], 10, 64)
+	stat := Stat{ID: ID{pid, start}, Parent: parent, Command: string(data[open+1 : end]), exiting: flags&pfExiting != 0}
+	return stat, errors.Join(errParent, errFlags, errStart)
+}
+
+// PIDs lists the processes that we can see.
+func PIDs() []int {
+	return numbered("/proc")
+}
+
+func numbered(dir string) []int {
+	entries, _ := os.ReadDir(dir) // a folder that has gone lists nothing
+	var numbers []int
+	for _, entry := range entries {
+		if n, err := strconv.Atoi(entry.Name()); err == nil {
+			numbers = append(numbers, n)
+		}
+	}
+	return numbers
+}
+
+// Process is a hold on one process, by pidfd. What is read from /proc under its
+// pid is about it if Alive is still true afterwards.
+type Process struct {
+	Stat
+	fd int
+}
+
+// Open takes hold of the live process that has the pid now.
+func Open(pid int) (*Process, error) {
+	fd, err := unix.PidfdOpen(pid, 0)
+	// EINVAL and ENOENT are for a pid that now names a thread, by kernel version.
+	if errors.Is(err, unix.ESRCH) || errors.Is(err, unix.EINVAL) || errors.Is(err, unix.ENOENT) {
+		return nil, ErrGone
+	}
+	if err != nil {
+		return nil, fmt.Errorf("pidfd_open(%d): %w", pid, err)
+	}
+	p := &Process{fd: fd}
+	if p.Stat, err = ReadStat(pid); err == nil && !p.Alive() {
+		err = ErrGone
+	}
+	if err != nil {
+		p.Close()
+		return nil, err
+	}
+	return p, nil
+}
+
+// Open takes hold of this very process.
+func (id ID) Open() (*Process, error) {
+	p, err := Open(id.PID)
+	if err == nil && p.ID != id {
+		p.Close()
+		return nil, ErrGone
+	}
+	return p, err
+}
+
+// Gone reports whether the process is known to have ended.
+func (id ID) Gone() bool {
+	p, err := id.Open()
+	if err == nil {
+		p.Close()
+	}
+	return errors.Is(err, ErrGone)
+}
+
+// Close lets go of the process.
+func (p *Process) Close() {
+	_ = unix.Close(p.fd)
+	p.fd = -1
+}
+
+// Alive is false once the process has ended, even if it is not yet reaped.
+func (p *Process) Alive() bool {
+	alive := true
+	EachEnded([]*Process{p}, func(int) { alive = false })
+	return alive
+}
+
+// EachEnded calls ended with the index of each process that is not alive, at
+// the cost of one system call for all.
+func EachEnded(processes []*Process, ended func(i int)) {
+	fds := make([]unix.PollFd, len(processes))
+	for i, p := range processes {
+		fds[i] = unix.PollFd{Fd: int32(p.fd), Events: unix.POLLIN}
+	}
+	for {
+		if _, err := unix.Poll(fds, 0); !errors.Is(err, unix.EINTR) {
+			break
+		}
+	}
+	for i, fd := range fds {
+		if fd.Revents != 0 {
+			ended(i)
+		}
+	}
+}
+
+// Exiting reports whether every thread of the process has begun to exit. The
+// driver can take long over that, and reports the memory meanwhile.
+func (p *Process) Exiting() bool {
+	for _, tid := range numbered(fmt.Sprintf("/proc/%d/task", p.PID)) {
+		if stat, err := readStat(tid, fmt.Sprintf("/proc/%d/task/%d/stat", p.PID, tid)); err == nil && !stat.exiting {
+			return !p.Alive()
+		}
+	}
+	return true
+}
+
+// Signal sends a signal to this process, and never to another with its pid.
+func (p *Process) Signal(signal unix.Signal) error {
+	err := unix.PidfdSendSignal(p.fd, signal, nil, 0)
+	if errors.Is(err, unix.ESRCH) {
+		return ErrGone
+	}
+	return err
+}
+
+// Inner is a process's name for itself: its pid in its own pid namespace.
+type Inner struct {
+	PID       uint32
+	Namespace uint64 // 0 if we may not look
+}
+
+// Inner gives the process's name for itself.
+func (p *Process) Inner() Inner {
+	inner := Inner{PID: uint32(p.PID), Namespace: pidNamespace(strconv.Itoa(p.PID))}
+	if pids := p.status("NSpid"); len(pids) > 0 {
+		if pid, err := strconv.ParseUint(pids[len(pids)-1], 10, 32); err == nil {
+			inner.PID = uint32(pid)
+		}
+	}
+	return inner
+}
+
+// RunsAs reports whether the process has that effective uid.
+func (p *Process) RunsAs(uid int) bool {
+	uids := p.status("Uid")
+	return len(uids) > 1 && uids[1] == strconv.Itoa(uid) && p.Alive()
+}
+
+// status gives the values on one line of proc_pid_status(5).
+func (p *Process) status(name string) []string {
+	status, _ := os.ReadFile(fmt.Sprintf("/proc/%d/status", p.PID))
+	_, rest, _ := strings.Cut(string(status), "\n"+name+":")
+	line, _, _ := strings.Cut(rest, "\n")
+	return strings.Fields(line)
+}
+
+func pidNamespace(pid string) uint64 {
+	var stat unix.Stat_t
+	if unix.Stat("/proc/"+pid+"/ns/pid", &stat) != nil {
+		return 0
+	}
+	return stat.Ino
+}
+
+// InHostNamespace reports whether our pids are the host's.
+func InHostNamespace() bool {
+	const procPIDInitIno = 0xEFFFFFFC // from linux/nsfs.h
+	return pidNamespace("self") == procPIDInitIno
+}
+
+// BootID changes when the machine restarts, and with it the meaning of every ID.
+func BootID() string {
+	id, _ := os.ReadFile("/proc/sys/kernel/random/boot_id")
+	return strings.TrimSpace(string(id))
+}

@@ -1,0 +1,119 @@
+// Package tenant says which share a process belongs to.
+package tenant
+
+import (
+	"cmp"
+	"maps"
+	"path/filepath"
+	"slices"
+
+	"gpu-shared.io/gpu-shared/limiter/internal/ledger"
+	"gpu-shared.io/gpu-shared/limiter/internal/pages"
+	"gpu-shared.io/gpu-shared/limiter/internal/proc"
+	"gpu-shared.io/gpu-shared/limiter/share"
+)
+
+// Tenant is a live share. Its record never changes; a change makes a new Tenant.
+type Tenant struct {
+	ledger.Record
+	Pages *pages.Pages
+}
+
+// Bound reports whether the share's processes are known.
+func (t *Tenant) Bound() bool {
+	return t.Share.Owner.Kind == share.KindExec || len(t.Bindings) > 0
+}
+
+// Set is the node's tenants at one moment. It never changes, so the watchdog
+// reads it with no lock, and nothing that books a share can hold the watchdog up.
+type Set struct {
+	byID     map[share.ID]*Tenant
+	byCard   map[string][]*Tenant
+	byCgroup map[string][]*Tenant
+	byExec   map[proc.ID]*Tenant
+	all      []*Tenant
+}
+
+// NewSet indexes tenants.
+func NewSet(tenants ...*Tenant) *Set {
+	s := &Set{
+		byID:     map[share.ID]*Tenant{},
+		byCard:   map[string][]*Tenant{},
+		byCgroup: map[string][]*Tenant{},
+		byExec:   map[proc.ID]*Tenant{},
+	}
+	for _, t := range tenants {
+		s.byID[t.Share.ID] = t
+	}
+	s.all = slices.SortedFunc(maps.Values(s.byID), func(a, b *Tenant) int {
+		return cmp.Or(a.Share.Created.Compare(b.Share.Created), cmp.Compare(a.Share.ID, b.Share.ID))
+	})
+	for _, t := range s.all {
+		for _, gpu := range t.Share.GPUs {
+			s.byCard[gpu.UUID] = append(s.byCard[gpu.UUID], t)
+		}
+		for _, b := range t.Bindings {
+			s.byCgroup[b.Cgroup.Dir] = append(s.byCgroup[b.Cgroup.Dir], t)
+		}
+		if t.Share.Owner.Kind == share.KindExec {
+			s.byExec[t.Caller] = t
+		}
+	}
+	return s
+}
+
+// With gives a set in which t replaces any tenant with its id.
+func (s *Set) With(t *Tenant) *Set {
+	return NewSet(append(slices.Clone(s.all), t)...)
+}
+
+// Without gives a set that lacks a tenant.
+func (s *Set) Without(id share.ID) *Set {
+	return NewSet(slices.DeleteFunc(slices.Clone(s.all), func(t *Tenant) bool { return t.Share.ID == id })...)
+}
+
+// All gives the tenants, oldest first. The caller must not change the slice.
+func (s *Set) All() []*Tenant {
+	return s.all
+}
+
+// On gives the tenants of a card, oldest first. The caller must not change the slice.
+func (s *Set) On(uuid string) []*Tenant {
+	return s.byCard[uuid]
+}
+
+// Get gives a tenant, or nil.
+func (s *Set) Get(id share.ID) *Tenant {
+	return s.byID[id]
+}
+
+// Of gives the share of whichever process has the pid now, or "" if it has none.
+func (s *Set) Of(pid int) share.ID {
+	if t := s.inCgroup(pid); t != nil {
+		return t.Share.ID
+	}
+	if len(s.byExec) > 0 {
+		if exec, ok := proc.Ancestor(pid, func(id proc.ID) bool { return s.byExec[id] != nil }); ok {
+			return s.byExec[exec].Share.ID
+		}
+	}
+	return ""
+}
+
+func (s *Set) inCgroup(pid int) *Tenant {
+	if len(s.byCgroup) == 0 {
+		return nil
+	}
+	dir, err := proc.CgroupDir(pid)
+	if err != nil {
+		return nil
+	}
+	for ; dir != "/"; dir = filepath.Dir(dir) {
+		for _, t := range s.byCgroup[dir] {
+			if slices.ContainsFunc(t.Bindings, func(b ledger.Binding) bool { return b.Cgroup.Dir == dir && b.Cgroup.Exists() }) {
+				return t
+			}
+		}
+	}
+	return nil
+}

@@ -1,0 +1,159 @@
+package watchdog
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"gpu-shared.io/gpu-shared/limiter/client"
+	"gpu-shared.io/gpu-shared/limiter/internal/proc"
+	"gpu-shared.io/gpu-shared/limiter/share"
+)
+
+const (
+	// NVML's list is not taken at one instant: memory that one process frees and
+	// another then takes can show in both. The least of several readings cannot.
+	confirmations = 2
+	confirmAfter  = 5 * time.Millisecond
+
+	tellPatience = 5 * time.Millisecond
+	reportEvery  = time.Minute
+)
+
+// enforce stops what is past its cap. It goes by NVML's figures alone.
+func (w *Watcher) enforce() error {
+	over := map[share.ID][]suspect{}
+	for id, m := range w.meters {
+		if m.held > m.tenant.Share.Cap(w.Card.UUID) && time.Now().After(m.quietUntil) {
+			over[id] = suspects(m)
+		}
+	}
+	if len(over) == 0 {
+		return nil
+	}
+	for range confirmations {
+		time.Sleep(confirmAfter)
+		if err := w.Card.Processes(w.held); err != nil {
+			return err
+		}
+		for _, list := range over {
+			for i, s := range list {
+				list[i].held = min(s.held, w.held[s.pid])
+			}
+		}
+	}
+	w.follow(w.options.Tenants()) // a cap may have grown meanwhile
+	for id, list := range over {
+		if m := w.meters[id]; m != nil {
+			w.stop(m, slices.DeleteFunc(list, func(s suspect) bool { return !w.stillHeldBy(m, s.pid) }))
+		}
+	}
+	return nil
+}
+
+func suspects(m *meter) []suspect {
+	var list []suspect
+	for _, p := range m.members {
+		if p.live() {
+			s := suspect{pid: p.process.PID, held: p.held, unseen: p.held}
+			if p.measured {
+				s.unseen = p.unseen
+			}
+			list = append(list, s)
+		}
+	}
+	return list
+}
+
+// stillHeldBy checks again what the census remembers of a process.
+func (w *Watcher) stillHeldBy(m *meter, pid int) bool {
+	p := w.census.members[pid]
+	// A process can be moved to another cgroup, but stays an exec's descendant for life.
+	if m.tenant.Share.Owner.Kind != share.KindExec {
+		if id := w.tenants.Of(pid); p.process.Alive() {
+			p.share = id
+		}
+	}
+	p.leaving = p.process.Exiting()
+	return p.share == m.tenant.Share.ID && !p.leaving
+}
+
+func (w *Watcher) stop(m *meter, suspects []suspect) {
+	s := &m.tenant.Share
+	limit, use := s.Cap(w.Card.UUID), total(suspects)
+	cause := fmt.Sprintf("%v (share %s) held %v on %v, past its cap of %v", s.Owner, s.ID, use, w.Card, limit)
+	fix := "Ask for more memory, or use less"
+	if limit == 0 {
+		cause = fmt.Sprintf("%v (share %s) held %v on %v, which it was not granted", s.Owner, s.ID, use, w.Card)
+		fix = "Use the GPUs that it was given, or ask for that one"
+	}
+
+	chosen := victims(limit, suspects)
+	for _, victim := range chosen {
+		p := w.census.members[victim.pid]
+		event := client.Event{
+			Kind: client.EventKill, Share: s.ID, Owner: s.Owner, GPU: w.Card.UUID, Use: use, Cap: limit,
+			Process: client.Process{PID: victim.pid, Command: p.process.Command, Memory: victim.held},
+		}
+		who := fmt.Sprintf("pid %d (%q, %v)", victim.pid, p.process.Command, victim.held)
+		if s.OnOverrun == share.KillContainer {
+			who += fmt.Sprintf(" and the rest of its %s", s.Owner.Kind)
+		}
+		if w.options.ReportOnly {
+			w.spare(m, event, fmt.Sprintf("would have killed %s: %s", who, cause))
+			continue
+		}
+		// Signal 0 asks whether we may, so that the record is true and yet is
+		// there before anyone can see the death.
+		if err := p.process.Signal(0); err != nil && !errors.Is(err, proc.ErrGone) {
+			w.spare(m, event, fmt.Sprintf("could not kill %s (%v): %s", who, err, cause))
+			continue
+		}
+		event.Message = fmt.Sprintf("killed %s: %s. %s", who, cause, fix)
+		w.options.Report(event)
+		if s.Owner.Kind != share.KindExec { // an exec prints its share's events itself
+			p.process.Tell("gpu-shared: "+event.Message, tellPatience)
+		}
+		if s.OnOverrun == share.KillContainer {
+			w.killInits(m)
+		}
+		_ = p.process.Signal(unix.SIGKILL) // it can only have ended by itself
+		p.leaving = true
+	}
+	if len(chosen) > 0 && s.OnOverrun == share.KillContainer && !w.options.ReportOnly {
+		go w.killAll(s.ID)
+	}
+}
+
+// spare records an overrun that goes on, and leaves the tenant alone for a while.
+func (w *Watcher) spare(m *meter, event client.Event, message string) {
+	event.Kind, event.Message = client.EventOverrun, message
+	w.options.Report(event)
+	m.quietUntil = time.Now().Add(reportEvery)
+}
+
+// killInits ends the tenant's containers before they can see the victim's death
+// and exit as if all were well.
+func (w *Watcher) killInits(m *meter) {
+	for _, b := range m.tenant.Bindings {
+		if p, err := b.Init.Open(); err == nil {
+			_ = p.Signal(unix.SIGKILL)
+			p.Close()
+		}
+	}
+}
+
+// killAll goes over the tenant's processes until none is left, as they may be forking.
+func (w *Watcher) killAll(id share.ID) {
+	const rounds = 100
+	for range rounds {
+		tenants := w.options.Tenants()
+		if proc.SignalAll(unix.SIGKILL, func(pid int) bool { return tenants.Of(pid) == id }) == 0 {
+			return
+		}
+		time.Sleep(period)
+	}
+}

@@ -1,0 +1,114 @@
+package watchdog
+
+import (
+	"cmp"
+	"errors"
+	"slices"
+	"time"
+
+	"gpu-shared.io/gpu-shared/limiter/client"
+	"gpu-shared.io/gpu-shared/limiter/internal/gpu"
+	"gpu-shared.io/gpu-shared/limiter/share"
+)
+
+// View is a card as its watcher last saw it when asked. Its maps and slices never change.
+type View struct {
+	// Err is why the card is unhealthy. The rest is then out of date.
+	Err error
+	// Blind means that nothing is known by process. Used is then all there is.
+	Blind bool
+	Used  share.Bytes
+	MIG   bool
+	// ContextCost is what a context is expected to cost.
+	ContextCost share.Bytes
+	Shares      map[share.ID]client.Use
+	Outsiders   []client.Process
+}
+
+// View gives what was seen at the last Refresh, with the card's health now.
+func (w *Watcher) View() View {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	return w.view
+}
+
+// Refresh has each watcher take a new sample, and waits for all but the hung.
+func Refresh(watchers ...*Watcher) {
+	var pending []<-chan struct{}
+	for _, w := range watchers {
+		if done := w.ask(); done != nil {
+			pending = append(pending, done)
+		}
+	}
+	// A little longer than a watcher waits, so that a hung card is marked by then.
+	late := time.After(gpu.Patience + 2*period)
+	for _, done := range pending {
+		select {
+		case <-done:
+		case <-late:
+			return
+		}
+	}
+}
+
+func (w *Watcher) ask() <-chan struct{} {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	if w.Card.Err != nil || errors.Is(w.view.Err, gpu.ErrHung) {
+		return nil
+	}
+	if w.asked == nil {
+		w.asked = make(chan struct{})
+	}
+	w.Wake()
+	return w.asked
+}
+
+func (w *Watcher) takeAsked() chan struct{} {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	asked := w.asked
+	w.asked = nil
+	return asked
+}
+
+func (w *Watcher) renewView(blind bool) (err error) {
+	view := View{
+		Blind: blind, MIG: w.Card.InMIGMode(), ContextCost: w.costs.typical,
+		Shares: map[share.ID]client.Use{},
+	}
+	if blind {
+		if view.Used, err = w.Card.Used(); err != nil {
+			return err
+		}
+	} else {
+		w.describe(&view)
+	}
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	view.Err = w.view.Err
+	w.view = view
+	return nil
+}
+
+func (w *Watcher) describe(view *View) {
+	for id, m := range w.meters {
+		use := client.Use{Memory: m.held + m.managed, Peak: m.peak}
+		for _, p := range m.members {
+			if p.live() {
+				use.Processes++
+			}
+		}
+		view.Shares[id] = use
+	}
+	for pid, p := range w.census.members {
+		switch {
+		case w.tenants.Get(p.share) != nil:
+		case p.live():
+			view.Outsiders = append(view.Outsiders, client.Process{PID: pid, Command: p.process.Command, Memory: p.held})
+		case p.stranger:
+			view.Outsiders = append(view.Outsiders, client.Process{PID: pid, Memory: p.held})
+		}
+	}
+	slices.SortFunc(view.Outsiders, func(a, b client.Process) int { return cmp.Compare(a.PID, b.PID) })
+}

@@ -1,0 +1,255 @@
+// Package share defines what a user asks for (a Request), what the node grants
+// (a Share), and how both are written.
+package share
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"maps"
+	"regexp"
+	"slices"
+	"strconv"
+	"strings"
+)
+
+// MaxGPUs is the most GPUs that one share can hold.
+const MaxGPUs = 16
+
+const maxValueLength = 4096
+
+// Isolation says what keeps a tenant apart from its neighbours.
+type Isolation string
+
+// The values of the key "isolation".
+const (
+	IsolationAuto Isolation = "auto"
+	IsolationMIG  Isolation = "mig"
+	IsolationSoft Isolation = "soft"
+)
+
+// Overrun says what the watchdog stops when a tenant passes its cap.
+type Overrun string
+
+// The values of the key "on-overrun".
+const (
+	KillProcess   Overrun = "kill-process"
+	KillContainer Overrun = "kill-container"
+)
+
+// Request is what a user asks for. A field's zero value means that its key was
+// not given. In JSON it is an object of keys and values as users write them.
+type Request struct {
+	Memory       Memory
+	Compute      Percent
+	ComputeLimit Percent
+	GPUs         int
+	Devices      []string // NVML indexes, UUIDs or their prefixes, or just "all"
+	Isolation    Isolation
+	OnOverrun    Overrun
+	Containers   []string
+}
+
+// A key reads and writes one field. get gives "" for a field that is not set.
+type key struct {
+	name string
+	set  func(r *Request, value string) error
+	get  func(r *Request) string
+}
+
+func newKey[T any](name string, field func(*Request) *T, parse func(string) (T, error), format func(T) string) key {
+	var zero T
+	return key{
+		name: name,
+		set: func(r *Request, value string) error {
+			parsed, err := parse(value)
+			if err == nil {
+				*field(r) = parsed
+			}
+			return err
+		},
+		get: func(r *Request) string {
+			if value := format(*field(r)); value != format(zero) {
+				return value
+			}
+			return ""
+		},
+	}
+}
+
+var keys = []key{
+	newKey("memory", func(r *Request) *Memory { return &r.Memory }, ParseMemory, Memory.exact),
+	newKey("compute", func(r *Request) *Percent { return &r.Compute }, parsePercent, Percent.String),
+	newKey("compute-limit", func(r *Request) *Percent { return &r.ComputeLimit }, parsePercent, Percent.String),
+	newKey("gpus", func(r *Request) *int { return &r.GPUs }, parseCount, strconv.Itoa),
+	newKey("devices", func(r *Request) *[]string { return &r.Devices }, ParseDevices, joinList),
+	newKey("isolation", func(r *Request) *Isolation { return &r.Isolation },
+		oneOf(IsolationAuto, IsolationMIG, IsolationSoft), func(i Isolation) string { return string(i) }),
+	newKey("on-overrun", func(r *Request) *Overrun { return &r.OnOverrun },
+		oneOf(KillProcess, KillContainer), func(o Overrun) string { return string(o) }),
+	newKey("containers", func(r *Request) *[]string { return &r.Containers }, parseContainers, joinList),
+}
+
+func findKey(name string) (key, bool) {
+	i := slices.IndexFunc(keys, func(k key) bool { return k.name == name })
+	if i < 0 {
+		return key{}, false
+	}
+	return keys[i], true
+}
+
+// Set gives one key a value, both as users write them. The error does not say
+// where the value came from, which only the caller knows.
+func (r *Request) Set(name, value string) error {
+	k, ok := findKey(name)
+	if !ok {
+		names := make([]string, len(keys))
+		for i, k := range keys {
+			names[i] = k.name
+		}
+		return fmt.Errorf("no such key; the keys are %s", strings.Join(names, ", "))
+	}
+	value, err := cleanValue(value)
+	if err != nil {
+		return err
+	}
+	if err := k.set(r, value); err != nil {
+		return fmt.Errorf("%.64q: %w", value, err)
+	}
+	return nil
+}
+
+// IsZero reports whether no key was given.
+func (r Request) IsZero() bool {
+	return len(r.values()) == 0
+}
+
+// Or fills each key that r lacks from defaults.
+func (r Request) Or(defaults Request) Request {
+	for _, k := range keys {
+		if value := k.get(&defaults); value != "" && k.get(&r) == "" {
+			_ = k.set(&r, value) // a default that does not parse is no default
+		}
+	}
+	return r
+}
+
+func (r Request) values() map[string]string {
+	values := map[string]string{}
+	for _, k := range keys {
+		if value := k.get(&r); value != "" {
+			values[k.name] = value
+		}
+	}
+	return values
+}
+
+// MarshalJSON implements json.Marshaler.
+func (r Request) MarshalJSON() ([]byte, error) {
+	return json.Marshal(r.values())
+}
+
+// UnmarshalJSON implements json.Unmarshaler. It checks every key and value.
+func (r *Request) UnmarshalJSON(data []byte) error {
+	var values map[string]string
+	if err := json.Unmarshal(data, &values); err != nil {
+		return err
+	}
+	*r = Request{}
+	for _, name := range slices.Sorted(maps.Keys(values)) {
+		if err := r.Set(name, values[name]); err != nil {
+			return fmt.Errorf("key %.64q: %w", name, err)
+		}
+	}
+	return nil
+}
+
+// cleanValue drops the spaces, line ends and quotes that come with a value
+// from an env file or a template.
+func cleanValue(s string) (string, error) {
+	if len(s) > maxValueLength {
+		return "", fmt.Errorf("the value is %d bytes long; the most is %d", len(s), maxValueLength)
+	}
+	s = strings.TrimSpace(s)
+	if n := len(s); n >= 2 && s[0] == s[n-1] && (s[0] == '"' || s[0] == '\'') {
+		s = strings.TrimSpace(s[1 : n-1])
+	}
+	if s == "" {
+		return "", errors.New("the value is empty; give one, or leave the key out")
+	}
+	return s, nil
+}
+
+func parseCount(s string) (int, error) {
+	n, err := strconv.Atoi(s)
+	if err != nil || n < 1 || n > MaxGPUs {
+		return 0, fmt.Errorf("write a whole number from 1 to %d", MaxGPUs)
+	}
+	return n, nil
+}
+
+func oneOf[T ~string](choices ...T) func(string) (T, error) {
+	return func(s string) (T, error) {
+		names := make([]string, len(choices))
+		for i, choice := range choices {
+			if strings.EqualFold(strings.ReplaceAll(s, "_", "-"), string(choice)) {
+				return choice, nil
+			}
+			names[i] = string(choice)
+		}
+		return "", fmt.Errorf("write one of %s", strings.Join(names, ", "))
+	}
+}
+
+var (
+	uuidPattern      = regexp.MustCompile(`^gpu-[0-9a-f][0-9a-f-]{0,35}$`)
+	containerPattern = regexp.MustCompile(`^[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?$`)
+)
+
+// ParseDevices reads a list of GPUs, such as "0,2" or "GPU-5e1c…", or "all".
+func ParseDevices(s string) ([]string, error) {
+	s, err := cleanValue(s)
+	if err != nil {
+		return nil, err
+	}
+	if strings.EqualFold(s, "all") {
+		return []string{"all"}, nil
+	}
+	return parseList(s, func(item string) (string, error) {
+		if index, err := strconv.ParseUint(item, 10, 16); err == nil {
+			return strconv.FormatUint(index, 10), nil
+		}
+		if uuidPattern.MatchString(item) {
+			return "GPU" + item[len("gpu"):], nil
+		}
+		return "", fmt.Errorf("%.64q is not a GPU's index or UUID; `nvidia-smi -L` lists both", item)
+	})
+}
+
+func parseContainers(s string) ([]string, error) {
+	return parseList(s, func(item string) (string, error) {
+		if !containerPattern.MatchString(item) {
+			return "", fmt.Errorf("%.64q is not a container's name; write a list like train,eval", item)
+		}
+		return item, nil
+	})
+}
+
+// parseList reads comma-separated items in lower case, and drops repeats.
+func parseList(s string, parse func(string) (string, error)) ([]string, error) {
+	var list []string
+	for item := range strings.SplitSeq(strings.TrimSuffix(strings.ToLower(s), ","), ",") {
+		item, err := parse(strings.TrimSpace(item))
+		if err != nil {
+			return nil, err
+		}
+		if !slices.Contains(list, item) {
+			list = append(list, item)
+		}
+	}
+	return list, nil
+}
+
+func joinList(list []string) string {
+	return strings.Join(list, ",")
+}
