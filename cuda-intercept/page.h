@@ -73,7 +73,8 @@ struct usage_account {
 	uint64_t managed;  /* counts against the cap, but NVML does not see it */
 	uint64_t estimate; /* a stamped figure */
 	uint64_t busy;     /* not zero while the driver may hold less than the account says */
-	uint64_t spare[11];
+	uint64_t arriving; /* the part of the estimate that stands for a context not yet measured */
+	uint64_t spare[10];
 };
 
 /*
@@ -97,5 +98,11 @@ struct usage_page {
 	uint64_t refusals;
 	uint64_t spare[13];
 };
+
+_Static_assert(sizeof(struct limits_gpu) == 128, "the layout is fixed");
+_Static_assert(sizeof(struct limits_page) == 4096, "the layout is fixed");
+_Static_assert(sizeof(struct usage_account) == 128, "the layout is fixed");
+_Static_assert(sizeof(struct usage_slot) == 64, "the layout is fixed");
+_Static_assert(sizeof(struct usage_page) == 128, "the layout is fixed");
 
 #endif

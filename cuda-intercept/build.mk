@@ -1,0 +1,61 @@
+# Our libcuda.so.1 and libnvidia-ml.so.1, each built twice: container/ finds its
+# share in /.gpu-shared, and host/ in the folder that it was loaded from.
+
+# The compiler for a tool that the build runs, when CC makes code for another machine.
+BUILD_CC ?= cc
+
+INTERCEPT := cuda-intercept
+INTERCEPT_OBJ := build/obj/intercept
+INTERCEPT_LIBS := $(foreach variant,container host,\
+	$(LIBEXEC)/$(variant)/libcuda.so.1 $(LIBEXEC)/$(variant)/libnvidia-ml.so.1)
+
+PRODUCT += $(INTERCEPT_LIBS)
+TIDY_FLAGS += -D_GNU_SOURCE= -I$(INTERCEPT) -DSHARE_FOLDER='"$$ORIGIN"'
+
+.PHONY: intercept
+intercept: $(INTERCEPT_LIBS)
+
+# nodelete, because a process's slot and tables must outlast dlclose.
+INTERCEPT_FLAGS := -std=gnu11 -D_GNU_SOURCE -I$(INTERCEPT) $(WARNINGS) -fPIC -fvisibility=hidden \
+	-shared -Wl,-Bsymbolic,-z,nodelete,-z,separate-code,-z,relro,-z,now,-z,noexecstack
+
+# glibc before 2.34 keeps some of the functions that we call in libdl and libpthread.
+INTERCEPT_RELEASE := -flto -flto-partition=one -include $(INTERCEPT)/common/glibc.h \
+	-Wl,-z,defs -l:libdl.so.2 -l:libpthread.so.0
+
+share_folder_container := /.gpu-shared
+share_folder_host := $$ORIGIN
+
+# An empty library whose soname is the real one's path. Linking against it makes
+# that path our dependency, where the real soname would name ourselves.
+$(INTERCEPT_OBJ)/%.anchor:
+	@mkdir -p $(@D)
+	$(CC) -shared -x c /dev/null -o $@ -Wl,-soname,'$(share_folder_$(*D))/driver/$(*F).so'
+
+# A function with no code for each name that we do not hook: see tools/link-only.c.
+$(INTERCEPT_OBJ)/%.s: $(INTERCEPT)/%/unhooked.txt
+	@mkdir -p $(@D)
+	awk '/^[a-z]/ { printf ".globl %s\n.type %s, %%function\n%s:\n", $$1, $$1, $$1 }' $< >$@
+
+$(INTERCEPT_OBJ)/link-only: $(INTERCEPT)/tools/link-only.c
+	@mkdir -p $(@D)
+	$(BUILD_CC) $(WARNINGS) -o $@ $<
+
+# $(call intercept_library,OUTPUT FOLDER,VARIANT,NAME,SOURCE FOLDER,VARIABLE WITH MORE FLAGS)
+define intercept_library
+$(1)/$(3).so.1: $$(wildcard $(INTERCEPT)/*.h $(INTERCEPT)/common/* $(INTERCEPT)/$(4)/*) \
+		$(INTERCEPT_OBJ)/$(2)/$(3).anchor $(INTERCEPT_OBJ)/$(4).s $(INTERCEPT_OBJ)/link-only \
+		$(INTERCEPT)/build.mk
+	@mkdir -p $$(@D)
+	$$(CC) $$(CFLAGS) $(INTERCEPT_FLAGS) -DSHARE_FOLDER='"$$(share_folder_$(2))"' \
+		$$(filter %.c %.s,$$^) -Wl,-soname,$$(@F),--no-as-needed $$(filter %.anchor,$$^) \
+		$$($(5)) -o $$@
+	$(INTERCEPT_OBJ)/link-only $$@
+endef
+
+# $(call intercept_libraries,OUTPUT FOLDER,VARIANT,VARIABLE WITH MORE FLAGS)
+intercept_libraries = $(eval $(call intercept_library,$(1),$(2),libcuda,cuda,$(3))) \
+	$(eval $(call intercept_library,$(1),$(2),libnvidia-ml,nvml,$(3)))
+
+$(call intercept_libraries,$(LIBEXEC)/container,container,INTERCEPT_RELEASE)
+$(call intercept_libraries,$(LIBEXEC)/host,host,INTERCEPT_RELEASE)

@@ -1,0 +1,41 @@
+/* The share that this process belongs to: its two pages. */
+#ifndef GPU_SHARED_SHARE_H
+#define GPU_SHARED_SHARE_H
+
+#include "common/base.h"
+#include "page.h"
+
+#include <limits.h>
+
+/* Constant once share_open has succeeded. */
+struct share {
+	const struct limits_page *limits;
+	struct usage_page *usage;
+	unsigned gpu_count;
+	size_t slot_size;
+	char usage_path[PATH_MAX];
+};
+
+extern struct share share;
+
+/* Maps the pages on the first call. If it cannot, it says why, and no GPU may be used. */
+bool share_open(void);
+
+/* Finds a GPU's place in the pages. Everywhere else, `gpu` means that place. */
+bool share_find_gpu(const uint8_t uuid[16], unsigned *gpu);
+
+/* The limiter may change a cap at any time. */
+static inline uint64_t share_cap(unsigned gpu)
+{
+	return LOAD(share.limits->gpus[gpu].cap);
+}
+
+/* What allocations may fill. The rest is for code that the driver loads lazily. */
+static inline uint64_t share_ceiling(unsigned gpu)
+{
+	uint64_t cap = share_cap(gpu);
+
+	return cap - least(cap / 16, 128 * MIB);
+}
+
+#endif

@@ -1,0 +1,33 @@
+/*
+ * The slots of the usage page, and who is alive in them.
+ *
+ * An owner holds a write lock on its slot, which the kernel drops when it dies or
+ * calls exec. A dead slot is cleared under a read lock, which keeps new owners out
+ * but not others who would clear it. No lock is waited for, so a process may be
+ * killed or stopped at any instruction.
+ */
+#ifndef GPU_SHARED_SLOTS_H
+#define GPU_SHARED_SLOTS_H
+
+#include "common/share.h"
+
+static inline struct usage_slot *slot_at(unsigned index)
+{
+	return (struct usage_slot *)((char *)(share.usage + 1) + index * share.slot_size);
+}
+
+static inline unsigned slots_used(void)
+{
+	return (unsigned)least(LOAD(share.usage->slots_used), PAGE_SLOTS);
+}
+
+/* Clears the slots of dead processes. Returns whether there were any. */
+bool slots_clear_dead(void);
+
+/*
+ * Takes a slot for the life of this process, with empty accounts, or says why it
+ * cannot. The process must not fork meanwhile.
+ */
+bool slots_take(unsigned *index);
+
+#endif

@@ -1,0 +1,36 @@
+/* This process's own slot. All but account_open need it to have been opened. */
+#ifndef GPU_SHARED_ACCOUNT_H
+#define GPU_SHARED_ACCOUNT_H
+
+#include "common/base.h"
+
+/* Takes a slot, if this process has none yet. */
+bool account_open(void);
+
+void account_add(unsigned gpu, bool managed, uint64_t bytes);
+void account_remove(unsigned gpu, bool managed, uint64_t bytes);
+
+/*
+ * Between these two the driver may hold less than the account says. The reason is
+ * BUSY_CALL or BUSY_POOL.
+ */
+void account_enter(unsigned gpu, uint64_t reason);
+void account_leave(unsigned gpu, uint64_t reason);
+
+/* Unseen memory: the limiter's measurement if it is current, or else our estimate. */
+uint64_t account_unseen(unsigned gpu);
+
+/*
+ * These bracket making or ending a context, under the GPU's context mutex. The
+ * estimate rises by `arriving` at the start, and falls by `gone` at the end.
+ */
+void account_begin_change(unsigned gpu, uint64_t arriving);
+void account_end_change(unsigned gpu, uint64_t gone);
+
+/* Waits until a measurement replaces the estimate, if one is going to. */
+void account_await_measurement(unsigned gpu);
+
+/* Voids measurements that may have caught memory which was not yet in the account. */
+void account_restate_unseen(unsigned gpu, uint64_t bytes);
+
+#endif

@@ -1,0 +1,182 @@
+#include "cuda/backings.h"
+
+#include "common/tally.h"
+#include "cuda/account.h"
+#include "cuda/lock.h"
+#include "cuda/table.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+struct hold {
+	struct hold *next;
+	struct backing *backing; /* NULL in a mapping of memory that is not ours */
+	CUdeviceptr address;     /* 0 in a reference */
+	size_t bytes;
+};
+
+struct backing {
+	CUmemGenericAllocationHandle handle;
+	struct charge charge;
+	struct hold *references;
+	unsigned holds; /* references and mappings, with those that are set aside */
+};
+
+static struct {
+	struct lock lock;      /* guards the tables, and all that they lead to */
+	struct table handles;  /* to backings */
+	struct table mappings; /* from their first addresses to holds */
+} vmm;
+
+AFTER_FORK(forget_backings)
+{
+	memset(&vmm, 0, sizeof(vmm));
+}
+
+static void attach(struct hold *hold)
+{
+	if (hold->address) {
+		table_put(&vmm.mappings, hold->address, (union value){.pointer = hold});
+	} else {
+		hold->next = hold->backing->references;
+		hold->backing->references = hold;
+	}
+}
+
+static void add_hold(CUmemGenericAllocationHandle handle, CUdeviceptr address, size_t bytes)
+{
+	struct hold *hold = malloc(sizeof(*hold));
+
+	lock(&vmm.lock);
+	struct backing *backing = table_get(&vmm.handles, handle).pointer;
+
+	/* Counted even if the hold is lost, so that the memory stays charged. */
+	if (backing)
+		backing->holds++;
+	if (hold && (backing || address)) {
+		*hold = (struct hold){.backing = backing, .address = address, .bytes = bytes};
+		attach(hold);
+		hold = NULL;
+	}
+	unlock(&vmm.lock);
+	free(hold);
+}
+
+void backing_add(CUmemGenericAllocationHandle handle, const struct charge *charge)
+{
+	struct backing *backing = malloc(sizeof(*backing));
+
+	if (!backing)
+		return;
+	*backing = (struct backing){.handle = handle, .charge = *charge};
+	lock(&vmm.lock);
+	table_put(&vmm.handles, handle, (union value){.pointer = backing});
+	unlock(&vmm.lock);
+	backing_retain(handle);
+}
+
+void backing_retain(CUmemGenericAllocationHandle handle)
+{
+	add_hold(handle, 0, 0);
+}
+
+void backing_map(CUmemGenericAllocationHandle handle, CUdeviceptr address, size_t bytes)
+{
+	add_hold(handle, address, bytes);
+}
+
+static void set_aside(struct hold *hold, struct hold **list)
+{
+	hold->next = *list;
+	*list = hold;
+	if (hold->backing)
+		account_enter(hold->backing->charge.gpu, BUSY_CALL);
+}
+
+struct hold *backing_take_reference(CUmemGenericAllocationHandle handle)
+{
+	struct hold *taken = NULL;
+
+	lock(&vmm.lock);
+	struct backing *backing = table_get(&vmm.handles, handle).pointer;
+
+	if (backing && backing->references) {
+		struct hold *reference = backing->references;
+
+		backing->references = reference->next;
+		set_aside(reference, &taken);
+	}
+	unlock(&vmm.lock);
+	return taken;
+}
+
+struct range {
+	CUdeviceptr start;
+	CUdeviceptr end;
+	struct hold *taken;
+};
+
+static bool take_if_inside(uint64_t address, union value mapping, void *data)
+{
+	struct range *range = data;
+
+	if (address < range->start || address >= range->end)
+		return false;
+	set_aside(mapping.pointer, &range->taken);
+	return true;
+}
+
+/* One call may unmap many mappings. They nearly always follow each other with no gap. */
+struct hold *backing_take_mappings(CUdeviceptr address, size_t bytes)
+{
+	struct range range = {address, plus(address, bytes), NULL};
+
+	lock(&vmm.lock);
+	while (range.start < range.end) {
+		struct hold *mapping = table_take(&vmm.mappings, range.start).pointer;
+
+		if (!mapping) {
+			table_sweep(&vmm.mappings, take_if_inside, &range);
+			break;
+		}
+		set_aside(mapping, &range.taken);
+		range.start += mapping->bytes;
+	}
+	unlock(&vmm.lock);
+	return range.taken;
+}
+
+static void drop(struct hold *hold)
+{
+	struct backing *backing = hold->backing;
+
+	free(hold);
+	if (!backing || --backing->holds)
+		return;
+
+	/* The driver may already have given the handle's value to new memory. */
+	if (table_get(&vmm.handles, backing->handle).pointer == backing)
+		table_take(&vmm.handles, backing->handle);
+	account_remove(backing->charge.gpu, false, backing->charge.bytes);
+	free(backing);
+}
+
+CUresult backing_settle(struct hold *holds, CUresult result)
+{
+	lock(&vmm.lock);
+	while (holds) {
+		struct hold *hold = holds;
+		bool ours = hold->backing != NULL;
+		unsigned gpu = ours ? hold->backing->charge.gpu : 0;
+
+		holds = hold->next;
+		if (result == CUDA_SUCCESS)
+			drop(hold);
+		else
+			attach(hold);
+		if (ours)
+			account_leave(gpu, BUSY_CALL);
+	}
+	unlock(&vmm.lock);
+	return result;
+}

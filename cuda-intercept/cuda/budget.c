@@ -1,0 +1,190 @@
+#include "cuda/budget.h"
+
+#include "common/limiter.h"
+#include "common/say.h"
+#include "common/slots.h"
+#include "common/tally.h"
+#include "cuda/account.h"
+#include "cuda/devices.h"
+#include "cuda/reclaim.h"
+
+#include <inttypes.h>
+
+/* How long a request waits, by what stands in its way. */
+#define RACE_PATIENCE (5 * MILLISECOND)
+#define MEMORY_PATIENCE (2000 * MILLISECOND)
+#define CONTEXT_PATIENCE (10000 * MILLISECOND)
+
+enum outcome { TAKEN, NO_ROOM, LOST_RACE };
+
+/* A request that did not fit at once. */
+struct wait {
+	unsigned gpu;
+	int64_t patience;
+	int64_t since; /* 0 until room has been made */
+};
+
+/*
+ * The room at the last sum. A request within it is summed only once, after it is
+ * added. A larger one is first tried on paper, where it cannot make others fail.
+ */
+static uint64_t last_room[PAGE_MAX_GPUS];
+
+static bool has_room(unsigned gpu, uint64_t bytes)
+{
+	uint64_t used = tally_used(gpu);
+	uint64_t ceiling = share_ceiling(gpu);
+
+	STORE(last_room[gpu], minus(ceiling, used));
+	return plus(used, bytes) <= ceiling;
+}
+
+static enum outcome raise_charge(struct charge *charge, uint64_t bytes)
+{
+	uint64_t more = minus(bytes, charge->bytes);
+
+	if (!more)
+		return TAKEN;
+	if (more > LOAD(last_room[charge->gpu]) && !has_room(charge->gpu, more))
+		return NO_ROOM;
+	account_add(charge->gpu, charge->managed, more);
+	if (!has_room(charge->gpu, 0)) {
+		account_remove(charge->gpu, charge->managed, more);
+		return LOST_RACE;
+	}
+	charge->bytes = bytes;
+	return TAKEN;
+}
+
+static void make_room(unsigned gpu)
+{
+	reclaim_idle(gpu);
+
+	/* The driver holds a dead process's memory a while, as the limiter will tell. */
+	if (slots_clear_dead() && limiter_await_sample(gpu))
+		limiter_await_sample(gpu);
+}
+
+/* Does what may help a request for `bytes` to fit. Returns false once nothing will. */
+__attribute__((cold)) static bool try_again(struct wait *wait, uint64_t bytes, enum outcome outcome)
+{
+	if (bytes > share_ceiling(wait->gpu))
+		return false;
+	if (!wait->since) {
+		make_room(wait->gpu);
+		wait->since = now();
+		return true;
+	}
+
+	int64_t waited = now() - wait->since;
+	struct passing passing = tally_passing(wait->gpu);
+	uint64_t excess = minus(tally_used(wait->gpu) + bytes, share_ceiling(wait->gpu));
+
+	if (waited > wait->patience)
+		return false;
+	if (outcome == LOST_RACE || !excess || (passing.in_flight && waited < RACE_PATIENCE)) {
+		/* The clock's low digits keep two racers from meeting again. */
+		nap(waited % 499 * MICROSECOND);
+		return true;
+	}
+	if (excess > passing.arriving + (waited < MEMORY_PATIENCE ? passing.returning : 0))
+		return false;
+	if (!limiter_await_sample(wait->gpu))
+		nap(10 * MILLISECOND);
+	slots_clear_dead();
+	return true;
+}
+
+CUresult budget_begin(struct charge *charge)
+{
+	if (!account_open()) {
+		ADD(share.usage->refusals, 1);
+		return CUDA_ERROR_OUT_OF_MEMORY;
+	}
+	charge->bytes = 0;
+	account_enter(charge->gpu, BUSY_CALL);
+	return CUDA_SUCCESS;
+}
+
+bool budget_try(struct charge *charge, uint64_t bytes)
+{
+	return raise_charge(charge, bytes) == TAKEN;
+}
+
+bool budget_insist(struct charge *charge, uint64_t bytes)
+{
+	struct wait wait = {.gpu = charge->gpu, .patience = MEMORY_PATIENCE};
+	enum outcome outcome;
+	bool hope = true;
+
+	while (hope && (outcome = raise_charge(charge, bytes)) != TAKEN) {
+		/* A call that has reserved nothing is in nobody's way while it waits. */
+		uint64_t idle = charge->bytes ? 0 : BUSY_CALL;
+
+		account_leave(charge->gpu, idle);
+		hope = try_again(&wait, bytes - charge->bytes, outcome);
+		account_enter(charge->gpu, idle);
+	}
+	return hope;
+}
+
+CUresult budget_reserve(struct charge *charge, uint64_t bytes)
+{
+	CUresult result = budget_begin(charge);
+
+	if (result != CUDA_SUCCESS || budget_insist(charge, bytes))
+		return result;
+	budget_settle(charge, 0);
+	return budget_refuse(charge->gpu, bytes, "an allocation");
+}
+
+void budget_settle(struct charge *charge, uint64_t kept)
+{
+	account_remove(charge->gpu, charge->managed, charge->bytes - kept);
+	account_leave(charge->gpu, BUSY_CALL);
+	charge->bytes = kept;
+}
+
+static enum outcome raise_estimate(unsigned gpu, uint64_t cost)
+{
+	if (!has_room(gpu, cost))
+		return NO_ROOM;
+	account_begin_change(gpu, cost);
+	if (has_room(gpu, 0))
+		return TAKEN;
+	account_end_change(gpu, cost);
+	return LOST_RACE;
+}
+
+CUresult budget_reserve_context(unsigned gpu, uint64_t *cost)
+{
+	struct wait wait = {.gpu = gpu, .patience = CONTEXT_PATIENCE};
+	enum outcome outcome;
+
+	if (!account_open()) {
+		ADD(share.usage->refusals, 1);
+		return CUDA_ERROR_OUT_OF_MEMORY;
+	}
+	do {
+		/* The limiter may learn the real cost while we wait. */
+		*cost = round_up(LOAD(share.limits->gpus[gpu].context_cost), PAGE_UNSEEN_UNIT);
+		outcome = raise_estimate(gpu, *cost);
+	} while (outcome != TAKEN && try_again(&wait, *cost, outcome));
+	return outcome == TAKEN ? CUDA_SUCCESS : budget_refuse(gpu, *cost, "a CUDA context");
+}
+
+static uint64_t mib(uint64_t bytes)
+{
+	return round_up(bytes, MIB) / MIB;
+}
+
+CUresult budget_refuse(unsigned gpu, uint64_t bytes, const char *what)
+{
+	ADD(share.usage->refusals, 1);
+	SAY_ONCE("out of memory: %s of %" PRIu64 "Mi does not fit share %.15s on CUDA device %d. "
+	         "Its cap is %" PRIu64 "Mi, of which %" PRIu64 "Mi is in use and %" PRIu64
+	         "Mi is kept back for the driver. Free some, or ask for more memory.",
+	         what, mib(bytes), share.limits->share_id, device_of(gpu), mib(share_cap(gpu)),
+	         mib(tally_used(gpu)), mib(share_cap(gpu) - share_ceiling(gpu)));
+	return CUDA_ERROR_OUT_OF_MEMORY;
+}

@@ -1,0 +1,47 @@
+/*
+ * Deciding whether memory fits the share.
+ *
+ * A process adds to its own account and then sums all the accounts. Of two that
+ * race for the last room, at least one sees the other and backs out.
+ */
+#ifndef GPU_SHARED_BUDGET_H
+#define GPU_SHARED_BUDGET_H
+
+#include "cuda/driver.h"
+
+/* The driver hands out memory in blocks of this size. */
+#define BLOCK (2 * MIB)
+
+/* Memory that is in this process's account. */
+struct charge {
+	uint64_t bytes;
+	unsigned gpu;
+	unsigned context; /* the id of the context that it dies with, if any */
+	bool managed;
+};
+
+/*
+ * Every call that allocates runs between budget_begin and budget_settle. The
+ * charge starts at 0 bytes. Fails if the process can have no slot.
+ */
+CUresult budget_begin(struct charge *charge);
+
+/* Raises the charge to `bytes` if there is room right now. */
+bool budget_try(struct charge *charge, uint64_t bytes);
+
+/* The same, but first makes what room it can, and waits for room that is on its way. */
+bool budget_insist(struct charge *charge, uint64_t bytes);
+
+/* budget_begin and budget_insist. If it fails there is nothing to settle. */
+CUresult budget_reserve(struct charge *charge, uint64_t bytes);
+
+/* Ends the call, and gives back all of the charge but `kept`. */
+void budget_settle(struct charge *charge, uint64_t kept);
+
+/* Reserves the cost of a context. If it succeeds, account_end_change must follow. */
+CUresult budget_reserve_context(unsigned gpu, uint64_t *cost);
+
+/* Counts and reports a refusal, and returns the error for it. */
+__attribute__((cold)) CUresult budget_refuse(unsigned gpu, uint64_t bytes, const char *what);
+
+#endif

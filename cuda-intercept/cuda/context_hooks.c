@@ -1,0 +1,163 @@
+/* A context is admitted like an allocation, and its end frees what it held. */
+#include "cuda/contexts.h"
+#include "cuda/devices.h"
+#include "page.h"
+
+static CUresult create(CUresult (*real)(CUcontext *, unsigned, CUdevice), CUcontext *out,
+                       unsigned flags, CUdevice device)
+{
+	struct change change;
+	CUresult result = context_making(&change, device, false);
+
+	if (result != CUDA_SUCCESS)
+		return result;
+	return context_made(&change, real(out, flags, device), out);
+}
+
+CUresult cuCtxCreate(CUcontext *out, unsigned flags, CUdevice device)
+{
+	return create(driver.cuCtxCreate, out, flags, device);
+}
+
+CUresult cuCtxCreate_v2(CUcontext *out, unsigned flags, CUdevice device)
+{
+	return create(driver.cuCtxCreate_v2, out, flags, device);
+}
+
+CUresult cuCtxCreate_v3(CUcontext *out, CUexecAffinityParam *affinities, int count, unsigned flags,
+                        CUdevice device)
+{
+	struct change change;
+	CUresult result = context_making(&change, device, false);
+
+	if (result != CUDA_SUCCESS)
+		return result;
+	return context_made(&change, driver.cuCtxCreate_v3(out, affinities, count, flags, device),
+	                    out);
+}
+
+CUresult cuCtxCreate_v4(CUcontext *out, CUctxCreateParams *params, unsigned flags, CUdevice device)
+{
+	struct change change;
+	CUresult result = context_making(&change, device, false);
+
+	if (result != CUDA_SUCCESS)
+		return result;
+	return context_made(&change, driver.cuCtxCreate_v4(out, params, flags, device), out);
+}
+
+CUresult cuDevicePrimaryCtxRetain(CUcontext *out, CUdevice device)
+{
+	struct change change;
+	CUresult result = context_making(&change, device, true);
+
+	if (result != CUDA_SUCCESS)
+		return result;
+	return context_made(&change, driver.cuDevicePrimaryCtxRetain(out, device), out);
+}
+
+/* A green context retains the primary one. */
+CUresult cuGreenCtxCreate(CUgreenCtx *out, CUdevResourceDesc resources, CUdevice device,
+                          unsigned flags)
+{
+	struct change change;
+	CUresult result = context_making(&change, device, true);
+
+	if (result != CUDA_SUCCESS)
+		return result;
+	return context_made(&change, driver.cuGreenCtxCreate(out, resources, device, flags), NULL);
+}
+
+static CUresult destroy(CUresult (*real)(CUcontext), CUcontext context)
+{
+	struct change change;
+
+	if (!context_ending(&change, context))
+		return real(context);
+
+	CUresult result = real(context);
+
+	context_ended(&change, context, result == CUDA_SUCCESS ? DESTROYED : SURVIVED);
+	return result;
+}
+
+CUresult cuCtxDestroy(CUcontext context)
+{
+	return destroy(driver.cuCtxDestroy, context);
+}
+
+CUresult cuCtxDestroy_v2(CUcontext context)
+{
+	return destroy(driver.cuCtxDestroy_v2, context);
+}
+
+/* The context must be current, and stays so unless this was its last user. */
+CUresult cuCtxDetach(CUcontext context)
+{
+	struct change change;
+	CUcontext current = context;
+
+	if (!context_ending(&change, context))
+		return driver.cuCtxDetach(context);
+
+	CUresult result = driver.cuCtxDetach(context);
+
+	if (result == CUDA_SUCCESS)
+		driver.cuCtxGetCurrent(&current);
+	context_ended(&change, context, current == context ? SURVIVED : DESTROYED);
+	return result;
+}
+
+/* The runtime holds references that we never see, so the driver is asked what became of it. */
+static CUresult let_go(CUresult (*real)(CUdevice), CUdevice device, enum fate if_active)
+{
+	struct change change;
+	unsigned gpu;
+
+	if (device_find(device, &gpu) != CUDA_SUCCESS || !primary_ending(&change, gpu))
+		return real(device);
+
+	CUresult result = real(device);
+
+	if (result != CUDA_SUCCESS)
+		context_ended(&change, NULL, SURVIVED);
+	else
+		context_ended(&change, NULL, primary_is_active(gpu) ? if_active : DESTROYED);
+	return result;
+}
+
+CUresult cuDevicePrimaryCtxRelease(CUdevice device)
+{
+	return let_go(driver.cuDevicePrimaryCtxRelease, device, SURVIVED);
+}
+
+CUresult cuDevicePrimaryCtxRelease_v2(CUdevice device)
+{
+	return let_go(driver.cuDevicePrimaryCtxRelease_v2, device, SURVIVED);
+}
+
+CUresult cuDevicePrimaryCtxReset(CUdevice device)
+{
+	return let_go(driver.cuDevicePrimaryCtxReset, device, EMPTIED);
+}
+
+CUresult cuDevicePrimaryCtxReset_v2(CUdevice device)
+{
+	return let_go(driver.cuDevicePrimaryCtxReset_v2, device, EMPTIED);
+}
+
+/* It releases the primary context of a device that it does not name. */
+CUresult cuGreenCtxDestroy(CUgreenCtx context)
+{
+	struct change changes[PAGE_MAX_GPUS];
+	unsigned count = 0;
+
+	for (unsigned gpu = 0; gpu < PAGE_MAX_GPUS; gpu++)
+		count += primary_ending(&changes[count], gpu);
+
+	CUresult result = driver.cuGreenCtxDestroy(context);
+
+	for (struct change *change = changes; change < changes + count; change++)
+		context_ended(change, NULL, primary_is_active(change->gpu) ? SURVIVED : DESTROYED);
+	return result;
+}

@@ -1,0 +1,50 @@
+/*
+ * Our libcuda.so.1 hooks what allocates, frees, reports or launches.
+ *
+ * Lock order: context mutexes by rising GPU; the pools' mutex; reservoirs' mutexes
+ * by rising GPU; any other mutex; any struct lock. A struct lock is never held
+ * over a call to the driver.
+ */
+#ifndef GPU_SHARED_DRIVER_H
+#define GPU_SHARED_DRIVER_H
+
+#include "common/loader.h"
+#include "cuda/calls.h"
+#include "cuda/types.h"
+
+#define DECLARE(name, ...) EXPORT CUresult name(__VA_ARGS__);
+#define DECLARE_LAUNCH(name, arguments, ...) DECLARE(name, __VA_ARGS__)
+HOOKED(DECLARE)
+LAUNCHES(DECLARE_LAUNCH)
+
+#define FIELD(name, ...) CUresult (*(name))(__VA_ARGS__);
+#define LAUNCH_FIELD(name, arguments, ...) FIELD(name, __VA_ARGS__)
+
+/* The real functions. One that this driver lacks returns CUDA_ERROR_NOT_SUPPORTED. */
+struct driver {
+	HOOKED(FIELD) LAUNCHES(LAUNCH_FIELD) CALLED(FIELD)
+};
+
+extern struct driver driver;
+
+/* Turns the stream given to a _ptsz call into one that means the same to any call. */
+static inline CUstream per_thread(CUstream stream)
+{
+	return stream ? stream : CU_STREAM_PER_THREAD;
+}
+
+/* Between these two, calls of our own cannot break a stream capture in the program. */
+static inline CUstreamCaptureMode capture_relax(void)
+{
+	CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_RELAXED;
+
+	driver.cuThreadExchangeStreamCaptureMode(&mode);
+	return mode;
+}
+
+static inline void capture_restore(CUstreamCaptureMode mode)
+{
+	driver.cuThreadExchangeStreamCaptureMode(&mode);
+}
+
+#endif

@@ -1,0 +1,77 @@
+/* The program is told the cap as its total, and as free only what it can have. */
+#include "common/share.h"
+#include "common/tally.h"
+#include "cuda/contexts.h"
+#include "cuda/devices.h"
+#include "cuda/reclaim.h"
+
+/* The runtime describes every device at its start, those outside the share too. */
+static uint64_t total_of(CUdevice device, uint64_t card_total)
+{
+	unsigned gpu;
+
+	return device_find(device, &gpu) == CUDA_SUCCESS ? least(share_cap(gpu), card_total)
+	                                                 : card_total;
+}
+
+CUresult cuDeviceTotalMem_v2(size_t *total, CUdevice device)
+{
+	CUresult result = driver.cuDeviceTotalMem_v2(total, device);
+
+	if (result == CUDA_SUCCESS)
+		*total = total_of(device, *total);
+	return result;
+}
+
+CUresult cuDeviceTotalMem(unsigned *total, CUdevice device)
+{
+	CUresult result = driver.cuDeviceTotalMem(total, device);
+
+	if (result == CUDA_SUCCESS)
+		*total = (unsigned)total_of(device, *total);
+	return result;
+}
+
+static CUresult report_on_current(uint64_t card_total, uint64_t card_free, struct report *report)
+{
+	struct charge charge;
+	CUresult result = context_current(&charge);
+
+	if (result != CUDA_SUCCESS)
+		return result;
+	reclaim_refresh();
+	*report = tally_report(charge.gpu, card_total, card_free);
+	return CUDA_SUCCESS;
+}
+
+/* The driver lets a program ask for only one of the two figures. */
+CUresult cuMemGetInfo_v2(size_t *free, size_t *total)
+{
+	struct report report;
+	CUresult result = driver.cuMemGetInfo_v2(free, total);
+
+	if (result == CUDA_SUCCESS)
+		result = report_on_current(total ? *total : UINT64_MAX, free ? *free : 0, &report);
+	if (result == CUDA_SUCCESS && free)
+		*free = report.free;
+	if (result == CUDA_SUCCESS && total)
+		*total = report.total;
+	return result;
+}
+
+CUresult cuMemGetInfo(unsigned *free, unsigned *total)
+{
+	struct report report;
+	CUresult result = driver.cuMemGetInfo(free, total);
+
+	if (result != CUDA_SUCCESS)
+		return result;
+
+	/* A total that has been cut to 32 bits says nothing of the card. */
+	result = report_on_current(UINT64_MAX, free ? *free : 0, &report);
+	if (result == CUDA_SUCCESS && free)
+		*free = (unsigned)report.free;
+	if (result == CUDA_SUCCESS && total)
+		*total = (unsigned)least(report.total, *total);
+	return result;
+}

@@ -1,0 +1,103 @@
+/*
+ * Our libnvidia-ml.so.1: it shows each of the share's GPUs with the share's memory.
+ *
+ * The real NVML calls its own public functions, and so these hooks. They may
+ * nest, because showing a share's report as the share again changes nothing.
+ */
+#include "common/loader.h"
+#include "common/share.h"
+#include "common/tally.h"
+#include "nvml/calls.h"
+#include "nvml/types.h"
+
+#include <string.h>
+
+#define DECLARE(name, ...) EXPORT nvmlReturn_t name(__VA_ARGS__);
+HOOKED(DECLARE)
+
+#define FIELD(name, ...) nvmlReturn_t (*(name))(__VA_ARGS__);
+static struct {
+	HOOKED(FIELD) CALLED(FIELD)
+} driver;
+
+static nvmlReturn_t missing(void)
+{
+	return NVML_ERROR_FUNCTION_NOT_FOUND;
+}
+
+#define BIND_HOOKED(name, ...) {#name, &driver.name, (function)(name)},
+#define BIND_CALLED(name, ...) {#name, &driver.name, NULL},
+__attribute__((constructor)) static void bind_driver(void)
+{
+	static const struct binding bindings[] = {HOOKED(BIND_HOOKED) CALLED(BIND_CALLED)};
+
+	loader_bind("driver/libnvidia-ml.so", bindings, COUNT_OF(bindings), (function)missing);
+}
+
+/* NVML spells a UUID as "GPU-" or "MIG-", and then hexadecimal digits among dashes. */
+static bool parse_uuid(const char *text, uint8_t uuid[16])
+{
+	static const char digits[] = "0123456789abcdef";
+	unsigned count = 0;
+
+	for (text = strchr(text, '-'); text && *text; text++) {
+		const char *digit = strchr(digits, *text);
+
+		if (*text == '-')
+			continue;
+		if (!digit || count == 32)
+			return false;
+		uuid[count / 2] = (uint8_t)(uuid[count / 2] << 4 | (digit - digits));
+		count++;
+	}
+	return count == 32;
+}
+
+/* Under `gpu-shared exec` NVML lists the other cards too, and they are left as they are. */
+static bool in_share(nvmlDevice_t device, unsigned *gpu)
+{
+	char text[NVML_DEVICE_UUID_V2_BUFFER_SIZE];
+	uint8_t uuid[16] = {0};
+
+	return driver.nvmlDeviceGetUUID(device, text, sizeof(text)) == NVML_SUCCESS &&
+	       parse_uuid(text, uuid) && share_find_gpu(uuid, gpu);
+}
+
+nvmlReturn_t nvmlDeviceGetMemoryInfo(nvmlDevice_t device, nvmlMemory_t *memory)
+{
+	unsigned gpu;
+
+	if (!share_open())
+		return NVML_ERROR_NO_PERMISSION;
+
+	nvmlReturn_t result = driver.nvmlDeviceGetMemoryInfo(device, memory);
+
+	if (result == NVML_SUCCESS && in_share(device, &gpu)) {
+		struct report report = tally_report(gpu, memory->total, memory->free);
+
+		memory->total = report.total;
+		memory->free = report.free;
+		memory->used = report.total - report.free;
+	}
+	return result;
+}
+
+nvmlReturn_t nvmlDeviceGetMemoryInfo_v2(nvmlDevice_t device, nvmlMemory_v2_t *memory)
+{
+	unsigned gpu;
+
+	if (!share_open())
+		return NVML_ERROR_NO_PERMISSION;
+
+	nvmlReturn_t result = driver.nvmlDeviceGetMemoryInfo_v2(device, memory);
+
+	if (result == NVML_SUCCESS && in_share(device, &gpu)) {
+		struct report report = tally_report(gpu, memory->total, memory->free);
+
+		memory->total = report.total;
+		memory->free = report.free;
+		memory->used = report.used;
+		memory->reserved = report.total - report.free - report.used;
+	}
+	return result;
+}
