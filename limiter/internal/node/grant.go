@@ -120,7 +120,11 @@ func (n *Node) book(caller Caller, ask client.Ask) (*tenant.Tenant, error) {
 		return nil, refuse(client.CodeInternal, "making the share's pages: %v; check that %s has room", err, n.options.StateDir)
 	}
 	for i, g := range gpus {
-		t.Pages.SetContextCost(i, n.card(g.UUID).View().ContextCost)
+		view := n.card(g.UUID).View()
+		t.Pages.SetContextCost(i, view.ContextCost)
+		if !view.Blind {
+			t.Pages.Publish(i, pages.Sample{}) // tells the library that measurements will come
+		}
 	}
 	if err := n.commit(t); err != nil {
 		t.Pages.Close()

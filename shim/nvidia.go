@@ -1,0 +1,117 @@
+package shim
+
+import (
+	"path/filepath"
+	"regexp"
+	"slices"
+	"strconv"
+	"strings"
+
+	"github.com/opencontainers/runtime-spec/specs-go"
+
+	"gpu-shared.io/gpu-shared/internal/layout"
+)
+
+// This file knows the other ways in which a spec can ask for a GPU, or be given one.
+
+const visibleVariable = "NVIDIA_VISIBLE_DEVICES"
+
+var (
+	cardNode = regexp.MustCompile(`^/dev/nvidia(\d+)$`)
+	// A card, a partition's capability, or the folder of those.
+	gpuNode = regexp.MustCompile(`^/dev/nvidia(\d+|-caps(/.*)?)$`)
+
+	// Hooks that would mount the driver over our library, or add cards. Ours is
+	// among them for a bundle that is used a second time.
+	gpuHooks = []string{
+		"nvidia-container-runtime-hook", "nvidia-container-toolkit", "nvidia-container-cli",
+		"nvidia-cdi-hook", "nvidia-ctk", layout.HookProgram,
+	}
+)
+
+// visibleDevices gives the list of GPUs that Docker's or ctr's --gpus, or the image, asks for.
+func visibleDevices(spec *specs.Spec) string {
+	list := ""
+	for _, entry := range spec.Process.Env {
+		if value, ok := strings.CutPrefix(entry, visibleVariable+"="); ok {
+			list = strings.TrimSpace(value)
+		}
+	}
+	for _, hooks := range hookLists(spec) {
+		for _, hook := range *hooks {
+			for _, arg := range hook.Args {
+				if value, ok := strings.CutPrefix(arg, "--device="); ok && isGPUHook(hook) {
+					list = value
+				}
+			}
+		}
+	}
+	if strings.EqualFold(list, "void") || strings.EqualFold(list, "none") {
+		return ""
+	}
+	return list
+}
+
+// givenMinors gives the cards whose nodes the spec was given, as by a CDI device.
+// A privileged container has every node, and has asked for none.
+func givenMinors(spec *specs.Spec) []int {
+	if r := spec.Linux.Resources; r != nil && slices.ContainsFunc(r.Devices, func(rule specs.LinuxDeviceCgroup) bool {
+		return rule.Allow && (rule.Type == "" || rule.Type == "a")
+	}) {
+		return nil
+	}
+	var minors []int
+	for _, device := range spec.Linux.Devices {
+		if match := cardNode.FindStringSubmatch(device.Path); match != nil {
+			if minor, err := strconv.Atoi(match[1]); err == nil {
+				minors = append(minors, minor)
+			}
+		}
+	}
+	return minors
+}
+
+// removeGPUs takes out of a spec whatever would give it a card or a driver that its share does not.
+func removeGPUs(spec *specs.Spec) {
+	spec.Process.Env = slices.DeleteFunc(spec.Process.Env, func(entry string) bool {
+		return strings.HasPrefix(entry, visibleVariable+"=")
+	})
+	for _, hooks := range hookLists(spec) {
+		*hooks = slices.DeleteFunc(*hooks, isGPUHook)
+	}
+	spec.Mounts = slices.DeleteFunc(spec.Mounts, func(m specs.Mount) bool {
+		path := filepath.Clean(m.Destination)
+		return gpuNode.MatchString(path) || slices.ContainsFunc(layout.Libraries, func(name string) bool {
+			return strings.HasPrefix(filepath.Base(path), name)
+		})
+	})
+	spec.Linux.Devices = slices.DeleteFunc(spec.Linux.Devices, func(device specs.LinuxDevice) bool {
+		if !gpuNode.MatchString(filepath.Clean(device.Path)) {
+			return false
+		}
+		if r := spec.Linux.Resources; r != nil {
+			r.Devices = slices.DeleteFunc(r.Devices, func(rule specs.LinuxDeviceCgroup) bool {
+				return rule.Allow && rule.Major != nil && *rule.Major == device.Major && rule.Minor != nil && *rule.Minor == device.Minor
+			})
+		}
+		return true
+	})
+}
+
+func isGPUHook(hook specs.Hook) bool {
+	programs := []string{hook.Path}
+	// ctr runs NVIDIA's as `containerd oci-hook -- PROGRAM …`.
+	if i := slices.Index(hook.Args, "--"); i > 0 && hook.Args[i-1] == "oci-hook" {
+		programs = hook.Args[i+1:]
+	}
+	return len(programs) > 0 && slices.Contains(gpuHooks, filepath.Base(programs[0]))
+}
+
+func hookLists(spec *specs.Spec) []*[]specs.Hook {
+	h := spec.Hooks
+	if h == nil {
+		return nil
+	}
+	//nolint:staticcheck // prestart is deprecated, and is where Docker puts NVIDIA's hook
+	return []*[]specs.Hook{&h.Prestart, &h.CreateRuntime, &h.CreateContainer, &h.StartContainer, &h.Poststart, &h.Poststop}
+}
