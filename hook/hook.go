@@ -41,7 +41,7 @@ func bind(ctx context.Context, id share.ID, stdin io.Reader) error {
 	if err != nil {
 		return err
 	}
-	return client.New(layout.StateDir()).Bind(ctx, id, client.Binding{PID: state.Pid})
+	return client.New(layout.StateDir()).Bind(ctx, id, client.Binding{PID: state.Pid, Container: state.ID})
 }
 
 // check runs last at createContainer, in the container's mount namespace but before its root changes.

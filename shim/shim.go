@@ -31,7 +31,7 @@ func Edit(ctx context.Context, bundle, id string) (undo func(), err error) {
 	if err != nil {
 		return nil, err
 	}
-	edited, undo, err := editSpec(ctx, original, id)
+	edited, undo, err := editSpec(ctx, original, id, false)
 	if err != nil || edited == nil {
 		return undo, err
 	}
@@ -43,8 +43,18 @@ func Edit(ctx context.Context, bundle, id string) (undo func(), err error) {
 	return undo, nil
 }
 
+// EditSpec is Edit for a hook that is handed the spec itself, and exits before
+// the container is created. The booking expires if that never happens.
+func EditSpec(ctx context.Context, spec []byte, id string) ([]byte, error) {
+	edited, _, err := editSpec(ctx, spec, id, true)
+	if err == nil && edited == nil {
+		return spec, nil
+	}
+	return edited, err
+}
+
 // editSpec gives a nil spec if there is nothing to change.
-func editSpec(ctx context.Context, original []byte, id string) (edited []byte, undo func(), err error) {
+func editSpec(ctx context.Context, original []byte, id string, detached bool) (edited []byte, undo func(), err error) {
 	var spec specs.Spec
 	if err := json.Unmarshal(original, &spec); err != nil {
 		return nil, nil, fmt.Errorf("reading the container's spec: %w", err)
@@ -53,6 +63,7 @@ func editSpec(ctx context.Context, original []byte, id string) (edited []byte, u
 	if err != nil || !asks {
 		return nil, func() {}, err
 	}
+	ask.Detached = detached
 	daemon := client.New(layout.StateDir())
 	grant, err := daemon.Grant(ctx, ask)
 	if ask.Request.IsZero() && noDefaults(err) {

@@ -7,6 +7,7 @@ import (
 	"io"
 	"io/fs"
 	"maps"
+	"net"
 	"os"
 	"slices"
 	"strings"
@@ -29,6 +30,10 @@ type Config struct {
 	ReportOnly bool
 	Defaults   share.Request
 	Max        share.Request
+	// MetricsAddress is where Prometheus metrics are served, if anywhere.
+	MetricsAddress string
+	// EnableMIG lists the cards that the daemon puts into MIG mode, as in share.ParseDevices.
+	EnableMIG []string
 	// Card applies to every card, and Cards, by index or UUID, to one.
 	Card  Card
 	Cards map[string]Card
@@ -52,6 +57,12 @@ type file struct {
 	Watchdog  struct {
 		Action *string `toml:"action"`
 	} `toml:"watchdog"`
+	Metrics struct {
+		Address string `toml:"address"`
+	} `toml:"metrics"`
+	MIG struct {
+		Enable any `toml:"enable"`
+	} `toml:"mig"`
 }
 
 type cardFile struct {
@@ -90,14 +101,20 @@ func parse(r io.Reader) (Config, error) {
 	}
 
 	var c Config
-	var errs [6]error
+	var errs [8]error
 	c.Pack, errs[0] = isSecond("placement", f.Placement, "spread", "pack")
 	c.ReportOnly, errs[1] = isSecond("watchdog.action", f.Watchdog.Action, "kill", "report")
 	c.Defaults, errs[2] = request("defaults", f.Defaults,
 		"memory", "compute", "compute-limit", "gpus", "devices", "isolation", "on-overrun")
-	c.Max, errs[3] = request("max", f.Max, "memory", "gpus")
+	c.Max, errs[3] = request("max", f.Max, "memory", "compute", "gpus")
 	c.Card, errs[4] = f.card("")
 	c.Cards, errs[5] = cards(f.GPU)
+	c.MetricsAddress, errs[6] = address(f.Metrics.Address)
+	if list := asText(f.MIG.Enable); f.MIG.Enable != nil && list != "" {
+		if c.EnableMIG, err = share.ParseDevices(list); err != nil {
+			errs[7] = fmt.Errorf("mig.enable: %w", err)
+		}
+	}
 	return c, errors.Join(errs[:]...)
 }
 
@@ -113,6 +130,14 @@ func locate(err error) error {
 		return fmt.Errorf(`line %d: %w; write settings like memory = "4Gi"`, line, err)
 	}
 	return err
+}
+
+func address(written string) (string, error) {
+	written = strings.TrimSpace(written)
+	if _, port, err := net.SplitHostPort(written); written != "" && (err != nil || port == "") {
+		return "", fmt.Errorf(`metrics.address: %.64q: write a host and a port, like "127.0.0.1:9835"`, written)
+	}
+	return written, nil
 }
 
 // isSecond reads a setting with two values, of which the first is the default.

@@ -66,11 +66,17 @@ func (c *Client) Set(ctx context.Context, name string, change Change) (share.Sha
 	return call[share.Share](ctx, c, http.MethodPatch, sharePath(name), change)
 }
 
-// Release ends a share if its tenant has gone. It is a hint: the daemon keeps a
-// share that is in use, and ends an unused one by itself.
+// Release ends a share if its tenant has gone. The daemon keeps a share that is
+// in use. It ends an unused one by itself, unless an allotment or a claim owns it.
 func (c *Client) Release(ctx context.Context, id share.ID) error {
 	_, err := call[struct{}](ctx, c, http.MethodDelete, sharePath(string(id)), nil)
 	return err
+}
+
+// SetMIGMode turns MIG on or off on the card that has this index or UUID, and
+// gives the card's state. It never resets a card.
+func (c *Client) SetMIGMode(ctx context.Context, gpu string, enabled bool) (GPUStatus, error) {
+	return call[GPUStatus](ctx, c, http.MethodPut, "/v1/gpus/"+url.PathEscape(gpu)+"/mig", MIGMode{Enabled: enabled})
 }
 
 // Events gives the kept events whose Seq is above after, oldest first.

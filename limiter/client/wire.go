@@ -10,8 +10,9 @@ import (
 
 // Ask is a request, with who makes it.
 //
-// A share for an exec covers the caller's descendants. A share for a container
-// must be bound to it before the caller exits.
+// A share for an exec covers the caller's descendants. One for a container or a
+// pod must be bound before the caller exits. A pod, an allotment or a claim that
+// asks again, by its kind and id, gets the share that it has.
 type Ask struct {
 	Owner   share.Owner   `json:"owner"`
 	Request share.Request `json:"request"`
@@ -21,6 +22,17 @@ type Ask struct {
 	// Minors are the N of the /dev/nvidiaN that the owner was already given.
 	// They narrow the choice.
 	Minors []int `json:"minors,omitempty"`
+	// Exact is what a scheduler chose: the cards, with the cap and compute on
+	// each, or one partition's profile and start. Request then gives only
+	// compute-limit and on-overrun, and the node's defaults give only the latter.
+	Exact []share.GPU `json:"exact,omitempty"`
+	// Existing asks for the share that the owner has, and never for a new one.
+	Existing bool `json:"existing,omitempty"`
+	// Detached lets the caller exit before the share is bound.
+	Detached bool `json:"detached,omitempty"`
+	// Bare is for a container whose spec can no longer change. It gets no
+	// edits, and only the watchdog and the driver hold its cap.
+	Bare bool `json:"bare,omitempty"`
 }
 
 // Grant is a share, and the edits that give it to its owner. An exec's edits
@@ -33,6 +45,8 @@ type Grant struct {
 // Binding ties a share to the cgroup of a container's first process.
 type Binding struct {
 	PID int `json:"pid"`
+	// Container is the runtime's id for it.
+	Container string `json:"container,omitempty"`
 }
 
 // Change alters a share while its tenant runs.
@@ -40,6 +54,11 @@ type Change struct {
 	Request share.Request `json:"request"`
 	// Force allows a cap below what the tenant uses.
 	Force bool `json:"force,omitempty"`
+}
+
+// MIGMode is the mode that a card is to have.
+type MIGMode struct {
+	Enabled bool `json:"enabled"`
 }
 
 // Status is the state of a node.
@@ -71,6 +90,45 @@ type GPUStatus struct {
 	Free share.Bytes `json:"free"`
 	// Outsiders use the card without a share.
 	Outsiders []Process `json:"outsiders"`
+	// Compute is the sum of the guarantees on the card.
+	Compute share.Percent `json:"compute"`
+	// Kills counts the watchdog's kills on the card since the daemon started.
+	Kills uint64 `json:"kills"`
+	// MIG is nil for a card that cannot be partitioned.
+	MIG *MIGStatus `json:"mig,omitempty"`
+}
+
+// MIGStatus is the partitioning of a card.
+type MIGStatus struct {
+	Enabled bool `json:"enabled"`
+	// Pending means that Enabled changes at the card's next reset.
+	Pending bool `json:"pending"`
+	// Profiles and Partitions are empty unless Enabled.
+	Profiles   []Profile         `json:"profiles"`
+	Partitions []PartitionStatus `json:"partitions"`
+}
+
+// Profile is a shape that a partition can have.
+type Profile struct {
+	Name    string        `json:"name"`
+	Memory  share.Bytes   `json:"memory"`
+	Compute share.Percent `json:"compute"`
+	// A partition takes Size of the card's memory slices, from one of Starts.
+	Size   int   `json:"size"`
+	Starts []int `json:"starts"`
+}
+
+// PartitionStatus is a partition that exists.
+type PartitionStatus struct {
+	share.Partition
+	Size   int         `json:"size"`
+	Memory share.Bytes `json:"memory"`
+	// Share is empty if no share has it.
+	Share share.ID `json:"share,omitempty"`
+	// Foreign means that someone else made it, so that it is never destroyed.
+	Foreign bool `json:"foreign"`
+	// Busy means that a process uses it.
+	Busy bool `json:"busy"`
 }
 
 // Process is a process on a card. Command is a user's text.
@@ -85,6 +143,7 @@ type Layer string
 
 // The layers, from the strongest.
 const (
+	LayerMIG      Layer = "mig"
 	LayerDriver   Layer = "driver"
 	LayerLibrary  Layer = "library"
 	LayerWatchdog Layer = "watchdog"
@@ -107,6 +166,12 @@ type Use struct {
 	Memory    share.Bytes `json:"memory"`
 	Peak      share.Bytes `json:"peak"`
 	Processes int         `json:"processes"`
+	// The rest count from the share's start or the daemon's, whichever is later.
+	Kills uint64 `json:"kills"`
+	// GPUSeconds is the GPU time that the tenant got while it was paced, and
+	// HeldSeconds is how long it had work and was held back.
+	GPUSeconds  float64 `json:"gpuSeconds"`
+	HeldSeconds float64 `json:"heldSeconds"`
 }
 
 // EventKind says what happened. Readers must expect kinds that they don't know.
@@ -120,6 +185,8 @@ const (
 	EventUnhealthy EventKind = "unhealthy"
 	EventHealthy   EventKind = "healthy"
 	EventLostShare EventKind = "lost-share"
+	EventUngated   EventKind = "ungated" // a tenant computes while its gate is closed
+	EventMIGMode   EventKind = "mig-mode"
 )
 
 // Event is something that an operator may have to explain.
@@ -132,10 +199,12 @@ type Event struct {
 	Message string      `json:"message"`
 	Share   share.ID    `json:"share,omitempty"`
 	Owner   share.Owner `json:"owner,omitzero"`
-	GPU     string      `json:"gpu,omitempty"`
-	Process Process     `json:"process,omitzero"`
-	Use     share.Bytes `json:"use,omitempty"`
-	Cap     share.Bytes `json:"cap,omitempty"`
+	// Container is the runtime's id for the container that Process was in.
+	Container string      `json:"container,omitempty"`
+	GPU       string      `json:"gpu,omitempty"`
+	Process   Process     `json:"process,omitzero"`
+	Use       share.Bytes `json:"use,omitempty"`
+	Cap       share.Bytes `json:"cap,omitempty"`
 }
 
 // Code is the class of a refusal.

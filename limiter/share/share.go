@@ -12,10 +12,18 @@ type ID string
 // Kind is the sort of thing that owns a share. It decides when the share ends.
 type Kind string
 
-// A share owned by a container or an exec ends when its processes have gone.
+// The kinds of owner.
 const (
+	// A container's or an exec's share ends when its processes have gone.
 	KindContainer Kind = "container"
 	KindExec      Kind = "exec"
+	// A pod's share is bound to its sandbox first, and then to any number of
+	// containers. It ends when all of them have gone.
+	KindPod Kind = "pod"
+	// A kubelet allotment's or a resource claim's share is bound to any number
+	// of containers, and ends only when it is released.
+	KindAllotment Kind = "allotment"
+	KindClaim     Kind = "claim"
 )
 
 // Owner is what a share was granted to. ID and Name are a user's text.
@@ -37,15 +45,36 @@ func (o Owner) String() string {
 type GPU struct {
 	UUID string `json:"uuid"`
 	Cap  Bytes  `json:"cap"`
+	// Compute is the GPU time that is guaranteed, if any.
+	Compute Percent `json:"compute,omitempty"`
+	// Partition is set if the share is a MIG partition of the card. Cap and
+	// Compute are then the partition's.
+	Partition Partition `json:"partition,omitzero"`
+}
+
+// Partition is a MIG instance.
+type Partition struct {
+	// Profile is NVIDIA's name for its shape, like "1g.10gb".
+	Profile string `json:"profile"`
+	// Start is the first of the card's memory slices that it takes.
+	Start int    `json:"start"`
+	UUID  string `json:"uuid,omitempty"`
 }
 
 // Share is what the node granted.
 type Share struct {
-	ID        ID        `json:"id"`
-	Owner     Owner     `json:"owner"`
-	GPUs      []GPU     `json:"gpus"`
-	OnOverrun Overrun   `json:"onOverrun"`
-	Created   time.Time `json:"created"`
+	ID    ID    `json:"id"`
+	Owner Owner `json:"owner"`
+	GPUs  []GPU `json:"gpus"`
+	// ComputeLimit is the ceiling on GPU time on each card, if any.
+	ComputeLimit Percent   `json:"computeLimit,omitempty"`
+	OnOverrun    Overrun   `json:"onOverrun"`
+	Created      time.Time `json:"created"`
+}
+
+// Partitioned reports whether hardware holds the share.
+func (s *Share) Partitioned() bool {
+	return len(s.GPUs) > 0 && s.GPUs[0].Partition.Profile != ""
 }
 
 // Index gives the card's place in s.GPUs, or -1 if it was not granted.

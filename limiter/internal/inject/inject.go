@@ -14,6 +14,7 @@ import (
 
 	"gpu-shared.io/gpu-shared/internal/layout"
 	"gpu-shared.io/gpu-shared/limiter/internal/gpu"
+	"gpu-shared.io/gpu-shared/limiter/internal/ledger"
 	"gpu-shared.io/gpu-shared/limiter/internal/pages"
 	"gpu-shared.io/gpu-shared/limiter/share"
 )
@@ -32,7 +33,8 @@ type Injector struct {
 }
 
 // Container gives the edits for a share whose pages are in dir.
-func (in *Injector) Container(s *share.Share, dir string) (cdi.ContainerEdits, error) {
+func (in *Injector) Container(r ledger.Record, dir string) (cdi.ContainerEdits, error) {
+	s := &r.Share
 	edits, err := in.driverEdits(s.GPUs)
 	if err != nil {
 		return edits, err
@@ -47,7 +49,8 @@ func (in *Injector) Container(s *share.Share, dir string) (cdi.ContainerEdits, e
 		}
 	}
 	// Files and not their folder, so that the tenant can replace neither.
-	edits.Mounts = append(edits.Mounts,
+	edits.Mounts = append(
+		edits.Mounts,
 		bind(filepath.Join(dir, pages.LimitsFile), filepath.Join(layout.TenantDir, pages.LimitsFile), "ro", "noexec"),
 		bind(filepath.Join(dir, pages.UsageFile), filepath.Join(layout.TenantDir, pages.UsageFile), "rw", "noexec"),
 	)
@@ -62,11 +65,14 @@ func (in *Injector) Container(s *share.Share, dir string) (cdi.ContainerEdits, e
 			Env: []string{layout.StateDirVariable + "=" + in.StateDir},
 		}
 	}
-	edits.Hooks = append(edits.Hooks,
+	edits.Hooks = append(
+		edits.Hooks,
 		hook("createRuntime", "bind", string(s.ID)),
 		hook("createContainer", "check"),
-		hook("poststop", "release", string(s.ID)),
 	)
+	if !r.Held() {
+		edits.Hooks = append(edits.Hooks, hook("poststop", "release", string(s.ID)))
+	}
 	for _, h := range edits.Hooks {
 		if _, err := os.Stat(h.Path); err != nil {
 			return edits, fmt.Errorf("a hook is missing: %w; install gpu-shared again", err)
@@ -90,7 +96,8 @@ func standIn(mounts []*cdi.Mount, name, ours string) ([]*cdi.Mount, error) {
 	if theirs == "" {
 		return nil, fmt.Errorf("the driver has no %s; install NVIDIA's compute libraries", name)
 	}
-	return append(mounts,
+	return append(
+		mounts,
 		bind(theirs, filepath.Join(layout.TenantDir, driverDir, name), "ro"),
 		bind(ours, filepath.Join(layout.TenantDir, name+".1"), "ro"), // the check hook's specimen
 	), nil

@@ -33,16 +33,30 @@ type Record struct {
 	// UID and Caller asked for the share. An exec's tenant is Caller's descendants.
 	UID    int     `json:"uid"`
 	Caller proc.ID `json:"caller"`
+	// Detached and Bare are as in client.Ask.
+	Detached bool `json:"detached,omitempty"`
+	Bare     bool `json:"bare,omitempty"`
 	// Bindings are the containers that draw on the share.
 	Bindings []Binding `json:"bindings,omitempty"`
 }
 
 // Binding is a container that draws on a share.
 type Binding struct {
-	Init   proc.ID     `json:"init"`
-	Cgroup proc.Cgroup `json:"cgroup"`
+	Container string      `json:"container,omitempty"`
+	Init      proc.ID     `json:"init"`
+	Cgroup    proc.Cgroup `json:"cgroup"`
 	// Limited is the cgroup v2 that the driver itself holds to the caps, if any.
 	Limited proc.Cgroup `json:"limited,omitzero"`
+}
+
+// Held reports whether the share lasts until it is released, whatever its processes do.
+func (r Record) Held() bool {
+	return r.Share.Owner.Kind == share.KindAllotment || r.Share.Owner.Kind == share.KindClaim
+}
+
+// Joint reports whether several containers may draw on the share.
+func (r Record) Joint() bool {
+	return r.Held() || r.Share.Owner.Kind == share.KindPod
 }
 
 // Clone gives a copy that shares no memory with r.

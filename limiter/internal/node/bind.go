@@ -2,6 +2,8 @@ package node
 
 import (
 	"errors"
+	"fmt"
+	"slices"
 
 	"gpu-shared.io/gpu-shared/limiter/client"
 	"gpu-shared.io/gpu-shared/limiter/internal/ledger"
@@ -11,7 +13,8 @@ import (
 )
 
 // Bind makes a container that is created, but not yet started, a share's tenant.
-func (n *Node) Bind(caller Caller, id share.ID, pid int) error {
+func (n *Node) Bind(caller Caller, id share.ID, container client.Binding) error {
+	pid := container.PID
 	if !caller.Admin {
 		return refuse(client.CodeForbidden, "only root may bind a share to a container")
 	}
@@ -23,17 +26,22 @@ func (n *Node) Bind(caller Caller, id share.ID, pid int) error {
 	if err != nil {
 		return refuse(client.CodeInvalid, "the container's process %d: %v; run the daemon in the engine's pid namespace", pid, err)
 	}
-	binding := ledger.Binding{Init: stat.ID}
+	binding := ledger.Binding{Container: fmt.Sprintf("%.256s", container.Container), Init: stat.ID}
 	if binding.Cgroup, err = proc.OwnCgroup(pid); err != nil {
 		return refuse(client.CodeInvalid, "%v cannot be watched: %v", t.Share.Owner, err)
 	}
-	if unified, err := proc.OwnUnifiedCgroup(pid); err == nil {
+	// The driver limits one cgroup, so it cannot hold a share that several draw on.
+	if unified, err := proc.OwnUnifiedCgroup(pid); err == nil && !t.Joint() {
 		switch err := n.limitInDriver(&t.Share, unified); {
 		case err == nil:
 			binding.Limited = unified
 		case !errors.Is(err, errors.ErrUnsupported):
 			n.log(&t.Share).WithError(err).Warn("the driver did not take the cap; the other layers hold it")
 		}
+	}
+	if t.Bare && binding.Limited.Dir == "" && !n.guarded(&t.Share) {
+		return refuse(client.CodeInvalid, "nothing would hold the cap of %v: it has no intercept library, the driver has no limits, "+
+			"and the watchdog is blind or only reports; run it through gpu-shared-runtime", t.Share.Owner)
 	}
 
 	n.mu.Lock()
@@ -43,7 +51,7 @@ func (n *Node) Bind(caller Caller, id share.ID, pid int) error {
 		return err
 	}
 	bound := &tenant.Tenant{Record: t.Clone(), Pages: t.Pages}
-	bound.Bindings = append(bound.Bindings, binding)
+	bound.Bindings = append(slices.DeleteFunc(bound.Bindings, func(b ledger.Binding) bool { return !b.Cgroup.Exists() }), binding)
 	return n.commit(bound)
 }
 
@@ -51,7 +59,7 @@ func bindable(t *tenant.Tenant, id share.ID) error {
 	if t == nil {
 		return refuse(client.CodeNotFound, "share %.64q has ended; create the container again through gpu-shared's runtime", id)
 	}
-	if t.Bound() {
+	if t.Bound() && !t.Joint() {
 		return refuse(client.CodeInvalid, "share %s already has its tenant; create the container through gpu-shared's runtime", id)
 	}
 	return nil

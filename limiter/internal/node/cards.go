@@ -93,7 +93,9 @@ func (c *card) room(view watchdog.View, tenants *tenant.Set) place.Card {
 		Reserve: c.reserve, Usable: c.usable,
 	}
 	for _, t := range tenants.On(c.Card.UUID) {
-		room.Booked += t.Share.Cap(c.Card.UUID)
+		g := t.Share.GPUs[t.Share.Index(c.Card.UUID)]
+		room.Booked += g.Cap
+		room.Compute += g.Compute
 	}
 	for _, p := range view.Outsiders {
 		room.Others += p.Memory
@@ -120,4 +122,12 @@ func (n *Node) use(id share.ID, uuid string) (use client.Use, watched bool) {
 	}
 	view := c.View()
 	return view.Shares[id], view.Err == nil && !view.Blind
+}
+
+// guarded reports whether the watchdog holds a share on all of its cards.
+func (n *Node) guarded(s *share.Share) bool {
+	return !n.options.Config.ReportOnly && !slices.ContainsFunc(s.GPUs, func(g share.GPU) bool {
+		_, watched := n.use(s.ID, g.UUID)
+		return !watched
+	})
 }

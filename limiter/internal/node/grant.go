@@ -3,6 +3,7 @@ package node
 import (
 	"errors"
 	"os"
+	"slices"
 	"time"
 
 	"gpu-shared.io/gpu-shared/limiter/client"
@@ -20,43 +21,68 @@ const (
 
 // Grant books a share and gives the edits that deliver it, or books nothing.
 func (n *Node) Grant(caller Caller, ask client.Ask) (client.Grant, error) {
-	if err := mayAsk(caller, ask.Owner); err != nil {
+	if err := mayAsk(caller, ask); err != nil {
 		return client.Grant{}, err
+	}
+	if t := n.joinable(ask.Owner); t != nil {
+		return n.deliver(t)
+	}
+	if ask.Existing {
+		return client.Grant{}, refuse(client.CodeNotFound, "%v has no share", ask.Owner)
 	}
 	var err error
 	if ask.Request, err = n.complete(ask); err != nil {
 		return client.Grant{}, err
 	}
 	n.refresh()
-	t, err := n.book(caller, ask)
+	t, isNew, err := n.book(caller, ask)
 	if err != nil {
 		return client.Grant{}, err
 	}
-
-	edit := n.injector.Container
-	if ask.Owner.Kind == share.KindExec {
-		edit = n.injector.Exec
-	}
-	edits, err := edit(&t.Share, n.shareDir(t.Share.ID))
-	if err != nil {
+	grant, err := n.deliver(t)
+	if isNew && err != nil {
 		n.end(t, "it could not be delivered")
-		return client.Grant{}, err
+	} else if isNew {
+		n.log(&t.Share).WithField("gpus", t.Share.GPUs).Info("granted")
 	}
-	n.log(&t.Share).WithField("gpus", t.Share.GPUs).Info("granted")
-	return client.Grant{Share: t.Share, Edits: edits}, nil
+	return grant, err
 }
 
-func mayAsk(caller Caller, owner share.Owner) error {
-	switch {
+// joinable gives the share that an owner has, if more containers may draw on it.
+func (n *Node) joinable(owner share.Owner) *tenant.Tenant {
+	if t := n.tenants.Load().OwnedBy(owner); t != nil && t.Joint() {
+		return t
+	}
+	return nil
+}
+
+func (n *Node) deliver(t *tenant.Tenant) (grant client.Grant, err error) {
+	grant.Share = t.Share
+	switch dir := n.shareDir(t.Share.ID); {
+	case t.Bare:
+	case t.Share.Owner.Kind == share.KindExec:
+		grant.Edits, err = n.injector.Exec(&t.Share, dir)
+	default:
+		grant.Edits, err = n.injector.Container(t.Record, dir)
+	}
+	return grant, err
+}
+
+var kinds = []share.Kind{share.KindContainer, share.KindExec, share.KindPod, share.KindAllotment, share.KindClaim}
+
+func mayAsk(caller Caller, ask client.Ask) error {
+	switch owner := ask.Owner; {
 	case !caller.Admin && !caller.Member:
 		return refuse(client.CodeForbidden, "uid %d may not take shares; join the group gpu-shared, and log in again", caller.UID)
-	case owner.Kind != share.KindContainer && owner.Kind != share.KindExec:
-		return refuse(client.CodeInvalid, "no owner is of the kind %.64q; write %q or %q", owner.Kind, share.KindContainer, share.KindExec)
+	case !slices.Contains(kinds, owner.Kind):
+		return refuse(client.CodeInvalid, "no owner is of the kind %.64q; the kinds are %v", owner.Kind, kinds)
 	case owner.Kind != share.KindExec && !caller.Admin:
 		return refuse(client.CodeForbidden, "only root may take a share for a container; use an engine that runs as root, or `gpu-shared exec`")
+	case (ask.Bare || ask.Detached) && owner.Kind != share.KindContainer, len(ask.Exact) > 0 && owner.Kind == share.KindExec:
+		return refuse(client.CodeInvalid, "only a container's share can be bare or detached, and an exec's cannot be exact")
 	case owner.ID == "" || len(owner.ID) > maxOwnerText || len(owner.Name) > maxOwnerText:
 		return refuse(client.CodeInvalid, "an owner needs an id, and its id and name may each be %d bytes at most", maxOwnerText)
-	case caller.Process.PID == 0:
+	case caller.Process.PID == 0 && owner.Kind != share.KindAllotment && owner.Kind != share.KindClaim:
 		return refuse(client.CodeForbidden, "the daemon cannot see the calling process; run the daemon in the host's pid namespace")
 	}
 	return nil
@@ -65,7 +91,9 @@ func mayAsk(caller Caller, owner share.Owner) error {
 // complete fills a request from the node's defaults, and refuses what the node cannot enforce.
 func (n *Node) complete(ask client.Ask) (share.Request, error) {
 	defaults := n.options.Config.Defaults
-	if ask.Request.IsZero() && defaults.IsZero() && ask.Owner.Kind == share.KindContainer {
+	if len(ask.Exact) > 0 {
+		defaults = share.Request{OnOverrun: defaults.OnOverrun}
+	} else if ask.Request.IsZero() && defaults.IsZero() && ask.Owner.Kind == share.KindContainer {
 		return share.Request{}, refuse(client.CodeNoRequest, "%v asks for no share, and this node has no [defaults]", ask.Owner)
 	}
 	if len(ask.Visible) > 0 && ask.Visible[0] != "all" {
@@ -79,7 +107,7 @@ func (n *Node) complete(ask client.Ask) (share.Request, error) {
 		return refuse(client.CodeInvalid, "%v asks for %s, which is not supported in this release; leave it out", ask.Owner, what)
 	}
 	switch {
-	case r.Compute != 0:
+	case r.Compute != 0 || slices.ContainsFunc(ask.Exact, func(g share.GPU) bool { return g.Compute != 0 }):
 		return r, unsupported("compute")
 	case r.ComputeLimit != 0:
 		return r, unsupported("compute-limit")
@@ -87,7 +115,7 @@ func (n *Node) complete(ask client.Ask) (share.Request, error) {
 		return r, unsupported("isolation=mig")
 	case len(r.Containers) > 0:
 		return r, unsupported("containers")
-	case r.Memory == (share.Memory{}):
+	case r.Memory == (share.Memory{}) && len(ask.Exact) == 0:
 		return r, refuse(client.CodeInvalid,
 			"%v names no memory; give it as GPU_SHARED_MEMORY=4Gi, gpu-shared.io/memory=4Gi or --memory 4Gi, or under [defaults] in the node's config", ask.Owner)
 	}
@@ -95,29 +123,37 @@ func (n *Node) complete(ask client.Ask) (share.Request, error) {
 }
 
 // book places a complete request, makes its pages and records it.
-func (n *Node) book(caller Caller, ask client.Ask) (*tenant.Tenant, error) {
+func (n *Node) book(caller Caller, ask client.Ask) (t *tenant.Tenant, isNew bool, err error) {
 	n.mu.Lock()
 	defer n.mu.Unlock()
+	if t := n.joinable(ask.Owner); t != nil {
+		return t, false, nil
+	}
 	if err := n.clearWay(caller, ask.Owner); err != nil {
-		return nil, err
+		return nil, false, err
 	}
 	tenants := n.tenants.Load()
 	rooms := make([]place.Card, len(n.cards))
 	for i, c := range n.cards {
 		rooms[i] = c.room(c.View(), tenants)
 	}
-	gpus, err := place.Place(ask, rooms, n.policy())
+	gpus := ask.Exact
+	if len(gpus) > 0 {
+		err = place.Check(ask.Owner, gpus, rooms, n.policy())
+	} else {
+		gpus, err = place.Place(ask, rooms, n.policy())
+	}
 	if err != nil {
-		return nil, err
+		return nil, false, err
 	}
 
-	t := &tenant.Tenant{Record: ledger.Record{
+	t = &tenant.Tenant{Record: ledger.Record{
 		Share: share.Share{ID: ledger.NewID(), Owner: ask.Owner, GPUs: gpus, OnOverrun: ask.Request.OnOverrun, Created: time.Now()},
-		Boot:  n.boot, UID: caller.UID, Caller: caller.Process,
+		Boot:  n.boot, UID: caller.UID, Caller: caller.Process, Detached: ask.Detached, Bare: ask.Bare,
 	}}
 	dir := n.shareDir(t.Share.ID)
 	if t.Pages, err = pages.Create(dir, &t.Share, n.access(t)); err != nil {
-		return nil, refuse(client.CodeInternal, "making the share's pages: %v; check that %s has room", err, n.options.StateDir)
+		return nil, false, refuse(client.CodeInternal, "making the share's pages: %v; check that %s has room", err, n.options.StateDir)
 	}
 	for i, g := range gpus {
 		view := n.card(g.UUID).View()
@@ -128,12 +164,12 @@ func (n *Node) book(caller Caller, ask client.Ask) (*tenant.Tenant, error) {
 	}
 	if err := n.commit(t); err != nil {
 		t.Pages.Close()
-		return nil, errors.Join(err, pages.Remove(dir))
+		return nil, false, errors.Join(err, pages.Remove(dir))
 	}
 	for _, c := range n.cards {
 		c.Wake()
 	}
-	return t, nil
+	return t, true, nil
 }
 
 // clearWay sees to it that an owner gets one share and no more. It needs n.mu.

@@ -27,9 +27,11 @@ func (n *Node) keep(t *tenant.Tenant) {
 	}
 	ctx, stop := context.WithCancel(n.ctx)
 	n.keepers[t.Share.ID] = stop
-	if t.Bound() {
+	switch {
+	case t.Held():
+	case t.Bound():
 		go n.keepBound(ctx, t)
-	} else {
+	default:
 		go n.keepUnbound(ctx, t)
 	}
 }
@@ -37,7 +39,7 @@ func (n *Node) keep(t *tenant.Tenant) {
 func (n *Node) keepUnbound(ctx context.Context, t *tenant.Tenant) {
 	waiting, stop := context.WithDeadline(ctx, t.Share.Created.Add(bindWithin))
 	defer stop()
-	if t.Caller.Wait(waiting) != nil {
+	if t.Detached || t.Caller.Wait(waiting) != nil {
 		<-waiting.Done()
 	}
 	if ctx.Err() == nil {

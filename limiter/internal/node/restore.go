@@ -55,10 +55,14 @@ func (n *Node) restore() error {
 }
 
 func ended(r ledger.Record) bool {
-	if len(r.Bindings) == 0 {
-		return r.Caller.Gone()
+	switch {
+	case r.Held():
+		return false
+	case len(r.Bindings) == 0:
+		return !r.Detached && r.Caller.Gone()
+	default:
+		return allEmpty(r.Bindings)
 	}
-	return allEmpty(r.Bindings)
 }
 
 func (n *Node) reopen(r ledger.Record) *tenant.Tenant {

@@ -65,6 +65,8 @@ func (n *Node) changed(t *tenant.Tenant, r share.Request) (*tenant.Tenant, error
 	switch {
 	case memory == (share.Memory{}) || !r.IsZero():
 		return nil, refuse(client.CodeInvalid, "only the memory of a running share can change; give that alone")
+	case t.Held():
+		return nil, refuse(client.CodeInvalid, "Kubernetes has booked %v, and would not know of a change; change the pod's request", t.Share.Owner)
 	case !t.Bound():
 		return nil, refuse(client.CodeInvalid, "%v is still being created; try again once it runs", t.Share.Owner)
 	case t.Pages.Lost():
@@ -144,9 +146,9 @@ func (n *Node) rebook(t, next *tenant.Tenant) error {
 	for i, g := range next.Share.GPUs {
 		c := n.card(g.UUID)
 		room := c.room(c.View(), others)
-		if g.Cap > t.Share.GPUs[i].Cap && g.Cap > min(room.Free(), n.policy().Most(room)) {
+		if g.Cap > t.Share.GPUs[i].Cap && !n.policy().Fits(room, g) {
 			return refuse(client.CodeNoRoom, "%v cannot grow to %v: for it, %s. Ask for less, or see who holds the rest with `gpu-shared status`",
-				t.Share.Owner, g.Cap, place.Shortfall(room, g.Cap, n.policy()))
+				t.Share.Owner, g.Cap, place.Shortfall(room, g, n.policy()))
 		}
 	}
 	return n.commit(next)

@@ -21,6 +21,7 @@ func (n *Node) Status() client.Status {
 			Index: c.Card.Index, UUID: c.Card.UUID, Name: c.Card.Name,
 			Healthy: view.Err == nil, Problem: room.Problem,
 			Total: c.total, Usable: room.Usable, Booked: room.Booked, Others: room.Others, Free: room.Free(),
+			Compute: room.Compute, Kills: view.Kills,
 			Outsiders: append([]client.Process{}, view.Outsiders...),
 		})
 		status.LargestFit = max(status.LargestFit, min(room.Free(), n.policy().Most(room)))
@@ -32,18 +33,18 @@ func (n *Node) Status() client.Status {
 }
 
 func (n *Node) shareStatus(t *tenant.Tenant) client.ShareStatus {
-	status := client.ShareStatus{Share: t.Share, Bound: t.Bound(), Refusals: t.Pages.Refusals()}
-	guarded := !n.options.Config.ReportOnly
+	status := client.ShareStatus{Share: t.Share, Bound: t.Bound(), Layers: []client.Layer{}, Refusals: t.Pages.Refusals()}
 	for _, g := range t.Share.GPUs {
-		use, watched := n.use(t.Share.ID, g.UUID)
+		use, _ := n.use(t.Share.ID, g.UUID)
 		status.Use = append(status.Use, use)
-		guarded = guarded && watched
 	}
 	if slices.ContainsFunc(t.Bindings, func(b ledger.Binding) bool { return b.Limited.Dir != "" }) {
 		status.Layers = append(status.Layers, client.LayerDriver)
 	}
-	status.Layers = append(status.Layers, client.LayerLibrary)
-	if guarded {
+	if !t.Bare {
+		status.Layers = append(status.Layers, client.LayerLibrary)
+	}
+	if n.guarded(&t.Share) {
 		status.Layers = append(status.Layers, client.LayerWatchdog)
 	}
 	return status

@@ -27,6 +27,8 @@ type Card struct {
 	Booked  share.Bytes
 	// Others is what processes with no share hold.
 	Others share.Bytes
+	// Compute is the GPU time that is already guaranteed.
+	Compute share.Percent
 }
 
 // Free is what can still be booked.
@@ -51,6 +53,38 @@ func (p Policy) Most(c Card) share.Bytes {
 	return min(p.Max.Memory.Of(c.Usable), c.Usable)
 }
 
+// Fits reports whether a card has room for a part of it.
+func (p Policy) Fits(c Card, g share.GPU) bool {
+	const rounding = 1e-6
+	return g.Cap > 0 && g.Cap <= min(c.Free(), p.Most(c)) && c.Compute+g.Compute <= 100+rounding
+}
+
+// Part gives what a request comes to on a card.
+func Part(c Card, r share.Request) share.GPU {
+	return share.GPU{UUID: c.UUID, Cap: r.Memory.Of(c.Usable), Compute: r.Compute}
+}
+
+// Check refuses a scheduler's choice if it does not fit.
+func Check(owner share.Owner, parts []share.GPU, cards []Card, policy Policy) error {
+	if len(parts) > share.MaxGPUs {
+		return invalid("%v asks for %d GPUs; the most is %d", owner, len(parts), share.MaxGPUs)
+	}
+	for i, g := range parts {
+		j := slices.IndexFunc(cards, func(c Card) bool { return c.UUID == g.UUID })
+		switch {
+		case j < 0 || slices.ContainsFunc(parts[:i], func(other share.GPU) bool { return other.UUID == g.UUID }):
+			return invalid("%v names GPU %.64q, which this node lacks or it names twice; name each card once, by its whole UUID", owner, g.UUID)
+		case g.Cap < share.MiB || g.Compute < 0 || g.Partition != share.Partition{}:
+			return invalid("%v needs a cap of 1Mi or more on each GPU, and may have a partition only as its one GPU", owner)
+		case !policy.Fits(cards[j], g):
+			return &client.Error{Code: client.CodeNoRoom, Message: fmt.Sprintf(
+				"%v was given %v on a card where it does not fit: %s. See who holds it with `gpu-shared status`.", owner, g.Cap, Shortfall(cards[j], g, policy),
+			)}
+		}
+	}
+	return nil
+}
+
 // Place gives the cards for a request and the cap on each, in NVML's order: all
 // that it asks for, or an error. The request must name its memory.
 func Place(ask client.Ask, cards []Card, policy Policy) ([]share.GPU, error) {
@@ -62,11 +96,11 @@ func Place(ask client.Ask, cards []Card, policy Policy) ([]share.GPU, error) {
 		return nil, invalid("%v asks for %d GPUs, and this node allows %d (max.gpus in its config); ask for fewer",
 			ask.Owner, count, policy.Max.GPUs)
 	}
-	memory := ask.Request.Memory
-	fitting := slices.DeleteFunc(slices.Clone(candidates), func(c Card) bool {
-		limit := memory.Of(c.Usable)
-		return limit == 0 || limit > c.Free() || limit > policy.Most(c)
-	})
+	if policy.Max.Compute != 0 && ask.Request.Compute > policy.Max.Compute {
+		return nil, invalid("%v asks for %v of a GPU's time, and this node guarantees %v at most (max.compute in its config); ask for less",
+			ask.Owner, ask.Request.Compute, policy.Max.Compute)
+	}
+	fitting := slices.DeleteFunc(slices.Clone(candidates), func(c Card) bool { return !policy.Fits(c, Part(c, ask.Request)) })
 	if len(fitting) < count {
 		return nil, refusal(ask, count, candidates, policy)
 	}
@@ -80,7 +114,7 @@ func Place(ask client.Ask, cards []Card, policy Policy) ([]share.GPU, error) {
 	slices.SortFunc(chosen, func(a, b Card) int { return cmp.Compare(a.Index, b.Index) })
 	gpus := make([]share.GPU, count)
 	for i, c := range chosen {
-		gpus[i] = share.GPU{UUID: c.UUID, Cap: memory.Of(c.Usable)}
+		gpus[i] = Part(c, ask.Request)
 	}
 	return gpus, nil
 }

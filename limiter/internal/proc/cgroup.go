@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"io/fs"
 	"path/filepath"
+	"strings"
 	"sync"
 
 	"github.com/opencontainers/cgroups"
@@ -102,6 +103,11 @@ func (c Cgroup) Exists() bool {
 	var stat unix.Stat_t
 	err := unix.Stat(c.Dir, &stat)
 	return !errors.Is(err, fs.ErrNotExist) && (err != nil || stat.Ino == c.Inode)
+}
+
+// Covers reports whether a folder is this cgroup's, or lies below it.
+func (c Cgroup) Covers(dir string) bool {
+	return strings.HasPrefix(dir+"/", c.Dir+"/") && c.Exists()
 }
 
 // Empty reports whether the cgroup is known to hold no process.

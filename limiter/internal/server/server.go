@@ -67,7 +67,7 @@ func Handler(n *node.Node) http.Handler {
 		return n.Grant(caller, ask)
 	})
 	route(mux, "POST /v1/shares/{id}/bindings", func(r *http.Request, caller node.Caller, binding client.Binding) (any, error) {
-		return struct{}{}, n.Bind(caller, share.ID(r.PathValue("id")), binding.PID)
+		return struct{}{}, n.Bind(caller, share.ID(r.PathValue("id")), binding)
 	})
 	route(mux, "PATCH /v1/shares/{name}", func(r *http.Request, caller node.Caller, change client.Change) (any, error) {
 		return n.Set(caller, r.PathValue("name"), change)

@@ -24,6 +24,18 @@ func (t *Tenant) Bound() bool {
 	return t.Share.Owner.Kind == share.KindExec || len(t.Bindings) > 0
 }
 
+// BindingOf gives the container that a process is in, if it is one of the tenant's.
+func (t *Tenant) BindingOf(pid int) (ledger.Binding, bool) {
+	if dir, err := proc.CgroupDir(pid); err == nil {
+		for _, b := range t.Bindings {
+			if b.Cgroup.Covers(dir) {
+				return b, true
+			}
+		}
+	}
+	return ledger.Binding{}, false
+}
+
 // Set is the node's tenants at one moment. It never changes, so the watchdog
 // reads it with no lock, and nothing that books a share can hold the watchdog up.
 type Set struct {
@@ -87,6 +99,16 @@ func (s *Set) Get(id share.ID) *Tenant {
 	return s.byID[id]
 }
 
+// OwnedBy gives the tenant whose owner has that kind and id, or nil.
+func (s *Set) OwnedBy(owner share.Owner) *Tenant {
+	for _, t := range s.all {
+		if t.Share.Owner.Kind == owner.Kind && t.Share.Owner.ID == owner.ID {
+			return t
+		}
+	}
+	return nil
+}
+
 // Of gives the share of whichever process has the pid now, or "" if it has none.
 func (s *Set) Of(pid int) share.ID {
 	if t := s.inCgroup(pid); t != nil {
@@ -110,7 +132,7 @@ func (s *Set) inCgroup(pid int) *Tenant {
 	}
 	for ; dir != "/"; dir = filepath.Dir(dir) {
 		for _, t := range s.byCgroup[dir] {
-			if slices.ContainsFunc(t.Bindings, func(b ledger.Binding) bool { return b.Cgroup.Dir == dir && b.Cgroup.Exists() }) {
+			if slices.ContainsFunc(t.Bindings, func(b ledger.Binding) bool { return b.Cgroup.Covers(dir) }) {
 				return t
 			}
 		}

@@ -9,6 +9,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"gpu-shared.io/gpu-shared/limiter/client"
+	"gpu-shared.io/gpu-shared/limiter/internal/ledger"
 	"gpu-shared.io/gpu-shared/limiter/internal/proc"
 	"gpu-shared.io/gpu-shared/limiter/share"
 )
@@ -91,16 +92,18 @@ func (w *Watcher) stop(m *meter, suspects []suspect) {
 		fix = "Use the GPUs that it was given, or ask for that one"
 	}
 
-	chosen := victims(limit, suspects)
-	for _, victim := range chosen {
+	for _, victim := range victims(limit, suspects) {
 		p := w.census.members[victim.pid]
+		binding, inContainer := m.tenant.BindingOf(victim.pid)
 		event := client.Event{
-			Kind: client.EventKill, Share: s.ID, Owner: s.Owner, GPU: w.Card.UUID, Use: use, Cap: limit,
+			Kind: client.EventKill, Share: s.ID, Owner: s.Owner, Container: binding.Container, GPU: w.Card.UUID, Use: use, Cap: limit,
 			Process: client.Process{PID: victim.pid, Command: p.process.Command, Memory: victim.held},
 		}
 		who := fmt.Sprintf("pid %d (%q, %v)", victim.pid, p.process.Command, victim.held)
-		if s.OnOverrun == share.KillContainer {
-			who += fmt.Sprintf(" and the rest of its %s", s.Owner.Kind)
+		if s.OnOverrun == share.KillContainer && inContainer {
+			who += " and the rest of its container"
+		} else if s.OnOverrun == share.KillContainer {
+			who += " and the rest of its command"
 		}
 		if w.options.ReportOnly {
 			w.spare(m, event, fmt.Sprintf("would have killed %s: %s", who, cause))
@@ -114,17 +117,16 @@ func (w *Watcher) stop(m *meter, suspects []suspect) {
 		}
 		event.Message = fmt.Sprintf("killed %s: %s. %s", who, cause, fix)
 		w.options.Report(event)
-		if s.Owner.Kind != share.KindExec { // an exec prints its share's events itself
+		m.kills++
+		w.kills++
+		if inContainer { // an exec prints its share's events itself
 			p.process.Tell("gpu-shared: "+event.Message, tellPatience)
 		}
 		if s.OnOverrun == share.KillContainer {
-			w.killInits(m)
+			w.killAround(m, binding)
 		}
 		_ = p.process.Signal(unix.SIGKILL) // it can only have ended by itself
 		p.leaving = true
-	}
-	if len(chosen) > 0 && s.OnOverrun == share.KillContainer && !w.options.ReportOnly {
-		go w.killAll(s.ID)
 	}
 }
 
@@ -135,25 +137,26 @@ func (w *Watcher) spare(m *meter, event client.Event, message string) {
 	m.quietUntil = time.Now().Add(reportEvery)
 }
 
-// killInits ends the tenant's containers before they can see the victim's death
-// and exit as if all were well.
-func (w *Watcher) killInits(m *meter) {
-	for _, b := range m.tenant.Bindings {
-		if p, err := b.Init.Open(); err == nil {
-			_ = p.Signal(unix.SIGKILL)
-			p.Close()
+// killAround ends the container that a victim is in, or all of an exec's
+// processes. A pod's other containers go on.
+func (w *Watcher) killAround(m *meter, binding ledger.Binding) {
+	tenants, id := w.tenants, m.tenant.Share.ID
+	inside := func(pid int) bool { return tenants.Of(pid) == id }
+	if m.tenant.Share.Owner.Kind != share.KindExec {
+		inside = func(pid int) bool {
+			dir, err := proc.CgroupDir(pid)
+			return err == nil && binding.Cgroup.Covers(dir)
 		}
 	}
-}
-
-// killAll goes over the tenant's processes until none is left, as they may be forking.
-func (w *Watcher) killAll(id share.ID) {
-	const rounds = 100
-	for range rounds {
-		tenants := w.options.Tenants()
-		if proc.SignalAll(unix.SIGKILL, func(pid int) bool { return tenants.Of(pid) == id }) == 0 {
-			return
-		}
-		time.Sleep(period)
+	// At once, before it can see the victim's death and exit as if all were well.
+	if first, err := binding.Init.Open(); err == nil {
+		_ = first.Signal(unix.SIGKILL)
+		first.Close()
 	}
+	go func() {
+		const rounds = 100 // more than one, as they may be forking
+		for i := 0; i < rounds && proc.SignalAll(unix.SIGKILL, inside) > 0; i++ {
+			time.Sleep(period)
+		}
+	}()
 }

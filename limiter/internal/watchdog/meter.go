@@ -25,6 +25,7 @@ type meter struct {
 	held    share.Bytes // by live processes, as NVML says
 	managed share.Bytes
 	peak    share.Bytes
+	kills   uint64
 
 	// contextCost is what a context cost this tenant, if knowsCost.
 	contextCost share.Bytes

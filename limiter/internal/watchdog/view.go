@@ -21,6 +21,7 @@ type View struct {
 	MIG   bool
 	// ContextCost is what a context is expected to cost.
 	ContextCost share.Bytes
+	Kills       uint64
 	Shares      map[share.ID]client.Use
 	Outsiders   []client.Process
 }
@@ -74,7 +75,7 @@ func (w *Watcher) takeAsked() chan struct{} {
 
 func (w *Watcher) renewView(blind bool) (err error) {
 	view := View{
-		Blind: blind, MIG: w.Card.InMIGMode(), ContextCost: w.costs.typical,
+		Blind: blind, MIG: w.Card.InMIGMode(), ContextCost: w.costs.typical, Kills: w.kills,
 		Shares: map[share.ID]client.Use{},
 	}
 	if blind {
@@ -93,7 +94,7 @@ func (w *Watcher) renewView(blind bool) (err error) {
 
 func (w *Watcher) describe(view *View) {
 	for id, m := range w.meters {
-		use := client.Use{Memory: m.held + m.managed, Peak: m.peak}
+		use := client.Use{Memory: m.held + m.managed, Peak: m.peak, Kills: m.kills}
 		for _, p := range m.members {
 			if p.live() {
 				use.Processes++

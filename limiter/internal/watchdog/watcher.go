@@ -52,6 +52,7 @@ type Watcher struct {
 	meters  map[share.ID]*meter
 	reader  pages.Reader
 	costs   contextCosts
+	kills   uint64
 }
 
 // New gives a watcher, which does nothing until Run.
