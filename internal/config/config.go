@@ -37,6 +37,10 @@ type Config struct {
 	// Card applies to every card, and Cards, by index or UUID, to one.
 	Card  Card
 	Cards map[string]Card
+
+	Kubernetes Kubernetes
+	// Schedulers names those whose hand-overs are enforced, as in handover.Names.
+	Schedulers []string
 }
 
 // Card is the settings of a card. A nil field is not set.
@@ -45,15 +49,17 @@ type Card struct {
 	Reserve *share.Memory
 	// Capacity is the card's memory where NVML cannot tell.
 	Capacity *share.Memory
+	// Offer is set only in Cards. See Config.OfferOf.
+	Offer Offer
 }
 
 // file is the shape of the TOML.
 type file struct {
 	cardFile
-	Placement *string             `toml:"placement"`
-	Defaults  map[string]any      `toml:"defaults"`
-	Max       map[string]any      `toml:"max"`
-	GPU       map[string]cardFile `toml:"gpu"`
+	Placement *string            `toml:"placement"`
+	Defaults  map[string]any     `toml:"defaults"`
+	Max       map[string]any     `toml:"max"`
+	GPU       map[string]gpuFile `toml:"gpu"`
 	Watchdog  struct {
 		Action *string `toml:"action"`
 	} `toml:"watchdog"`
@@ -63,6 +69,15 @@ type file struct {
 	MIG struct {
 		Enable any `toml:"enable"`
 	} `toml:"mig"`
+	Kubernetes kubernetesFile `toml:"kubernetes"`
+	Schedulers struct {
+		Enforce any `toml:"enforce"`
+	} `toml:"schedulers"`
+}
+
+type gpuFile struct {
+	cardFile
+	Offer *string `toml:"offer"`
 }
 
 type cardFile struct {
@@ -101,7 +116,7 @@ func parse(r io.Reader) (Config, error) {
 	}
 
 	var c Config
-	var errs [8]error
+	var errs [10]error
 	c.Pack, errs[0] = isSecond("placement", f.Placement, "spread", "pack")
 	c.ReportOnly, errs[1] = isSecond("watchdog.action", f.Watchdog.Action, "kill", "report")
 	c.Defaults, errs[2] = request("defaults", f.Defaults,
@@ -115,6 +130,10 @@ func parse(r io.Reader) (Config, error) {
 			errs[7] = fmt.Errorf("mig.enable: %w", err)
 		}
 	}
+	if errs[5] == nil {
+		c.Kubernetes, errs[8] = f.Kubernetes.read(c.Cards)
+	}
+	c.Schedulers, errs[9] = schedulers(f.Schedulers.Enforce)
 	return c, errors.Join(errs[:]...)
 }
 
@@ -184,16 +203,22 @@ func asText(value any) string {
 	return strings.Join(items, ",")
 }
 
-func cards(tables map[string]cardFile) (map[string]Card, error) {
+func cards(tables map[string]gpuFile) (map[string]Card, error) {
 	all := map[string]Card{}
 	for _, name := range slices.Sorted(maps.Keys(tables)) {
 		devices, err := share.ParseDevices(name)
 		if err != nil || len(devices) != 1 || devices[0] == "all" {
 			return nil, fmt.Errorf("[gpu.%.64q]: name one GPU by its index or UUID, like [gpu.0]", name)
 		}
-		if all[devices[0]], err = tables[name].card("gpu." + devices[0] + "."); err != nil {
+		prefix := "gpu." + devices[0] + "."
+		card, err := tables[name].card(prefix)
+		if err != nil {
 			return nil, err
 		}
+		if card.Offer, err = offer(prefix+"offer", tables[name].Offer); err != nil {
+			return nil, err
+		}
+		all[devices[0]] = card
 	}
 	return all, nil
 }

@@ -1,0 +1,138 @@
+package config
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"maps"
+	"regexp"
+	"slices"
+	"strconv"
+	"strings"
+
+	"gpu-shared.io/gpu-shared/internal/handover"
+)
+
+// Offer is the one way in which Kubernetes hands out a card.
+type Offer string
+
+// The ways to offer a card.
+const (
+	OfferNone   Offer = "none"
+	OfferMemory Offer = "memory-gib"
+	OfferSlices Offer = "slices"
+	OfferDRA    Offer = "dra"
+)
+
+// MemoryResource is the resource by which a pod asks for OfferMemory.
+const MemoryResource = "gpu-shared.io/memory-gib"
+
+const (
+	defaultSliceResource = "nvidia.com/gpu"
+	maxSlices            = 100 // a slice is at least 1% of a card's time
+)
+
+var resourceName = regexp.MustCompile(`^[a-z0-9]([a-z0-9.-]{0,240}[a-z0-9])?/[A-Za-z0-9]([\w.-]{0,61}[A-Za-z0-9])?$`)
+
+// Kubernetes is the settings of gpu-shared-kubelet.
+type Kubernetes struct {
+	// Offer is for the cards that have none of their own. Empty means OfferNone.
+	Offer Offer
+	// With OfferSlices, a card is that many of SliceResource. Otherwise neither is set.
+	Slices        int
+	SliceResource string
+}
+
+type kubernetesFile struct {
+	Offer         *string `toml:"offer"`
+	Slices        any     `toml:"slices"`
+	SliceResource *string `toml:"slice-resource"`
+}
+
+// OfferOf gives the way in which a card is offered.
+func (c Config) OfferOf(index int, uuid string) Offer {
+	for _, name := range slices.Sorted(maps.Keys(c.Cards)) {
+		if offer := c.Cards[name].Offer; offer != "" && (name == strconv.Itoa(index) || strings.HasPrefix(uuid, name)) {
+			return offer
+		}
+	}
+	return cmp.Or(c.Kubernetes.Offer, OfferNone)
+}
+
+// Offers reports whether the config offers any card in one of these ways.
+func (c Config) Offers(ways ...Offer) bool {
+	for _, card := range c.Cards {
+		if slices.Contains(ways, card.Offer) {
+			return true
+		}
+	}
+	return slices.Contains(ways, c.Kubernetes.Offer)
+}
+
+// KubeletAllots reports whether a pod gets a GPU from kubelet, and in no other way.
+func (c Config) KubeletAllots() bool {
+	return c.Offers(OfferMemory, OfferSlices, OfferDRA)
+}
+
+// Resources gives the names under which the device plugin offers cards.
+func (c Config) Resources() map[string]Offer {
+	resources := map[string]Offer{}
+	if c.Offers(OfferMemory) {
+		resources[MemoryResource] = OfferMemory
+	}
+	if c.Offers(OfferSlices) {
+		resources[c.Kubernetes.SliceResource] = OfferSlices
+	}
+	return resources
+}
+
+func (f kubernetesFile) read(cards map[string]Card) (k Kubernetes, err error) {
+	if k.Offer, err = offer("kubernetes.offer", f.Offer); err != nil {
+		return k, err
+	}
+	if !(Config{Kubernetes: k, Cards: cards}).Offers(OfferSlices) {
+		if f.Slices != nil || f.SliceResource != nil {
+			return k, errors.New(`kubernetes.slices and slice-resource act only on a card with offer = "slices"; add that, or remove them`)
+		}
+		return k, nil
+	}
+	if k.Slices, err = strconv.Atoi(strings.TrimSpace(asText(f.Slices))); err != nil || k.Slices < 1 || k.Slices > maxSlices {
+		return k, fmt.Errorf("kubernetes.slices: write how many slices make a card, from 1 to %d, like slices = 4", maxSlices)
+	}
+	k.SliceResource = defaultSliceResource
+	if f.SliceResource != nil {
+		k.SliceResource = strings.TrimSpace(*f.SliceResource)
+	}
+	if name := k.SliceResource; !resourceName.MatchString(name) || strings.Contains(name, "kubernetes.io/") ||
+		strings.HasPrefix(name, "requests.") || name == MemoryResource {
+		return k, fmt.Errorf("kubernetes.slice-resource: %.64q: write a name that is free for a device, like %q", name, defaultSliceResource)
+	}
+	return k, nil
+}
+
+func offer(name string, value *string) (Offer, error) {
+	if value == nil {
+		return "", nil
+	}
+	way := Offer(strings.ToLower(strings.TrimSpace(*value)))
+	if !slices.Contains([]Offer{OfferMemory, OfferSlices, OfferDRA, OfferNone}, way) {
+		return "", fmt.Errorf("%s: %.64q: write %q, %q, %q or %q", name, *value, OfferMemory, OfferSlices, OfferDRA, OfferNone)
+	}
+	return way, nil
+}
+
+func schedulers(list any) ([]string, error) {
+	if list == nil {
+		return nil, nil
+	}
+	var names []string
+	for name := range strings.SplitSeq(strings.ToLower(asText(list)), ",") {
+		switch name = strings.TrimSpace(name); {
+		case slices.Contains(handover.Names(), name):
+			names = append(names, name)
+		case name != "":
+			return nil, fmt.Errorf("schedulers.enforce: %.64q: write any of %s", name, strings.Join(handover.Names(), ", "))
+		}
+	}
+	return names, nil
+}
