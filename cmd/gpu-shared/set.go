@@ -17,7 +17,7 @@ var setCommand = &cli.Command{
 	ArgsUsage: "SHARE",
 	Description: "SHARE is the share's id, its owner's name or id, or a unique prefix of one.\n" +
 		"The change lasts until the tenant stops.",
-	Flags: append(keyFlags("memory"),
+	Flags: append(keyFlags("memory", "compute", "compute-limit"),
 		&cli.BoolFlag{Name: "force", Usage: "allow a cap below what the tenant uses; the watchdog then kills until it fits"}),
 	Action: func(c *cli.Context) error {
 		if !c.Args().Present() {
@@ -37,9 +37,7 @@ var setCommand = &cli.Command{
 		if err != nil {
 			return err
 		}
-		for _, g := range s.GPUs {
-			fmt.Fprintf(c.App.Writer, "%v (share %s) now has %v on %s.\n", s.Owner, s.ID, g.Cap, g.UUID)
-		}
+		fmt.Fprintf(c.App.Writer, "%v (share %s) now has %s.\n", s.Owner, s.ID, s.Terms())
 		fmt.Fprintf(c.App.Writer, "This lasts until the %s stops; to keep it, change the request.\n", s.Owner.Kind)
 		return nil
 	},

@@ -6,6 +6,7 @@ import (
 	"io"
 	"strings"
 	"text/tabwriter"
+	"time"
 
 	"github.com/urfave/cli/v2"
 
@@ -54,15 +55,31 @@ func printShares(w io.Writer, status client.Status) {
 	for _, g := range status.GPUs {
 		index[g.UUID] = fmt.Sprint(g.Index)
 	}
-	fmt.Fprintln(w, "\nSHARE\tKIND\tNAME\tGPU\tCAP\tUSED\tPEAK\tPROCS\tHELD BY")
+	fmt.Fprintln(w, "\nSHARE\tKIND\tNAME\tGPU\tCAP\tUSED\tPEAK\tPROCS\tCOMPUTE\tLIMIT\tGPU TIME\tWAITED\tHELD BY")
 	for _, s := range status.Shares {
 		name := text.Plain(cmp.Or(s.Owner.Name, fmt.Sprintf("%.12s", s.Owner.ID)))
 		for i, g := range s.GPUs {
 			use := s.Use[i]
-			fmt.Fprintf(w, "%s\t%s\t%s\t%s\t%v\t%v\t%v\t%d\t%s\n",
-				s.ID, s.Owner.Kind, name, cmp.Or(index[g.UUID], g.UUID), g.Cap, use.Memory, use.Peak, use.Processes, heldBy(s))
+			fmt.Fprintf(w, "%s\t%s\t%s\t%s\t%v\t%v\t%v\t%d\t%s\t%s\t%s\t%s\t%s\n",
+				s.ID, s.Owner.Kind, name, cmp.Or(index[g.UUID], g.UUID), g.Cap, use.Memory, use.Peak, use.Processes,
+				orDash(g.Compute), orDash(s.ComputeLimit), seconds(use.GPUSeconds), seconds(use.HeldSeconds), heldBy(s))
 		}
 	}
+}
+
+func orDash[T interface {
+	comparable
+	fmt.Stringer
+}](value T) string {
+	var none T
+	if value == none {
+		return "-"
+	}
+	return value.String()
+}
+
+func seconds(s float64) string {
+	return orDash(time.Duration(s * float64(time.Second)).Round(100 * time.Millisecond))
 }
 
 func heldBy(s client.ShareStatus) string {
@@ -72,6 +89,9 @@ func heldBy(s client.ShareStatus) string {
 	layers := make([]string, len(s.Layers))
 	for i, layer := range s.Layers {
 		layers[i] = string(layer)
+	}
+	if s.Partitioned() {
+		layers[0] += " " + s.GPUs[0].Partition.Profile
 	}
 	return strings.Join(layers, ", ")
 }

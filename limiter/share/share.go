@@ -77,6 +77,21 @@ func (s *Share) Partitioned() bool {
 	return len(s.GPUs) > 0 && s.GPUs[0].Partition.Profile != ""
 }
 
+// Terms gives the share on its first card for a message, like "4Gi, compute 30%".
+func (s *Share) Terms() string {
+	if len(s.GPUs) == 0 {
+		return "nothing"
+	}
+	terms := s.GPUs[0].Cap.String()
+	if compute := s.GPUs[0].Compute; compute != 0 {
+		terms += ", compute " + compute.String()
+	}
+	if s.ComputeLimit != 0 {
+		terms += ", compute-limit " + s.ComputeLimit.String()
+	}
+	return terms
+}
+
 // Index gives the card's place in s.GPUs, or -1 if it was not granted.
 func (s *Share) Index(uuid string) int {
 	return slices.IndexFunc(s.GPUs, func(g GPU) bool { return g.UUID == uuid })

@@ -17,7 +17,7 @@ const Patience = 2 * time.Second
 
 var (
 	// ErrHung means that a call into NVML has not come back.
-	ErrHung = fmt.Errorf("NVML has not answered for it in %v", Patience)
+	ErrHung = errors.New("NVML does not answer for it")
 	// ErrBlind means that NVML cannot say which process holds what.
 	ErrBlind = errors.New("NVML gives no figures by process")
 )
@@ -125,15 +125,6 @@ func (c *Card) Used() (share.Bytes, error) {
 	return share.Bytes(memory.Used), nil
 }
 
-// InMIGMode reports whether the card runs work only in partitions.
-func (c *Card) InMIGMode() bool {
-	if !c.driver.has("nvmlDeviceGetMigMode") {
-		return false
-	}
-	mode, _, ret := c.device.GetMigMode()
-	return ret == nvml.SUCCESS && mode == nvml.DEVICE_MIG_ENABLE
-}
-
 // Processes replaces the contents of held with the memory of each process on
 // the card, by pid. The driver goes on listing a process for a while after its end.
 func (c *Card) Processes(held map[int]share.Bytes) error {
@@ -185,6 +176,10 @@ func (c *Card) LimitCgroup(dir string, limit share.Bytes) error {
 // Patiently gives the result of a call into NVML, or ErrHung after Patience.
 // The call then goes on, for nothing can interrupt it.
 func Patiently[T any](call func() (T, error)) (T, error) {
+	return within(Patience, call)
+}
+
+func within[T any](limit time.Duration, call func() (T, error)) (T, error) {
 	var result, none T
 	done := make(chan error, 1)
 	go func() {
@@ -195,7 +190,7 @@ func Patiently[T any](call func() (T, error)) (T, error) {
 	select {
 	case err := <-done:
 		return result, err
-	case <-time.After(Patience):
+	case <-time.After(limit):
 		return none, ErrHung
 	}
 }

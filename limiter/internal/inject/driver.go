@@ -55,12 +55,17 @@ func (in *Injector) driverEdits(gpus []share.GPU) (edits cdi.ContainerEdits, err
 	return edits, nil
 }
 
-func (in *Injector) discover() (*discovery, error) {
-	// The GPU Operator keeps the nodes under its driver root; GKE leaves them in /dev.
-	devRoot := in.Driver.Root
-	if _, err := os.Stat(filepath.Join(devRoot, "dev")); err != nil {
-		devRoot = "/"
+// devRoot gives the root of the driver's nodes. The GPU Operator keeps them
+// under its driver root; GKE leaves them in /dev.
+func (in *Injector) devRoot() string {
+	if _, err := os.Stat(filepath.Join(in.Driver.Root, "dev")); err != nil {
+		return "/"
 	}
+	return in.Driver.Root
+}
+
+func (in *Injector) discover() (*discovery, error) {
+	devRoot := in.devRoot()
 	uvm := filepath.Join(devRoot, "dev", "nvidia-uvm")
 	if _, err := os.Stat(uvm); err != nil && devRoot == "/" {
 		loadUVM()

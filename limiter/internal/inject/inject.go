@@ -34,8 +34,7 @@ type Injector struct {
 
 // Container gives the edits for a share whose pages are in dir.
 func (in *Injector) Container(r ledger.Record, dir string) (cdi.ContainerEdits, error) {
-	s := &r.Share
-	edits, err := in.driverEdits(s.GPUs)
+	edits, err := in.driverEdits(r.Share.GPUs)
 	if err != nil {
 		return edits, err
 	}
@@ -54,7 +53,10 @@ func (in *Injector) Container(r ledger.Record, dir string) (cdi.ContainerEdits, 
 		bind(filepath.Join(dir, pages.LimitsFile), filepath.Join(layout.TenantDir, pages.LimitsFile), "ro", "noexec"),
 		bind(filepath.Join(dir, pages.UsageFile), filepath.Join(layout.TenantDir, pages.UsageFile), "rw", "noexec"),
 	)
+	return in.withHooks(edits, r)
+}
 
+func (in *Injector) withHooks(edits cdi.ContainerEdits, r ledger.Record) (cdi.ContainerEdits, error) {
 	program := filepath.Join(in.Install.Bin, layout.HookProgram)
 	hook := func(stage string, args ...string) *cdi.Hook {
 		return &cdi.Hook{
@@ -65,13 +67,12 @@ func (in *Injector) Container(r ledger.Record, dir string) (cdi.ContainerEdits, 
 			Env: []string{layout.StateDirVariable + "=" + in.StateDir},
 		}
 	}
-	edits.Hooks = append(
-		edits.Hooks,
-		hook("createRuntime", "bind", string(s.ID)),
-		hook("createContainer", "check"),
-	)
+	edits.Hooks = append(edits.Hooks, hook("createRuntime", "bind", string(r.Share.ID)))
+	if !r.Share.Partitioned() {
+		edits.Hooks = append(edits.Hooks, hook("createContainer", "check"))
+	}
 	if !r.Held() {
-		edits.Hooks = append(edits.Hooks, hook("poststop", "release", string(s.ID)))
+		edits.Hooks = append(edits.Hooks, hook("poststop", "release", string(r.Share.ID)))
 	}
 	for _, h := range edits.Hooks {
 		if _, err := os.Stat(h.Path); err != nil {
@@ -116,6 +117,10 @@ func bind(host, container string, options ...string) *cdi.Mount {
 // and gives the variables that make a process use them.
 func (in *Injector) Exec(s *share.Share, dir string) (cdi.ContainerEdits, error) {
 	var edits cdi.ContainerEdits
+	if s.Partitioned() {
+		edits.Env = []string{"CUDA_VISIBLE_DEVICES=" + s.GPUs[0].Partition.UUID}
+		return edits, nil
+	}
 	if strings.ContainsAny(dir, ":;$") {
 		return edits, fmt.Errorf("LD_LIBRARY_PATH cannot name %q; use a TMPDIR or state folder with no ':', ';' or '$'", dir)
 	}

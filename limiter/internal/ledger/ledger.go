@@ -90,11 +90,15 @@ func (l *Ledger) path(id share.ID) string {
 // Put writes a record whole, or leaves the old one as it was.
 func (l *Ledger) Put(r Record) error {
 	r.Version = version
-	data, err := json.Marshal(r)
+	return l.write(l.path(r.Share.ID), r)
+}
+
+func (l *Ledger) write(path string, record any) error {
+	data, err := json.Marshal(record)
 	if err != nil {
 		return err
 	}
-	if err := renameio.WriteFile(l.path(r.Share.ID), data, 0o600, renameio.WithTempDir(l.dir)); err != nil {
+	if err := renameio.WriteFile(path, data, 0o600, renameio.WithTempDir(l.dir)); err != nil {
 		return fmt.Errorf("writing the ledger: %w; check that %s has room", err, l.dir)
 	}
 	return nil
@@ -102,7 +106,11 @@ func (l *Ledger) Put(r Record) error {
 
 // Remove takes a record away, if it is there.
 func (l *Ledger) Remove(id share.ID) error {
-	if err := os.Remove(l.path(id)); !errors.Is(err, fs.ErrNotExist) {
+	return remove(l.path(id))
+}
+
+func remove(path string) error {
+	if err := os.Remove(path); !errors.Is(err, fs.ErrNotExist) {
 		return err
 	}
 	return nil

@@ -31,7 +31,7 @@ func (n *Node) Bind(caller Caller, id share.ID, container client.Binding) error 
 		return refuse(client.CodeInvalid, "%v cannot be watched: %v", t.Share.Owner, err)
 	}
 	// The driver limits one cgroup, so it cannot hold a share that several draw on.
-	if unified, err := proc.OwnUnifiedCgroup(pid); err == nil && !t.Joint() {
+	if unified, err := proc.OwnUnifiedCgroup(pid); err == nil && !t.Joint() && !t.Share.Partitioned() {
 		switch err := n.limitInDriver(&t.Share, unified); {
 		case err == nil:
 			binding.Limited = unified

@@ -42,14 +42,19 @@ func (n *Node) findCards() error {
 	return nil
 }
 
-func (n *Node) settingsByIndex() (map[int]config.Card, error) {
+// names gives the cards for place.Find.
+func (n *Node) names() []place.Card {
 	var known []place.Card
 	for _, c := range n.driver.Cards {
 		known = append(known, place.Card{Index: c.Index, UUID: c.UUID})
 	}
+	return known
+}
+
+func (n *Node) settingsByIndex() (map[int]config.Card, error) {
 	settings := map[int]config.Card{}
 	for _, name := range slices.Sorted(maps.Keys(n.options.Config.Cards)) {
-		c, err := place.Find(known, name)
+		c, err := place.Find(n.names(), name)
 		if err != nil {
 			// Not fatal, or a card that fell off the bus would take the others' watchdog with it.
 			n.options.Log.Warnf("the config's [gpu.%s] applies to nothing: %v", name, err)
@@ -82,12 +87,19 @@ func (n *Node) refresh() {
 	watchdog.Refresh(watchers...)
 }
 
+// wake tells whatever watches the cards that the tenants have changed.
+func (n *Node) wake() {
+	for _, c := range n.cards {
+		c.Wake()
+	}
+}
+
 func (n *Node) policy() place.Policy {
 	return place.Policy{Pack: n.options.Config.Pack, Max: n.options.Config.Max}
 }
 
-// room gives the card as placement sees it.
-func (c *card) room(view watchdog.View, tenants *tenant.Set) place.Card {
+// room gives a card as placement sees it. It must not be called under n.mu.
+func (n *Node) room(c *card, view watchdog.View, tenants *tenant.Set) place.Card {
 	room := place.Card{
 		Index: c.Card.Index, Minor: c.Card.Minor, UUID: c.Card.UUID, Label: c.Card.String(),
 		Reserve: c.reserve, Usable: c.usable,
@@ -108,8 +120,16 @@ func (c *card) room(view watchdog.View, tenants *tenant.Set) place.Card {
 		room.Problem = "unhealthy: " + view.Err.Error()
 	case c.total == 0:
 		room.Problem = "NVML cannot tell its memory; set capacity in the config"
-	case view.MIG:
-		room.Problem = "it is in MIG mode"
+	case view.MIG == nil:
+	case !view.MIG.Enabled:
+		room.MIGPending = view.MIG.Pending
+	case n.options.Lone || len(view.MIG.Profiles) == 0:
+		room.Problem = "it is in MIG mode, and only a daemon that runs as root makes partitions"
+	default:
+		room.MIG, room.Usable = view.MIG, view.MIG.Whole().Memory
+		room.Partitions = view.MIG.Options(func(p share.Partition) bool {
+			return holder(tenants, room.UUID, p) != nil || n.ours(room.UUID, p)
+		})
 	}
 	return room
 }

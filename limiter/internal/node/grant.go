@@ -1,23 +1,14 @@
 package node
 
 import (
-	"errors"
-	"os"
 	"slices"
-	"time"
 
 	"gpu-shared.io/gpu-shared/limiter/client"
-	"gpu-shared.io/gpu-shared/limiter/internal/ledger"
-	"gpu-shared.io/gpu-shared/limiter/internal/pages"
-	"gpu-shared.io/gpu-shared/limiter/internal/place"
 	"gpu-shared.io/gpu-shared/limiter/internal/tenant"
 	"gpu-shared.io/gpu-shared/limiter/share"
 )
 
-const (
-	maxShares    = 1024
-	maxOwnerText = 1024
-)
+const maxOwnerText = 1024
 
 // Grant books a share and gives the edits that deliver it, or books nothing.
 func (n *Node) Grant(caller Caller, ask client.Ask) (client.Grant, error) {
@@ -62,6 +53,8 @@ func (n *Node) deliver(t *tenant.Tenant) (grant client.Grant, err error) {
 	case t.Bare:
 	case t.Share.Owner.Kind == share.KindExec:
 		grant.Edits, err = n.injector.Exec(&t.Share, dir)
+	case t.Share.Partitioned():
+		grant.Edits, err = n.partitionEdits(t)
 	default:
 		grant.Edits, err = n.injector.Container(t.Record, dir)
 	}
@@ -103,100 +96,35 @@ func (n *Node) complete(ask client.Ask) (share.Request, error) {
 	if r.Memory == (share.Memory{}) {
 		r.Memory.Percent = r.Compute
 	}
-	unsupported := func(what string) error {
-		return refuse(client.CodeInvalid, "%v asks for %s, which is not supported in this release; leave it out", ask.Owner, what)
+	if n.options.Lone {
+		r.Compute = 0 // a default of the node's, which is for shares that it books
 	}
 	switch {
-	case r.Compute != 0 || slices.ContainsFunc(ask.Exact, func(g share.GPU) bool { return g.Compute != 0 }):
-		return r, unsupported("compute")
-	case r.ComputeLimit != 0:
-		return r, unsupported("compute-limit")
-	case r.Isolation == share.IsolationMIG:
-		return r, unsupported("isolation=mig")
+	case n.options.Lone && ask.Request.Compute != 0:
+		return r, refuse(client.CodeInvalid, "compute is a guarantee against other tenants, which takes the daemon; start it, or use compute-limit")
+	case ask.Bare && (r.Compute != 0 || r.ComputeLimit != 0):
+		return r, refuse(client.CodeInvalid, "%v has no intercept library to pace it; leave compute and compute-limit out, or run it through gpu-shared-runtime", ask.Owner)
 	case len(r.Containers) > 0:
-		return r, unsupported("containers")
+		return r, refuse(client.CodeInvalid, "%v asks for containers, which is not supported outside a pod; leave it out", ask.Owner)
 	case r.Memory == (share.Memory{}) && len(ask.Exact) == 0:
 		return r, refuse(client.CodeInvalid,
 			"%v names no memory; give it as GPU_SHARED_MEMORY=4Gi, gpu-shared.io/memory=4Gi or --memory 4Gi, or under [defaults] in the node's config", ask.Owner)
 	}
-	return r, nil
+	compute := r.Compute
+	for _, g := range ask.Exact {
+		compute = max(compute, g.Compute)
+	}
+	return r, n.checkCompute(ask.Owner, compute, r.ComputeLimit)
 }
 
-// book places a complete request, makes its pages and records it.
-func (n *Node) book(caller Caller, ask client.Ask) (t *tenant.Tenant, isNew bool, err error) {
-	n.mu.Lock()
-	defer n.mu.Unlock()
-	if t := n.joinable(ask.Owner); t != nil {
-		return t, false, nil
+func (n *Node) checkCompute(owner share.Owner, compute, limit share.Percent) error {
+	if most := n.options.Config.Max.Compute; most != 0 && compute > most {
+		return refuse(client.CodeInvalid, "%v asks for %v of a GPU's time, and this node guarantees %v at most (max.compute in its config); ask for less",
+			owner, compute, most)
 	}
-	if err := n.clearWay(caller, ask.Owner); err != nil {
-		return nil, false, err
-	}
-	tenants := n.tenants.Load()
-	rooms := make([]place.Card, len(n.cards))
-	for i, c := range n.cards {
-		rooms[i] = c.room(c.View(), tenants)
-	}
-	gpus := ask.Exact
-	if len(gpus) > 0 {
-		err = place.Check(ask.Owner, gpus, rooms, n.policy())
-	} else {
-		gpus, err = place.Place(ask, rooms, n.policy())
-	}
-	if err != nil {
-		return nil, false, err
-	}
-
-	t = &tenant.Tenant{Record: ledger.Record{
-		Share: share.Share{ID: ledger.NewID(), Owner: ask.Owner, GPUs: gpus, OnOverrun: ask.Request.OnOverrun, Created: time.Now()},
-		Boot:  n.boot, UID: caller.UID, Caller: caller.Process, Detached: ask.Detached, Bare: ask.Bare,
-	}}
-	dir := n.shareDir(t.Share.ID)
-	if t.Pages, err = pages.Create(dir, &t.Share, n.access(t)); err != nil {
-		return nil, false, refuse(client.CodeInternal, "making the share's pages: %v; check that %s has room", err, n.options.StateDir)
-	}
-	for i, g := range gpus {
-		view := n.card(g.UUID).View()
-		t.Pages.SetContextCost(i, view.ContextCost)
-		if !view.Blind {
-			t.Pages.Publish(i, pages.Sample{}) // tells the library that measurements will come
-		}
-	}
-	if err := n.commit(t); err != nil {
-		t.Pages.Close()
-		return nil, false, errors.Join(err, pages.Remove(dir))
-	}
-	for _, c := range n.cards {
-		c.Wake()
-	}
-	return t, true, nil
-}
-
-// clearWay sees to it that an owner gets one share and no more. It needs n.mu.
-func (n *Node) clearWay(caller Caller, owner share.Owner) error {
-	for _, t := range n.tenants.Load().All() {
-		switch {
-		case owner.Kind == share.KindExec && t.Share.Owner.Kind == share.KindExec && t.Caller == caller.Process:
-			return refuse(client.CodeInvalid, "this process already has share %s; use that one", t.Share.ID)
-		case t.Share.Owner == owner && !t.Bound():
-			n.endLocked(t, "its owner asked again")
-		}
-	}
-	if len(n.tenants.Load().All()) >= maxShares {
-		return refuse(client.CodeNoRoom, "this node has %d shares, which is the most; wait for one to end", maxShares)
+	if limit != 0 && compute > limit {
+		return refuse(client.CodeInvalid, "%v would be guaranteed %v of a GPU's time, but limited to %v; raise compute-limit or lower compute",
+			owner, compute, limit)
 	}
 	return nil
-}
-
-// access lets every process of the tenant write the usage page, and nobody else.
-func (n *Node) access(t *tenant.Tenant) pages.Access {
-	confine := os.Geteuid() == 0
-	switch {
-	case n.options.Lone: // nobody else can learn the folder's name
-		return pages.Access{DirMode: 0o755, UsageMode: 0o666, UID: t.UID}
-	case t.Share.Owner.Kind == share.KindExec:
-		return pages.Access{DirMode: 0o755, UsageMode: 0o600, UID: t.UID, Confine: confine}
-	default: // any user in the container, which has the page by a mount
-		return pages.Access{DirMode: 0o700, UsageMode: 0o666, UID: os.Geteuid(), Confine: confine}
-	}
 }

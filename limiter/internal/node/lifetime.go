@@ -107,15 +107,11 @@ func (n *Node) Release(caller Caller, id share.ID) error {
 	return nil
 }
 
+// end does nothing if the share has changed since t was read: the reason may no
+// longer hold, and the change has its own keeper.
 func (n *Node) end(t *tenant.Tenant, why string) {
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	n.endLocked(t, why)
-}
-
-// endLocked does nothing if the share has changed since t was read: the reason
-// may no longer hold, and the change has its own keeper.
-func (n *Node) endLocked(t *tenant.Tenant, why string) {
 	id := t.Share.ID
 	if n.tenants.Load().Get(id) != t || n.ctx.Err() != nil {
 		return
@@ -128,5 +124,9 @@ func (n *Node) endLocked(t *tenant.Tenant, why string) {
 		n.log(&t.Share).WithError(err).Error("some of its files are left")
 	}
 	n.tenants.Store(n.tenants.Load().Without(id))
+	n.wake()
+	if t.Share.Partitioned() {
+		n.reclaimSoon()
+	}
 	n.log(&t.Share).Info("ended: " + why)
 }

@@ -1,6 +1,6 @@
 // Package node is the limiter: it grants a node's shares, and ends them.
 //
-// Lock order: Node.resizing, then Node.mu. NVML is never called under Node.mu,
+// Lock order: Node.changing, then Node.mu. NVML is never called under Node.mu,
 // and the watchers take neither.
 package node
 
@@ -61,10 +61,15 @@ type Node struct {
 	ctx      context.Context // ends at Close
 	cancel   context.CancelFunc
 
-	resizing sync.Mutex
+	ledger   *ledger.Ledger
+	orphaned chan struct{} // wakes the reclaimer
+
+	// changing is held by whatever takes room on a card, or changes its
+	// partitions, from when it looks until it has committed.
+	changing sync.Mutex
 
 	mu      sync.Mutex
-	ledger  *ledger.Ledger                  // guarded by mu
+	made    []*made                         // guarded by mu
 	keepers map[share.ID]context.CancelFunc // guarded by mu
 	tenants atomic.Pointer[tenant.Set]      // stored under mu
 }
@@ -75,7 +80,7 @@ func Open(options Options) (*Node, error) {
 	if err != nil {
 		return nil, err
 	}
-	n := &Node{options: options, boot: proc.BootID(), keepers: map[share.ID]context.CancelFunc{}}
+	n := &Node{options: options, boot: proc.BootID(), keepers: map[share.ID]context.CancelFunc{}, orphaned: make(chan struct{}, 1)}
 	n.tenants.Store(tenant.NewSet())
 	if n.driver, err = gpu.Open(options.DriverRoot); err != nil {
 		return nil, err
@@ -100,6 +105,10 @@ func Open(options Options) (*Node, error) {
 	}
 	for _, c := range n.cards {
 		go c.Run(n.ctx)
+	}
+	if !options.Lone {
+		go n.reclaimer()
+		n.enableListed()
 	}
 	return n, nil
 }
@@ -135,6 +144,7 @@ func (n *Node) commit(t *tenant.Tenant) error {
 	}
 	n.tenants.Store(n.tenants.Load().With(t))
 	n.keep(t)
+	n.wake()
 	return nil
 }
 

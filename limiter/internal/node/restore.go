@@ -20,6 +20,13 @@ func (n *Node) restore() error {
 	if err != nil {
 		return err
 	}
+	partitions, err := n.ledger.LoadMade(n.boot)
+	if err != nil {
+		return err
+	}
+	for _, m := range partitions {
+		n.made = append(n.made, &made{Made: m})
+	}
 	for _, path := range torn {
 		n.Events.Add(client.Event{
 			Kind: client.EventLostShare,
@@ -66,6 +73,9 @@ func ended(r ledger.Record) bool {
 }
 
 func (n *Node) reopen(r ledger.Record) *tenant.Tenant {
+	if r.Share.Partitioned() {
+		return &tenant.Tenant{Record: r, Pages: new(pages.Pages)}
+	}
 	p, err := pages.Open(n.shareDir(r.Share.ID), len(r.Share.GPUs))
 	if err != nil {
 		n.log(&r.Share).WithError(err).Warn("its pages are lost; it stays booked and watched, and its library goes by estimates")
@@ -78,8 +88,8 @@ func (n *Node) reopen(r ledger.Record) *tenant.Tenant {
 }
 
 func (n *Node) renewAllDriverLimits() {
-	n.resizing.Lock()
-	defer n.resizing.Unlock()
+	n.changing.Lock()
+	defer n.changing.Unlock()
 	for _, t := range n.tenants.Load().All() {
 		if err := n.renewDriverLimits(t.Record); err != nil {
 			n.log(&t.Share).WithError(err).Warn("the driver did not take the cap")

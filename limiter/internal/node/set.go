@@ -1,6 +1,7 @@
 package node
 
 import (
+	"cmp"
 	"fmt"
 	"slices"
 	"strings"
@@ -13,8 +14,8 @@ import (
 
 // Set changes the share of a running tenant, on all of its cards or on none.
 func (n *Node) Set(caller Caller, name string, change client.Change) (share.Share, error) {
-	n.resizing.Lock()
-	defer n.resizing.Unlock()
+	n.changing.Lock()
+	defer n.changing.Unlock()
 	t, err := find(n.tenants.Load().All(), name)
 	if err != nil {
 		return share.Share{}, err
@@ -31,8 +32,8 @@ func (n *Node) Set(caller Caller, name string, change client.Change) (share.Shar
 	}
 	n.Events.Add(client.Event{
 		Kind: client.EventSet, Share: t.Share.ID, Owner: t.Share.Owner, Cap: next.Share.GPUs[0].Cap,
-		Message: fmt.Sprintf("uid %d changed the cap of %v (share %s) from %v to %v",
-			caller.UID, t.Share.Owner, t.Share.ID, t.Share.GPUs[0].Cap, next.Share.GPUs[0].Cap),
+		Message: fmt.Sprintf("uid %d changed %v (share %s) from %s to %s",
+			caller.UID, t.Share.Owner, t.Share.ID, t.Share.Terms(), next.Share.Terms()),
 	})
 	return next.Share, nil
 }
@@ -60,11 +61,15 @@ func find(tenants []*tenant.Tenant, name string) (*tenant.Tenant, error) {
 
 // changed gives t as the request would have it.
 func (n *Node) changed(t *tenant.Tenant, r share.Request) (*tenant.Tenant, error) {
-	memory := r.Memory
-	r.Memory = share.Memory{}
+	rest := r
+	rest.Memory, rest.Compute, rest.ComputeLimit = share.Memory{}, 0, 0
 	switch {
-	case memory == (share.Memory{}) || !r.IsZero():
-		return nil, refuse(client.CodeInvalid, "only the memory of a running share can change; give that alone")
+	case r.IsZero() || !rest.IsZero():
+		return nil, refuse(client.CodeInvalid, "only the memory, compute and compute-limit of a running share can change; give one of those")
+	case t.Bare && (r.Compute != 0 || r.ComputeLimit != 0):
+		return nil, refuse(client.CodeInvalid, "%v has no intercept library to pace it; only its memory can change", t.Share.Owner)
+	case t.Share.Partitioned():
+		return nil, refuse(client.CodeInvalid, "%v has a MIG partition, which cannot be resized; restart it with another request", t.Share.Owner)
 	case t.Held():
 		return nil, refuse(client.CodeInvalid, "Kubernetes has booked %v, and would not know of a change; change the pod's request", t.Share.Owner)
 	case !t.Bound():
@@ -78,7 +83,12 @@ func (n *Node) changed(t *tenant.Tenant, r share.Request) (*tenant.Tenant, error
 		if c == nil {
 			return nil, refuse(client.CodeInvalid, "the node no longer has %s; restart %v", g.UUID, t.Share.Owner)
 		}
-		next.Share.GPUs[i].Cap = memory.Of(c.usable)
+		next.Share.GPUs[i].Cap = cmp.Or(r.Memory.Of(c.usable), g.Cap)
+		next.Share.GPUs[i].Compute = cmp.Or(r.Compute, g.Compute)
+	}
+	next.Share.ComputeLimit = cmp.Or(r.ComputeLimit, t.Share.ComputeLimit)
+	if err := n.checkCompute(t.Share.Owner, next.Share.GPUs[0].Compute, next.Share.ComputeLimit); err != nil {
+		return nil, err
 	}
 	return next, nil
 }
@@ -136,20 +146,21 @@ func (n *Node) fitsUse(t, next *tenant.Tenant) error {
 }
 
 func (n *Node) rebook(t, next *tenant.Tenant) error {
-	n.mu.Lock()
-	defer n.mu.Unlock()
-	tenants := n.tenants.Load()
-	if tenants.Get(t.Share.ID) != t {
-		return refuse(client.CodeNotFound, "share %s ended or changed meanwhile; see `gpu-shared status`", t.Share.ID)
-	}
-	others := tenants.Without(t.Share.ID)
+	others := n.tenants.Load().Without(t.Share.ID)
 	for i, g := range next.Share.GPUs {
 		c := n.card(g.UUID)
-		room := c.room(c.View(), others)
-		if g.Cap > t.Share.GPUs[i].Cap && !n.policy().Fits(room, g) {
-			return refuse(client.CodeNoRoom, "%v cannot grow to %v: for it, %s. Ask for less, or see who holds the rest with `gpu-shared status`",
-				t.Share.Owner, g.Cap, place.Shortfall(room, g, n.policy()))
+		room := n.room(c, c.View(), others)
+		// What does not grow needs no room, even on a card that others have overfilled.
+		was := t.Share.GPUs[i]
+		if g.Cap > was.Cap && !n.policy().Fits(room, g) || g.Compute > was.Compute && !room.Guarantees(g.Compute) {
+			return refuse(client.CodeNoRoom, "%v cannot grow to %s: for it, %s. Ask for less, or see who holds the rest with `gpu-shared status`",
+				t.Share.Owner, next.Share.Terms(), place.Shortfall(room, g, n.policy()))
 		}
+	}
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	if n.tenants.Load().Get(t.Share.ID) != t {
+		return refuse(client.CodeNotFound, "share %s ended or changed meanwhile; see `gpu-shared status`", t.Share.ID)
 	}
 	return n.commit(next)
 }

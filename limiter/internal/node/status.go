@@ -16,12 +16,12 @@ func (n *Node) Status() client.Status {
 	status := client.Status{Version: layout.Version, Driver: n.driver.Version, Shares: []client.ShareStatus{}}
 	for _, c := range n.cards {
 		view := c.View()
-		room := c.room(view, tenants)
+		room := n.room(c, view, tenants)
 		status.GPUs = append(status.GPUs, client.GPUStatus{
 			Index: c.Card.Index, UUID: c.Card.UUID, Name: c.Card.Name,
 			Healthy: view.Err == nil, Problem: room.Problem,
 			Total: c.total, Usable: room.Usable, Booked: room.Booked, Others: room.Others, Free: room.Free(),
-			Compute: room.Compute, Kills: view.Kills,
+			Compute: room.Compute, Kills: view.Kills, MIG: n.migStatus(c, view.MIG, tenants),
 			Outsiders: append([]client.Process{}, view.Outsiders...),
 		})
 		status.LargestFit = max(status.LargestFit, min(room.Free(), n.policy().Most(room)))
@@ -37,6 +37,10 @@ func (n *Node) shareStatus(t *tenant.Tenant) client.ShareStatus {
 	for _, g := range t.Share.GPUs {
 		use, _ := n.use(t.Share.ID, g.UUID)
 		status.Use = append(status.Use, use)
+	}
+	if t.Share.Partitioned() {
+		status.Layers = append(status.Layers, client.LayerMIG)
+		return status
 	}
 	if slices.ContainsFunc(t.Bindings, func(b ledger.Binding) bool { return b.Limited.Dir != "" }) {
 		status.Layers = append(status.Layers, client.LayerDriver)

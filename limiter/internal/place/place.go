@@ -9,6 +9,7 @@ import (
 	"strings"
 
 	"gpu-shared.io/gpu-shared/limiter/client"
+	"gpu-shared.io/gpu-shared/limiter/internal/mig"
 	"gpu-shared.io/gpu-shared/limiter/share"
 )
 
@@ -29,14 +30,29 @@ type Card struct {
 	Others share.Bytes
 	// Compute is the GPU time that is already guaranteed.
 	Compute share.Percent
+
+	// MIG is set if the card is in MIG mode. It then gives only Partitions.
+	MIG        *mig.Layout
+	Partitions []mig.Option
+	MIGPending bool
 }
 
-// Free is what can still be booked.
+// Free is the most that one more share can have.
 func (c Card) Free() share.Bytes {
 	if c.Problem != "" {
 		return 0
 	}
+	if c.MIG != nil {
+		largest, _ := mig.Largest(c.Partitions)
+		return largest.Profile.Memory
+	}
 	return max(c.Usable-c.Booked-max(c.Others-c.Reserve, 0), 0)
+}
+
+// Guarantees reports whether the card has that much of its time left to promise.
+func (c Card) Guarantees(compute share.Percent) bool {
+	const rounding = 1e-6
+	return c.Compute+compute <= 100+rounding
 }
 
 // Policy is the operator's say in placement.
@@ -53,10 +69,9 @@ func (p Policy) Most(c Card) share.Bytes {
 	return min(p.Max.Memory.Of(c.Usable), c.Usable)
 }
 
-// Fits reports whether a card has room for a part of it.
+// Fits reports whether a card has room for a soft share.
 func (p Policy) Fits(c Card, g share.GPU) bool {
-	const rounding = 1e-6
-	return g.Cap > 0 && g.Cap <= min(c.Free(), p.Most(c)) && c.Compute+g.Compute <= 100+rounding
+	return c.MIG == nil && g.Cap > 0 && g.Cap <= min(c.Free(), p.Most(c)) && c.Guarantees(g.Compute)
 }
 
 // Part gives what a request comes to on a card.
@@ -64,30 +79,13 @@ func Part(c Card, r share.Request) share.GPU {
 	return share.GPU{UUID: c.UUID, Cap: r.Memory.Of(c.Usable), Compute: r.Compute}
 }
 
-// Check refuses a scheduler's choice if it does not fit.
-func Check(owner share.Owner, parts []share.GPU, cards []Card, policy Policy) error {
-	if len(parts) > share.MaxGPUs {
-		return invalid("%v asks for %d GPUs; the most is %d", owner, len(parts), share.MaxGPUs)
-	}
-	for i, g := range parts {
-		j := slices.IndexFunc(cards, func(c Card) bool { return c.UUID == g.UUID })
-		switch {
-		case j < 0 || slices.ContainsFunc(parts[:i], func(other share.GPU) bool { return other.UUID == g.UUID }):
-			return invalid("%v names GPU %.64q, which this node lacks or it names twice; name each card once, by its whole UUID", owner, g.UUID)
-		case g.Cap < share.MiB || g.Compute < 0 || g.Partition != share.Partition{}:
-			return invalid("%v needs a cap of 1Mi or more on each GPU, and may have a partition only as its one GPU", owner)
-		case !policy.Fits(cards[j], g):
-			return &client.Error{Code: client.CodeNoRoom, Message: fmt.Sprintf(
-				"%v was given %v on a card where it does not fit: %s. See who holds it with `gpu-shared status`.", owner, g.Cap, Shortfall(cards[j], g, policy),
-			)}
-		}
-	}
-	return nil
-}
-
 // Place gives the cards for a request and the cap on each, in NVML's order: all
-// that it asks for, or an error. The request must name its memory.
+// that it asks for, or an error. The request must name its memory, unless it is
+// exact. A partition that has no UUID is yet to be made.
 func Place(ask client.Ask, cards []Card, policy Policy) ([]share.GPU, error) {
+	if len(ask.Exact) > 0 {
+		return exact(ask, cards, policy)
+	}
 	candidates, count, err := narrow(ask, cards)
 	if err != nil {
 		return nil, err
@@ -96,11 +94,16 @@ func Place(ask client.Ask, cards []Card, policy Policy) ([]share.GPU, error) {
 		return nil, invalid("%v asks for %d GPUs, and this node allows %d (max.gpus in its config); ask for fewer",
 			ask.Owner, count, policy.Max.GPUs)
 	}
-	if policy.Max.Compute != 0 && ask.Request.Compute > policy.Max.Compute {
-		return nil, invalid("%v asks for %v of a GPU's time, and this node guarantees %v at most (max.compute in its config); ask for less",
-			ask.Owner, ask.Request.Compute, policy.Max.Compute)
+	insists := ask.Request.Isolation == share.IsolationMIG
+	if obstacle := notForPartition(ask, count); obstacle == "" {
+		if g, ok := partition(ask.Request, candidates, policy); ok {
+			return []share.GPU{g}, nil
+		}
+	} else if insists {
+		return nil, invalid("%v asks for isolation=mig, but a partition cannot serve %s; leave one of the two out", ask.Owner, obstacle)
 	}
-	fitting := slices.DeleteFunc(slices.Clone(candidates), func(c Card) bool { return !policy.Fits(c, Part(c, ask.Request)) })
+
+	fitting := slices.DeleteFunc(slices.Clone(candidates), func(c Card) bool { return insists || !policy.Fits(c, Part(c, ask.Request)) })
 	if len(fitting) < count {
 		return nil, refusal(ask, count, candidates, policy)
 	}

@@ -75,6 +75,9 @@ func Handler(n *node.Node) http.Handler {
 	route(mux, "DELETE /v1/shares/{id}", func(r *http.Request, caller node.Caller, _ noBody) (any, error) {
 		return struct{}{}, n.Release(caller, share.ID(r.PathValue("id")))
 	})
+	route(mux, "PUT /v1/gpus/{name}/mig", func(r *http.Request, caller node.Caller, mode client.MIGMode) (any, error) {
+		return n.SetMIGMode(caller, r.PathValue("name"), mode.Enabled)
+	})
 	route(mux, "GET /v1/events", func(r *http.Request, _ node.Caller, _ noBody) (any, error) {
 		query := r.URL.Query()
 		after, err := strconv.ParseUint(query.Get("after"), 10, 64)

@@ -28,7 +28,8 @@ const (
 func (w *Watcher) enforce() error {
 	over := map[share.ID][]suspect{}
 	for id, m := range w.meters {
-		if m.held > m.tenant.Share.Cap(w.Card.UUID) && time.Now().After(m.quietUntil) {
+		inPartition := m.gpu >= 0 && m.tenant.Share.Partitioned()
+		if !inPartition && m.held > m.tenant.Share.Cap(w.Card.UUID) && time.Now().After(m.quietUntil) {
 			over[id] = suspects(m)
 		}
 	}

@@ -8,6 +8,7 @@ import (
 
 	"gpu-shared.io/gpu-shared/limiter/client"
 	"gpu-shared.io/gpu-shared/limiter/internal/gpu"
+	"gpu-shared.io/gpu-shared/limiter/internal/mig"
 	"gpu-shared.io/gpu-shared/limiter/share"
 )
 
@@ -18,7 +19,8 @@ type View struct {
 	// Blind means that nothing is known by process. Used is then all there is.
 	Blind bool
 	Used  share.Bytes
-	MIG   bool
+	// MIG is nil for a card that cannot be partitioned.
+	MIG *mig.Layout
 	// ContextCost is what a context is expected to cost.
 	ContextCost share.Bytes
 	Kills       uint64
@@ -75,8 +77,11 @@ func (w *Watcher) takeAsked() chan struct{} {
 
 func (w *Watcher) renewView(blind bool) (err error) {
 	view := View{
-		Blind: blind, MIG: w.Card.InMIGMode(), ContextCost: w.costs.typical, Kills: w.kills,
+		Blind: blind, ContextCost: w.costs.typical, Kills: w.kills,
 		Shares: map[share.ID]client.Use{},
+	}
+	if view.MIG, err = w.Card.Layout(); err != nil {
+		return err
 	}
 	if blind {
 		if view.Used, err = w.Card.Used(); err != nil {

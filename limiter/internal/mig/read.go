@@ -1,0 +1,159 @@
+package mig
+
+import (
+	"fmt"
+	"math"
+	"slices"
+
+	"github.com/NVIDIA/go-nvml/pkg/nvml"
+
+	"gpu-shared.io/gpu-shared/limiter/client"
+	"gpu-shared.io/gpu-shared/limiter/share"
+)
+
+// variants are the profiles that add or drop a media or graphics engine. We
+// make none of them, but must know them when someone else has.
+var variants = map[int]string{
+	nvml.GPU_INSTANCE_PROFILE_1_SLICE_REV1:   "+me",
+	nvml.GPU_INSTANCE_PROFILE_2_SLICE_REV1:   "+me",
+	nvml.GPU_INSTANCE_PROFILE_1_SLICE_GFX:    "+gfx",
+	nvml.GPU_INSTANCE_PROFILE_2_SLICE_GFX:    "+gfx",
+	nvml.GPU_INSTANCE_PROFILE_3_SLICE_GFX:    "+gfx",
+	nvml.GPU_INSTANCE_PROFILE_4_SLICE_GFX:    "+gfx",
+	nvml.GPU_INSTANCE_PROFILE_1_SLICE_NO_ME:  "-me",
+	nvml.GPU_INSTANCE_PROFILE_2_SLICE_NO_ME:  "-me",
+	nvml.GPU_INSTANCE_PROFILE_1_SLICE_ALL_ME: "+me.all",
+	nvml.GPU_INSTANCE_PROFILE_2_SLICE_ALL_ME: "+me.all",
+}
+
+// Read gives a card's layout, or nil if it cannot be partitioned. total is its memory.
+func Read(device nvml.Device, total share.Bytes) (*Layout, error) {
+	current, pending, ret := device.GetMigMode()
+	if ret == nvml.ERROR_NOT_SUPPORTED {
+		return nil, nil //nolint:nilnil // most cards
+	}
+	if ret != nvml.SUCCESS {
+		return nil, fmt.Errorf("reading its MIG mode: %w", ret)
+	}
+	l := &Layout{Enabled: current == nvml.DEVICE_MIG_ENABLE, Pending: current != pending}
+	if !l.Enabled {
+		return l, nil
+	}
+	profiles, err := readProfiles(device, total)
+	if err != nil {
+		return nil, err
+	}
+	for _, p := range profiles {
+		if variants[p.enum] == "" {
+			l.Profiles = append(l.Profiles, p)
+		}
+		instances, ret := gpuInstances(device, p)
+		if ret == nvml.ERROR_NO_PERMISSION {
+			return &Layout{Enabled: true, Pending: l.Pending}, nil // and so nothing can be had
+		}
+		if ret != nvml.SUCCESS {
+			return nil, fmt.Errorf("listing its %s partitions: %w", p.Name, ret)
+		}
+		for _, gi := range instances {
+			// One that someone destroys meanwhile is left out.
+			if info, ret := gi.GetInfo(); ret == nvml.SUCCESS {
+				l.Instances = append(l.Instances, Instance{Profile: p, Start: int(info.Placement.Start), GI: int(info.Id)})
+				identify(device, gi, &l.Instances[len(l.Instances)-1])
+			}
+		}
+	}
+	slices.SortFunc(l.Instances, func(a, b Instance) int { return a.Start - b.Start })
+	return l, nil
+}
+
+func readProfiles(device nvml.Device, total share.Bytes) ([]Profile, error) {
+	var profiles []Profile
+	var computeSlices []uint32
+	for enum := range nvml.GPU_INSTANCE_PROFILE_COUNT {
+		info, ret := device.GetGpuInstanceProfileInfo(enum)
+		if ret == nvml.ERROR_NOT_SUPPORTED || ret == nvml.ERROR_INVALID_ARGUMENT || ret == nvml.ERROR_NO_PERMISSION {
+			continue
+		}
+		var placements []nvml.GpuInstancePlacement
+		if ret == nvml.SUCCESS {
+			placements, ret = device.GetGpuInstancePossiblePlacements(&info)
+		}
+		if ret != nvml.SUCCESS && ret != nvml.ERROR_NO_PERMISSION {
+			return nil, fmt.Errorf("reading its MIG profiles: %w", ret)
+		}
+		if len(placements) == 0 || info.InstanceCount == 0 {
+			continue
+		}
+		memory := share.Bytes(info.MemorySizeMB) * share.MiB
+		p := Profile{Count: int(info.InstanceCount), enum: enum, Profile: client.Profile{
+			Name:   fmt.Sprintf("%dg.%dgb%s", info.SliceCount, nominalGB(memory, total), variants[enum]),
+			Memory: memory,
+			Size:   int(placements[0].Size),
+		}}
+		for _, placement := range placements {
+			p.Starts = append(p.Starts, int(placement.Start))
+		}
+		profiles, computeSlices = append(profiles, p), append(computeSlices, info.SliceCount)
+	}
+	for i, count := range computeSlices {
+		profiles[i].Compute = share.Percent(math.Floor(10000*float64(count)/float64(slices.Max(computeSlices))) / 100)
+	}
+	slices.SortStableFunc(profiles, bySize)
+	return profiles, nil
+}
+
+// nominalGB is the figure in a profile's name: its eighths of the card, rounded up.
+func nominalGB(memory, total share.Bytes) int {
+	if total == 0 {
+		return int(math.Ceil(float64(memory) / float64(share.GiB)))
+	}
+	eighths := math.Ceil(8 * float64(memory) / float64(total))
+	return int(math.Round(eighths / 8 * math.Ceil(float64(total)/float64(share.GiB))))
+}
+
+func gpuInstances(device nvml.Device, p Profile) ([]nvml.GpuInstance, nvml.Return) {
+	info, ret := device.GetGpuInstanceProfileInfo(p.enum)
+	if ret != nvml.SUCCESS {
+		return nil, ret
+	}
+	return device.GetGpuInstances(&info)
+}
+
+// spanning gives the profile of the compute instance that takes all of a GPU instance.
+func spanning(gi nvml.GpuInstance) (widest nvml.ComputeInstanceProfileInfo, ok bool) {
+	for enum := range nvml.COMPUTE_INSTANCE_PROFILE_COUNT {
+		info, ret := gi.GetComputeInstanceProfileInfo(enum, nvml.COMPUTE_INSTANCE_ENGINE_PROFILE_SHARED)
+		if ret == nvml.SUCCESS && info.MultiprocessorCount > widest.MultiprocessorCount {
+			widest, ok = info, true
+		}
+	}
+	return widest, ok
+}
+
+// identify fills in what an instance's compute instance tells, if it has one that spans it.
+func identify(device nvml.Device, gi nvml.GpuInstance, instance *Instance) {
+	profile, ok := spanning(gi)
+	if !ok {
+		return
+	}
+	if whole, ret := gi.GetComputeInstances(&profile); ret != nvml.SUCCESS || len(whole) != 1 {
+		return
+	}
+	count, _ := device.GetMaxMigDeviceCount()
+	for i := range count {
+		handle, ret := device.GetMigDeviceHandleByIndex(i)
+		if ret != nvml.SUCCESS {
+			continue
+		}
+		if id, ret := handle.GetGpuInstanceId(); ret != nvml.SUCCESS || id != instance.GI {
+			continue
+		}
+		ci, retID := handle.GetComputeInstanceId()
+		uuid, retUUID := handle.GetUUID()
+		if retID == nvml.SUCCESS && retUUID == nvml.SUCCESS {
+			processes, ret := handle.GetComputeRunningProcesses()
+			instance.CI, instance.UUID, instance.Busy = ci, uuid, ret != nvml.SUCCESS || len(processes) > 0
+		}
+		return
+	}
+}
