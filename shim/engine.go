@@ -11,19 +11,40 @@ import (
 
 // This file knows what the engines say of a container.
 
-// isSandbox reports whether the container only holds a pod's namespaces.
-func isSandbox(spec *specs.Spec) bool {
-	return spec.Annotations["io.kubernetes.cri.container-type"] == "sandbox" ||
-		spec.Annotations["io.kubernetes.cri-o.ContainerType"] == "sandbox"
+// pod is a container's place in a Kubernetes pod.
+type pod struct {
+	name, uid, sandboxID string
+	// container is the container's name in the pod.
+	container string
+	// isSandbox means that the container only holds the pod's namespaces.
+	isSandbox bool
+}
+
+// podOf gives nil for a container that is in no pod.
+func podOf(spec *specs.Spec) *pod {
+	const containerd, crio, kubelet = "io.kubernetes.cri.", "io.kubernetes.cri-o.", "io.kubernetes."
+	a := spec.Annotations
+	if kind := a[containerd+"container-type"]; kind != "" {
+		return &pod{
+			name: a[containerd+"sandbox-name"], uid: a[containerd+"sandbox-uid"], sandboxID: a[containerd+"sandbox-id"],
+			container: a[containerd+"container-name"], isSandbox: kind == "sandbox",
+		}
+	}
+	if kind := a[crio+"ContainerType"]; kind != "" {
+		return &pod{
+			name: a[kubelet+"pod.name"], uid: a[kubelet+"pod.uid"], sandboxID: a[crio+"SandboxID"],
+			container: a[kubelet+"container.name"], isSandbox: kind == "sandbox",
+		}
+	}
+	return nil
 }
 
 // containerName gives the name that the container's user knows it by, or "".
 func containerName(spec *specs.Spec, id string) string {
-	a := spec.Annotations
-	if name := a["io.kubernetes.cri.container-name"]; name != "" {
-		return a["io.kubernetes.cri.sandbox-name"] + "/" + name
+	if p := podOf(spec); p != nil {
+		return p.name + "/" + p.container
 	}
-	if name := a["nerdctl/name"]; name != "" {
+	if name := spec.Annotations["nerdctl/name"]; name != "" {
 		return name
 	}
 	return dockerName(spec, id)

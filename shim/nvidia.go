@@ -20,6 +20,8 @@ var (
 	cardNode = regexp.MustCompile(`^/dev/nvidia(\d+)$`)
 	// A card, a partition's capability, or the folder of those.
 	gpuNode = regexp.MustCompile(`^/dev/nvidia(\d+|-caps(/.*)?)$`)
+	// What comes before a card's index or UUID in the name of NVIDIA's CDI device for it.
+	cdiKind = regexp.MustCompile(`[\w.-]*nvidia\.com/gpu=`)
 
 	// Hooks that would mount the driver over our library, or add cards. Ours is
 	// among them for a bundle that is used a second time.
@@ -49,7 +51,7 @@ func visibleDevices(spec *specs.Spec) string {
 	if strings.EqualFold(list, "void") || strings.EqualFold(list, "none") {
 		return ""
 	}
-	return list
+	return cdiKind.ReplaceAllString(list, "")
 }
 
 // givenMinors gives the cards whose nodes the spec was given, as by a CDI device.

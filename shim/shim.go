@@ -12,11 +12,10 @@ import (
 	"github.com/opencontainers/runtime-spec/specs-go"
 	"golang.org/x/sys/unix"
 	"tags.cncf.io/container-device-interface/pkg/cdi"
+	cdispec "tags.cncf.io/container-device-interface/specs-go"
 
-	"gpu-shared.io/gpu-shared/internal/config"
 	"gpu-shared.io/gpu-shared/internal/layout"
 	"gpu-shared.io/gpu-shared/limiter/client"
-	"gpu-shared.io/gpu-shared/limiter/share"
 	"gpu-shared.io/gpu-shared/shim/internal/jsonmerge"
 )
 
@@ -59,71 +58,33 @@ func editSpec(ctx context.Context, original []byte, id string, detached bool) (e
 	if err := json.Unmarshal(original, &spec); err != nil {
 		return nil, nil, fmt.Errorf("reading the container's spec: %w", err)
 	}
-	ask, asks, err := askOf(&spec, id)
-	if err != nil || !asks {
-		return nil, func() {}, err
-	}
-	ask.Detached = detached
-	daemon := client.New(layout.StateDir())
-	grant, err := daemon.Grant(ctx, ask)
-	if ask.Request.IsZero() && noDefaults(err) {
+	if spec.Process == nil || spec.Linux == nil {
 		return nil, func() {}, nil
 	}
-	if err != nil {
-		return nil, nil, err
+	c := &container{spec: &spec, id: id, pod: podOf(&spec), detached: detached, daemon: client.New(layout.StateDir())}
+	grant, err := c.book(ctx)
+	if err != nil || grant == nil {
+		return nil, func() {}, err
 	}
-	undo = func() { _ = daemon.Release(context.WithoutCancel(ctx), grant.Share.ID) } // or else it expires
-	if edited, err = apply(original, &spec, grant); err != nil {
+	undo = func() {
+		if grant.Share.Owner.ID == id { // and not a share that it was only to draw on
+			_ = c.daemon.Release(context.WithoutCancel(ctx), grant.Share.ID) // or else it expires
+		}
+	}
+	if edited, err = apply(original, &spec, grant.Edits); err != nil {
 		undo()
 		return nil, nil, fmt.Errorf("editing the container's spec: %w", err)
 	}
 	return edited, undo, nil
 }
 
-// noDefaults reports whether a failed grant shows that the node has no defaults.
-// A container that asks for a GPU only in NVIDIA's way is then not ours.
-func noDefaults(err error) bool {
-	if errors.Is(err, client.ErrDown) {
-		c, err := config.Load(layout.Config())
-		return err == nil && c.Defaults.IsZero()
-	}
-	return client.CodeOf(err) == client.CodeNoRequest
-}
-
-func askOf(spec *specs.Spec, id string) (ask client.Ask, asks bool, err error) {
-	if spec.Process == nil || spec.Linux == nil || isSandbox(spec) {
-		return ask, false, nil
-	}
-	if ask.Request, err = share.Parse(spec.Annotations, spec.Process.Env); err != nil {
-		return ask, false, err
-	}
-	visible := visibleDevices(spec)
-	ask.Minors = givenMinors(spec)
-	if visible != "" {
-		ask.Visible, err = share.ParseDevices(visible)
-		// NVIDIA also takes names that we don't, such as a partition's. They mean
-		// that the container is not ours, unless it has a request.
-		if err != nil && ask.Request.IsZero() {
-			return ask, false, nil
-		}
-		if err != nil {
-			return ask, false, fmt.Errorf("--gpus or %s: %w", visibleVariable, err)
-		}
-	}
-	if ask.Request.IsZero() && visible == "" && len(ask.Minors) == 0 {
-		return ask, false, nil
-	}
-	ask.Owner = share.Owner{Kind: share.KindContainer, ID: id, Name: containerName(spec, id)}
-	return ask, true, nil
-}
-
-func apply(original []byte, spec *specs.Spec, grant client.Grant) ([]byte, error) {
+func apply(original []byte, spec *specs.Spec, edits cdispec.ContainerEdits) ([]byte, error) {
 	before, err := json.Marshal(spec)
 	if err != nil {
 		return nil, err
 	}
 	removeGPUs(spec)
-	if err := (&cdi.ContainerEdits{ContainerEdits: &grant.Edits}).Apply(spec); err != nil {
+	if err := (&cdi.ContainerEdits{ContainerEdits: &edits}).Apply(spec); err != nil {
 		return nil, err
 	}
 	after, err := json.Marshal(spec)

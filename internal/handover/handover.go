@@ -1,4 +1,88 @@
+// Package handover reads the limits that other schedulers hand to a container.
 package handover
 
+import (
+	"fmt"
+	"slices"
+	"strings"
+
+	"gpu-shared.io/gpu-shared/limiter/share"
+)
+
+// PodAnnotations are the patterns of those that an engine must pass on from a pod, besides ours.
+var PodAnnotations = []string{volcanoIndex, kaiMemory, kaiFraction + "*"}
+
+// Container is what a hand-over is read from.
+type Container struct {
+	// Name is the container's in its pod.
+	Name        string
+	Annotations map[string]string
+	Env         []string
+	// Cards is how many GPUs the container was given by name.
+	Cards int
+}
+
+// variable gives the last value of a variable, as the container would see it.
+func (c Container) variable(name string) string {
+	for _, entry := range slices.Backward(c.Env) {
+		if value, ok := strings.CutPrefix(entry, name+"="); ok {
+			return strings.TrimSpace(value)
+		}
+	}
+	return ""
+}
+
+// A form is one way of handing limits over.
+type form struct {
+	// names turn it on in the config.
+	names []string
+	// given reports whether a container was handed this form.
+	given func(Container) bool
+	// read gives a zero request if the hand-over is not one to enforce.
+	read func(Container) (share.Request, error)
+}
+
+// Of several that a container was given, the first counts.
+var forms = []form{
+	{[]string{"volcano"}, has(volcanoAllocated), readVolcano},
+	{[]string{"hami", "volcano"}, has(hamiMemory, hamiMemory+"_0"), readHAMi},
+	{[]string{"kai"}, givenByKAI, readKAI},
+	{[]string{"alibaba"}, has(alibabaContainer), readAlibaba},
+	{[]string{"clearml"}, has(clearMLFractions), readClearML},
+	{[]string{"nvidia"}, has(nvidiaLimit), readNVIDIA},
+}
+
+func has(variables ...string) func(Container) bool {
+	return func(c Container) bool {
+		return slices.ContainsFunc(variables, func(name string) bool { return c.variable(name) != "" })
+	}
+}
+
 // Names gives the names by which the config turns hand-overs on.
-func Names() []string { return []string{"volcano", "hami", "kai", "alibaba", "clearml", "nvidia"} }
+func Names() []string {
+	names := make([]string, len(forms))
+	for i, f := range forms {
+		names[i] = f.names[0]
+	}
+	return names
+}
+
+// Given reports whether a container has any hand-over, turned on or not.
+func Given(c Container) bool {
+	return slices.ContainsFunc(forms, func(f form) bool { return f.given(c) })
+}
+
+// Read gives the request that one of the named schedulers handed over, or a zero one.
+func Read(names []string, c Container) (share.Request, error) {
+	for _, f := range forms {
+		if !f.given(c) || !slices.ContainsFunc(f.names, func(name string) bool { return slices.Contains(names, name) }) {
+			continue
+		}
+		r, err := f.read(c)
+		if err != nil {
+			return share.Request{}, fmt.Errorf("the hand-over from %s cannot be enforced: %w", f.names[0], err)
+		}
+		return r, nil
+	}
+	return share.Request{}, nil
+}

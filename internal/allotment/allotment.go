@@ -1,0 +1,78 @@
+// Package allotment is what the shim and gpu-shared-kubelet agree on. Only the
+// latter can see a pod's limits, so the shim asks it before it makes the sandbox
+// of a pod that has our annotations.
+package allotment
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"maps"
+	"net"
+	"net/http"
+	"net/url"
+	"path/filepath"
+	"slices"
+	"strings"
+	"time"
+
+	"gpu-shared.io/gpu-shared/internal/config"
+	"gpu-shared.io/gpu-shared/limiter/share"
+)
+
+// Route takes a POST for a pod, by its UID. A refusal is any status but 200, with a line of text.
+const Route = "/v1/pods/"
+
+// Socket gives the path where gpu-shared-kubelet serves Route.
+func Socket(stateDir string) string {
+	return filepath.Join(stateDir, "kubelet.sock")
+}
+
+// Joint gives the owner of the allotment that a pod's annotation `containers` draws on.
+func Joint(podUID string) share.Owner {
+	return share.Owner{Kind: share.KindAllotment, ID: podUID}
+}
+
+// Admit has a pod's annotations checked against its limits, and its Joint share
+// booked if it is to have one.
+func Admit(ctx context.Context, stateDir, podUID string) error {
+	dial := func(ctx context.Context, _, _ string) (net.Conn, error) {
+		return new(net.Dialer).DialContext(ctx, "unix", Socket(stateDir))
+	}
+	request, err := http.NewRequestWithContext(ctx, http.MethodPost, "http://gpu-shared"+Route+url.PathEscape(podUID), nil)
+	if err != nil {
+		return err
+	}
+	plugin := http.Client{Timeout: time.Minute, Transport: &http.Transport{DialContext: dial, DisableKeepAlives: true}}
+	response, err := plugin.Do(request)
+	if err != nil {
+		return fmt.Errorf("gpu-shared-kubelet did not answer (%w); the pod waits for it, so check its DaemonSet", errors.Unwrap(err))
+	}
+	defer response.Body.Close()
+	if response.StatusCode == http.StatusOK {
+		return nil
+	}
+	const most = 16 << 10
+	reason, err := io.ReadAll(io.LimitReader(response.Body, most))
+	return errors.Join(errors.New(strings.TrimSpace(string(reason))), err)
+}
+
+// Missing refuses a request that has no allotment to narrow, and names the limit to add.
+func Missing(c config.Config, r share.Request) error {
+	var limits []string
+	resources := c.Resources()
+	for _, name := range slices.Sorted(maps.Keys(resources)) {
+		count := share.Bytes(1)
+		if resources[name] == config.OfferMemory {
+			count = max((r.Memory.Bytes+share.GiB-1)/share.GiB, 1)
+		}
+		limits = append(limits, fmt.Sprintf("`%s: %d`", name, int(count)*max(r.GPUs, 1)))
+	}
+	if limits == nil {
+		return errors.New("on this node only a ResourceClaim gives a GPU, and gpu-shared's annotations and variables do not; " +
+			"remove them, and claim a device of the class gpu-shared.io")
+	}
+	return fmt.Errorf("on this node only kubelet gives a GPU, and gpu-shared's annotations and variables only narrow what it gives; "+
+		"add %s to the container's resources.limits", strings.Join(limits, " or "))
+}
