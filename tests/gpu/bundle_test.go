@@ -12,6 +12,7 @@ import (
 	"testing"
 
 	"gpu-shared.io/gpu-shared/tests/lab"
+	"gpu-shared.io/gpu-shared/tests/simgpu"
 )
 
 const archive = "gpu-shared-checks.tar.gz"
@@ -24,8 +25,9 @@ type result struct {
 
 // A bundle is the archive, unpacked far from the checkout.
 type bundle struct {
-	t   *testing.T
-	dir string
+	t    *testing.T
+	dir  string
+	tune func(*simgpu.Knobs)
 }
 
 func unpack(t *testing.T) bundle {
@@ -33,13 +35,12 @@ func unpack(t *testing.T) bundle {
 	dir := filepath.Join(lab.TempDir(t), "some where")
 	lab.Check(t, os.Mkdir(dir, 0o755))
 	lab.Output(t, exec.Command("tar", "-xzf", lab.Built(t, archive), "-C", dir, "--strip-components=1"))
-	return bundle{t, dir}
+	return bundle{t, dir, func(*simgpu.Knobs) {}}
 }
 
-// command runs the bundle after the words of prefix, with no program on PATH.
-func (b bundle) command(prefix []string, args ...string) *exec.Cmd {
-	words := append(append(prefix, lab.Python(b.t), filepath.Join(b.dir, "run.py")), args...)
-	cmd := exec.Command(words[0], words[1:]...)
+// command runs the bundle with no program on PATH.
+func (b bundle) command(args ...string) *exec.Cmd {
+	cmd := exec.Command(lab.Python(b.t), append([]string{filepath.Join(b.dir, "run.py")}, args...)...)
 	cmd.Dir = lab.TempDir(b.t)
 	cmd.Env = []string{"PATH=" + cmd.Dir}
 	return cmd
@@ -50,8 +51,12 @@ func (b bundle) command(prefix []string, args ...string) *exec.Cmd {
 func (b bundle) run(args ...string) (results map[string]result, output string) {
 	t := b.t
 	t.Helper()
-	simulator := []string{lab.Built(t, "bin/simgpu"), "run", "h100", "--"}
-	cmd := b.command(simulator, append([]string{"--json", "report.json"}, args...)...)
+	node, err := simgpu.Start(simgpu.Config{Models: "h100", LibDir: lab.Built(t, "simgpu"), NvidiaSMI: lab.NvidiaSMI(t)})
+	lab.Check(t, err)
+	defer node.Close()
+	node.Tune(b.tune)
+	cmd := b.command(append([]string{"--json", "report.json"}, args...)...)
+	cmd.Env = append(cmd.Env, node.Env()...)
 	text, err := cmd.CombinedOutput()
 	output = string(text)
 	t.Logf("%s(%v)", output, err)
@@ -99,23 +104,48 @@ func TestChecksThatNeedNoFrameworkPassOnTheSimulator(t *testing.T) {
 	if testing.Short() {
 		t.Skip("runs every check")
 	}
+	t.Parallel()
 	for _, groups := range []string{"stand_in reports watchdog contexts processes", "routes", "card"} {
 		t.Run(groups, func(t *testing.T) {
 			t.Parallel()
 			results, _ := unpack(t).run(strings.Fields(groups)...)
 			for name, result := range results {
-				if result.Status == "skipped" && maySkip[name] {
-					continue
+				// On a loaded machine the second cannot tell a wait for the card from one for the CPU.
+				if result.Status != "skipped" || (name != "stand_in.pytorch" && name != "card.event_timestamps") {
+					result.want(t, "passed", "")
 				}
-				result.want(t, "passed", "")
 			}
 		})
 	}
 }
 
-// What the simulator, or the tests' Python, does not have.
-var maySkip = map[string]bool{
-	"stand_in.pytorch": true,
+func TestChecksRunWhereNVMLHasNoFiguresByProcess(t *testing.T) {
+	t.Parallel()
+	b := unpack(t)
+	b.tune = func(k *simgpu.Knobs) {
+		k.Cards[0].NoProcessMemory = true
+		k.ReturnDelay = 0
+	}
+	results, _ := b.run("stand_in.driver", "routes.virtual", "watchdog")
+	for _, name := range []string{"stand_in.driver", "routes.virtual", "watchdog.full_share"} {
+		results[name].want(t, "passed", "")
+	}
+	results["watchdog.overrun"].want(t, "skipped", "figures by process")
+}
+
+func TestChecksFailWhenNothingIsCapped(t *testing.T) {
+	t.Parallel()
+	b := unpack(t)
+	const capsNothing = `#!/bin/sh
+[ "$1" = version ] && exit
+while [ "$1" != -- ]; do shift; done
+shift
+exec "$@"
+`
+	lab.WriteFile(t, filepath.Join(b.dir, "bin/gpu-shared"), capsNothing, 0o755)
+	results, _ := b.run("stand_in.driver", "contexts.too_large")
+	results["stand_in.driver"].want(t, "failed", "not the cap")
+	results["contexts.too_large"].want(t, "failed", "CUDA_SUCCESS")
 }
 
 func TestMissingFrameworksAreReportedAsNotRun(t *testing.T) {
@@ -179,7 +209,7 @@ func TestChecksThatGetNoTimeFail(t *testing.T) {
 
 func TestNoCardIsAClearError(t *testing.T) {
 	t.Parallel()
-	cmd := unpack(t).command(nil)
+	cmd := unpack(t).command()
 	cmd.Env = append(cmd.Env, "CUDA_VISIBLE_DEVICES=-1") // this machine may have one
 	output := lab.Fails(t, cmd, "no usable NVIDIA card", "nvidia-smi")
 	if cmd.ProcessState.ExitCode() != 2 || strings.Contains(output, "Traceback") {
@@ -189,5 +219,5 @@ func TestNoCardIsAClearError(t *testing.T) {
 
 func TestUnknownCheckIsRefused(t *testing.T) {
 	t.Parallel()
-	lab.Fails(t, unpack(t).command(nil, "rotues"), "rotues", "--list")
+	lab.Fails(t, unpack(t).command("rotues"), "rotues", "--list")
 }

@@ -91,7 +91,8 @@ def rounding(t: Trial) -> None:
         for pointer in pointers:
             cuda.free(pointer)
     t.answer(
-        "bytes asked for and taken: " + ", ".join(f"{size} {cost}" for size, cost in costs.items())
+        "bytes asked for (and taken): "
+        + ", ".join(f"{size} ({cost})" for size, cost in costs.items())
     )
     for size in small:
         t.expect(costs[size] < BLOCK * 0.75, f"allocations of {size} bytes do not share blocks")

@@ -1,11 +1,13 @@
 """PyTorch's allocators, compiler and graphs under a cap."""
 
 import os
+import time
 
 from harness.check import check
 from harness.frameworks import need_pytorch_for_cuda
-from harness.meter import PIECE, drive_to_cap
+from harness.meter import PIECE, WATCHED_SECONDS, drive_to_cap
 from harness.trial import Trial
+from harness.units import MIB
 
 TORCH = ("torch",)
 
@@ -57,6 +59,21 @@ def expandable_segments(t: Trial) -> None:
 def malloc_async(t: Trial) -> None:
     """The same with the cudaMallocAsync backend, which uses a pool."""
     run_out_and_recover(t, "backend:cudaMallocAsync", "cudaMallocAsync")
+
+
+@check(cap=32 * MIB, needs=TORCH, seconds=40)
+def context_too_large(t: Trial) -> None:
+    """The runtime's own context is refused with an error, not a kill, if it cannot fit."""
+    need_pytorch_for_cuda(t)
+    import torch
+    from harness.model import DEVICE
+
+    try:
+        torch.ones(1, device=DEVICE).item()
+        t.promise(False, "the context was granted")
+    except RuntimeError as error:
+        t.expect(t.shared and "out of memory" in str(error), str(error))
+    time.sleep(WATCHED_SECONDS)
 
 
 @check(needs=TORCH, seconds=40)

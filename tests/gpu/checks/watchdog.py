@@ -11,8 +11,8 @@ from harness.peer import PeerError, ending
 from harness.trial import Trial, exec_prefix
 from harness.units import GIB, mib
 
-PATIENCE = 5
-WATCHED_SECONDS = 1
+PATIENCE = 5  # seconds
+LEFT_ALONE = 1  # seconds
 
 
 @check(cap=2 * GIB, shared=False, seconds=30)
@@ -29,7 +29,7 @@ def overrun(t: Trial) -> None:
     neighbour.call("work")
     t.expect(offender.call("memory")[1] > t.cap, "the offender did not get around our library")
     offender.call("allocate", PIECE)
-    time.sleep(WATCHED_SECONDS / 4)
+    time.sleep(LEFT_ALONE / 4)
     offender.call("work")  # it is left alone while within the cap
 
     started = time.monotonic()
@@ -70,7 +70,7 @@ def full_share(t: Trial) -> None:
         client.take_all(t.cap)
     t.promise(client.memory()[0] < SLACK, f"{mib(client.memory()[0])} is still reported free")
     client.work()
-    time.sleep(WATCHED_SECONDS)
+    time.sleep(LEFT_ALONE)
     client.work()
     use = meter.use()
     t.note(f"alive with {mib(use)} of {mib(t.cap)}")

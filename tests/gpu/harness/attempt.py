@@ -58,7 +58,7 @@ def attempt(
     """Run a check once, passing each finding to show as it is made."""
     result = Result(check.name)
     folder = Path(tempfile.mkdtemp(prefix="check-"))
-    order = {"name": check.name, "card": asdict(card), "shared": shared, "seconds": seconds}
+    order = {"name": check.name, "card": asdict(card), "shared": shared}
     (folder / "order").write_text(json.dumps(order))
     (folder / "findings").touch()
     prefix = exec_prefix(card, check.cap, check.flags) if shared else []

@@ -8,6 +8,7 @@ import importlib
 import json
 import os
 import select
+import signal
 import subprocess
 import sys
 import traceback
@@ -70,7 +71,7 @@ class Peer:
             raise PeerError(f"{self.name} {ending(self.process.wait())}")
         error, result = json.loads(line)
         if error:
-            raise PeerError(f"{self.name}: {error}")
+            raise PeerError(error)
         return result
 
     def call(self, method: str, *args: object) -> Any:
@@ -86,8 +87,14 @@ class Peer:
         self.replies.close()
 
 
-def main() -> None:
+def show_stack_at_death() -> None:
+    """Show which call crashed, or was hanging when the runner stopped this process."""
     faulthandler.enable()
+    faulthandler.register(signal.SIGTERM, chain=True)
+
+
+def main() -> None:
+    show_stack_at_death()
     # What a library prints must not be taken for a reply.
     replies = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import faulthandler
 import json
 import os
 import sys
@@ -11,6 +10,7 @@ from pathlib import Path
 
 from harness.check import checks_in
 from harness.native import mapped
+from harness.peer import show_stack_at_death
 from harness.survey import Card
 from harness.trial import Skip, Trial
 
@@ -18,9 +18,7 @@ from harness.trial import Skip, Trial
 def main() -> None:
     folder = Path(sys.argv[1])
     order = json.loads((folder / "order").read_text())
-    faulthandler.enable()
-    # Shows which call hung, just before the runner stops this process.
-    faulthandler.dump_traceback_later(order["seconds"] * 0.8)
+    show_stack_at_death()
     # A compiler's cache would hide its work from the next trial.
     for cache in ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "CUPY_CACHE_DIR"):
         os.environ[cache] = str(folder / cache.lower())

@@ -10,8 +10,9 @@ from harness.trial import Trial
 
 @check(shared=False, seconds=6)
 def forever(t: Trial) -> None:
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
     child = os.fork()
     if child:
         t.note(str(child))
+    else:
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
     time.sleep(600)
