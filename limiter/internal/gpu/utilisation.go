@@ -1,0 +1,42 @@
+package gpu
+
+import (
+	"errors"
+	"time"
+
+	"github.com/NVIDIA/go-nvml/pkg/nvml"
+
+	"gpu-shared.io/gpu-shared/limiter/share"
+)
+
+// Utilisation gives the part of the card that each process took lately, by pid.
+// The figures are late and coarse. after is the cursor that the last call gave,
+// or 0. It gives errors.ErrUnsupported where NVML has no such figures.
+func (c *Card) Utilisation(after uint64) (byPID map[int]share.Percent, cursor uint64, err error) {
+	if !c.driver.has("nvmlDeviceGetProcessUtilization") || !c.driver.pidsAreOurs() {
+		return nil, after, errors.ErrUnsupported
+	}
+	samples, ret := c.device.GetProcessUtilization(after)
+	switch ret {
+	case nvml.SUCCESS:
+	case nvml.ERROR_NOT_FOUND:
+		return nil, after, nil
+	case nvml.ERROR_NOT_SUPPORTED, nvml.ERROR_NO_PERMISSION:
+		return nil, after, errors.ErrUnsupported
+	default:
+		return nil, after, ret
+	}
+	byPID, cursor = map[int]share.Percent{}, after
+	counts := map[int]share.Percent{}
+	for _, s := range samples {
+		if s.Pid == 0 || s.SmUtil > 100 {
+			continue // NVML pads its answer with garbage
+		}
+		pid := int(s.Pid)
+		counts[pid]++
+		byPID[pid] += (share.Percent(s.SmUtil) - byPID[pid]) / counts[pid]
+		cursor = max(cursor, s.TimeStamp)
+	}
+	// A garbage timestamp must not hide every later sample.
+	return byPID, min(cursor, uint64(time.Now().UnixMicro())), nil
+}
