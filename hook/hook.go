@@ -18,10 +18,16 @@ import (
 	"gpu-shared.io/gpu-shared/limiter/share"
 )
 
-// Run runs one hook, with the container's state on stdin. Running containers
-// hold these command lines in their specs, so none may ever change.
-func Run(ctx context.Context, args []string, stdin io.Reader) error {
+// Run runs one hook. Running containers hold these command lines in their
+// specs, so none may ever change.
+func Run(ctx context.Context, args []string, stdin io.Reader, stdout io.Writer) error {
 	switch {
+	case len(args) == 1 && args[0] == "precreate":
+		return precreate(ctx, stdin, stdout)
+	case len(args) == 2 && args[0] == "refuse":
+		return errors.New(args[1])
+	case len(args) == 1 && args[0] == "prestart":
+		return prestart(ctx, stdin)
 	case len(args) == 2 && args[0] == "bind":
 		return bind(ctx, share.ID(args[1]), stdin)
 	case len(args) == 1 && args[0] == "check":
@@ -31,7 +37,7 @@ func Run(ctx context.Context, args []string, stdin io.Reader) error {
 		_ = client.New(layout.StateDir()).Release(ctx, share.ID(args[1]))
 		return nil
 	default:
-		return errors.New("a container runtime runs this program, as: bind SHARE | check | release SHARE")
+		return errors.New("a container runtime runs this program, as: precreate | prestart | bind SHARE | check | release SHARE")
 	}
 }
 
@@ -50,22 +56,30 @@ func check(stdin io.Reader) error {
 	if err != nil {
 		return err
 	}
-	data, err := os.ReadFile(filepath.Join(state.Bundle, "config.json"))
+	spec, err := readSpec(state.Bundle)
 	if err != nil {
 		return err
 	}
+	return cover.Root(spec.Root.Path, spec.Process)
+}
+
+// readSpec gives a spec that has a process, and a root whose path is absolute.
+func readSpec(bundle string) (*specs.Spec, error) {
+	data, err := os.ReadFile(filepath.Join(bundle, "config.json"))
+	if err != nil {
+		return nil, err
+	}
 	var spec specs.Spec
 	if err := json.Unmarshal(data, &spec); err != nil {
-		return fmt.Errorf("reading the container's spec: %w", err)
+		return nil, fmt.Errorf("reading the container's spec: %w", err)
 	}
 	if spec.Root == nil || spec.Process == nil {
-		return errors.New("the container's spec has no root or no process")
+		return nil, errors.New("the container's spec has no root or no process")
 	}
-	root := spec.Root.Path
-	if !filepath.IsAbs(root) {
-		root = filepath.Join(state.Bundle, root)
+	if !filepath.IsAbs(spec.Root.Path) {
+		spec.Root.Path = filepath.Join(bundle, spec.Root.Path)
 	}
-	return cover.Root(root, spec.Process)
+	return &spec, nil
 }
 
 func readState(stdin io.Reader) (state specs.State, err error) {

@@ -9,6 +9,7 @@ import (
 	"net"
 	"os"
 	"path/filepath"
+	"time"
 
 	"github.com/coreos/go-systemd/v22/daemon"
 	"github.com/sirupsen/logrus"
@@ -16,6 +17,8 @@ import (
 
 	"gpu-shared.io/gpu-shared/internal/config"
 	"gpu-shared.io/gpu-shared/internal/layout"
+	"gpu-shared.io/gpu-shared/limiter/client"
+	"gpu-shared.io/gpu-shared/limiter/internal/metrics"
 	"gpu-shared.io/gpu-shared/limiter/internal/node"
 	"gpu-shared.io/gpu-shared/limiter/internal/server"
 )
@@ -68,8 +71,28 @@ func Serve(ctx context.Context, paths Paths, log logrus.FieldLogger) error {
 		log.WithFields(logrus.Fields{"index": card.Index, "uuid": card.UUID, "usable": card.Usable, "problem": card.Problem}).Info(card.Name)
 	}
 	log.WithFields(logrus.Fields{"socket": socket, "driver": status.Driver, "shares": len(status.Shares)}).Info("ready")
-	_, _ = daemon.SdNotify(false, daemon.SdNotifyReady) // without systemd there is nobody to tell
+	if address := options.Config.MetricsAddress; address != "" {
+		go metrics.Serve(ctx, address, n.Status, log)
+	}
+	go tellSystemd(ctx, client.New(options.StateDir), log)
 	return server.Serve(ctx, listener, n)
+}
+
+// tellSystemd says that the daemon is ready, and then that it lives for as long
+// as it answers on its own socket. It answers with a card hung, which no restart would mend.
+func tellSystemd(ctx context.Context, self *client.Client, log logrus.FieldLogger) {
+	_, _ = daemon.SdNotify(false, daemon.SdNotifyReady) // without systemd there is nobody to tell
+	patience, _ := daemon.SdWatchdogEnabled(false)
+	if patience == 0 {
+		return
+	}
+	for tick := time.Tick(patience / 4); ctx.Err() == nil; <-tick {
+		if _, err := self.Status(ctx); err == nil {
+			_, _ = daemon.SdNotify(false, daemon.SdNotifyWatchdog)
+		} else if ctx.Err() == nil {
+			log.WithError(err).Error("not answering on its own socket; systemd will start it again")
+		}
+	}
 }
 
 // lockStateDir makes the folder ours for as long as the file stays open.

@@ -1,4 +1,5 @@
-// gpu-shared-hook is the OCI hook that the daemon's edits name.
+// gpu-shared-hook is the OCI hook that the daemon's edits name. It also gives a
+// container its share where no wrapper does.
 package main
 
 import (
@@ -10,7 +11,7 @@ import (
 )
 
 func main() {
-	if err := hook.Run(context.Background(), os.Args[1:], os.Stdin); err != nil {
+	if err := hook.Run(context.Background(), os.Args[1:], os.Stdin, os.Stdout); err != nil {
 		fmt.Fprintln(os.Stderr, "gpu-shared:", err)
 		os.Exit(1)
 	}

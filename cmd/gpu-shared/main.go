@@ -43,8 +43,10 @@ func newApp() *cli.App {
 			daemonCommand,
 			execCommand,
 			statusCommand,
+			topCommand,
 			eventsCommand,
 			setCommand,
+			migCommand,
 			versionCommand,
 		},
 		Action: func(c *cli.Context) error {
