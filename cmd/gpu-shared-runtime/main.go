@@ -3,6 +3,7 @@ package main
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"os"
 	"os/exec"
@@ -25,7 +26,10 @@ func main() {
 func run(call call) error {
 	runc, err := exec.LookPath("runc")
 	if err != nil {
-		return fmt.Errorf("%w; install runc, or put it on the engine's PATH", err)
+		// It has runc's command line, and is all that Fedora and RHEL install.
+		if runc, err = exec.LookPath("crun"); err != nil {
+			return errors.New("found neither runc nor crun; install one, or put it on the engine's PATH")
+		}
 	}
 	if call.creates() {
 		// runc takes over this process, so the booking ends with runc if that fails.

@@ -13,22 +13,32 @@ import (
 )
 
 // Bind makes a container that is created, but not yet started, a share's tenant.
+// It may be called again for the same container.
 func (n *Node) Bind(caller Caller, id share.ID, container client.Binding) error {
 	pid := container.PID
 	if !caller.Admin {
 		return refuse(client.CodeForbidden, "only root may bind a share to a container")
 	}
 	t := n.tenants.Load().Get(id)
-	if err := bindable(t, id); err != nil {
-		return err
-	}
 	stat, err := proc.ReadStat(pid)
 	if err != nil {
 		return refuse(client.CodeInvalid, "the container's process %d: %v; run the daemon in the engine's pid namespace", pid, err)
 	}
+	if t != nil && slices.ContainsFunc(t.Bindings, func(b ledger.Binding) bool { return b.Init == stat.ID }) {
+		return nil // the answer to an earlier call was lost
+	}
+	if err := bindable(t, id); err != nil {
+		return err
+	}
 	binding := ledger.Binding{Container: fmt.Sprintf("%.256s", container.Container), Init: stat.ID}
 	if binding.Cgroup, err = proc.OwnCgroup(pid); err != nil {
 		return refuse(client.CodeInvalid, "%v cannot be watched: %v", t.Share.Owner, err)
+	}
+	for _, other := range n.tenants.Load().All() {
+		if slices.ContainsFunc(other.Bindings, func(b ledger.Binding) bool { return b.Init == stat.ID }) {
+			return refuse(client.CodeInvalid, "this container has the share of %v, and cannot draw on that of %v too; ask for all of its GPUs in one request or claim",
+				other.Share.Owner, t.Share.Owner)
+		}
 	}
 	// The driver limits one cgroup, so it cannot hold a share that several draw on.
 	if unified, err := proc.OwnUnifiedCgroup(pid); err == nil && !t.Joint() && !t.Share.Partitioned() {

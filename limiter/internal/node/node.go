@@ -121,6 +121,12 @@ func (n *Node) Close() {
 	n.Events.Close()
 }
 
+// Ping returns unless the node is stuck on its ledger.
+func (n *Node) Ping() {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+}
+
 func (n *Node) sharesDir() string {
 	return filepath.Join(n.options.StateDir, "shares")
 }
