@@ -17,7 +17,7 @@ import (
 	"gpu-shared.io/gpu-shared/tests/simgpu"
 )
 
-func buildScenarios(t *testing.T, flags ...string) string {
+func buildScenarios(t testing.TB, flags ...string) string {
 	t.Helper()
 	sources, err := filepath.Glob("testdata/*.c")
 	lab.Check(t, err)

@@ -23,7 +23,7 @@ func TestMain(m *testing.M) {
 	m.Run()
 }
 
-func start(t *testing.T, config simgpu.Config) *simgpu.Node {
+func start(t testing.TB, config simgpu.Config) *simgpu.Node {
 	t.Helper()
 	config.LibDir = lab.Built(t, "simgpu")
 	n, err := simgpu.Start(config)

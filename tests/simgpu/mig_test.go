@@ -77,7 +77,7 @@ func TestProfilesHaveTheNamesThatNVIDIAsLibraryWorksOut(t *testing.T) {
 				lab.Check(t, err)
 				equal(t, "name", profile.String(), name)
 				lab.Check(t, n.Reset(index))
-				must(card.SetMigMode(nvml.DEVICE_MIG_ENABLE))
+				equal(t, "back to MIG", must(card.SetMigMode(nvml.DEVICE_MIG_ENABLE)), nvml.SUCCESS)
 			}
 		}
 	})

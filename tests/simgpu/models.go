@@ -18,7 +18,7 @@ const MiB = 1 << 20
 type model struct {
 	name                        string
 	total, reserved, context    uint64
-	sms, major, minor           uint32
+	sms, ccMajor, ccMinor       uint32
 	pciDevice, arch, brand      uint32
 	profiles                    []profile
 	switchesLive, startsWithMIG bool
@@ -57,23 +57,23 @@ func sevenSlices(gb uint32, mb [4]uint32, oneDouble uint32, sms [5]uint32) []pro
 var models = map[string]model{
 	"p4": {
 		name: "Tesla P4", total: 8192, reserved: 80, context: 112,
-		sms: 20, major: 6, minor: 1, pciDevice: 0x1bb3, arch: pascal, brand: tesla,
+		sms: 20, ccMajor: 6, ccMinor: 1, pciDevice: 0x1bb3, arch: pascal, brand: tesla,
 	},
 	"t4": {
 		name: "Tesla T4", total: 16384, reserved: 448, context: 104,
-		sms: 40, major: 7, minor: 5, pciDevice: 0x1eb8, arch: turing, brand: nvidia,
+		sms: 40, ccMajor: 7, ccMinor: 5, pciDevice: 0x1eb8, arch: turing, brand: nvidia,
 	},
 	"rtx2080ti": {
 		name: "NVIDIA GeForce RTX 2080 Ti", total: 11264, reserved: 260, context: 156,
-		sms: 68, major: 7, minor: 5, pciDevice: 0x1e07, arch: turing, brand: geforce,
+		sms: 68, ccMajor: 7, ccMinor: 5, pciDevice: 0x1e07, arch: turing, brand: geforce,
 	},
 	"rtx6000": {
 		name: "Quadro RTX 6000", total: 24576, reserved: 356, context: 164,
-		sms: 72, major: 7, minor: 5, pciDevice: 0x1e30, arch: turing, brand: quadroRTX,
+		sms: 72, ccMajor: 7, ccMinor: 5, pciDevice: 0x1e30, arch: turing, brand: quadroRTX,
 	},
 	"a30": {
 		name: "NVIDIA A30", total: 24576, reserved: 324, context: 228,
-		sms: 56, major: 8, pciDevice: 0x20b7, arch: ampere, brand: nvidia,
+		sms: 56, ccMajor: 8, pciDevice: 0x20b7, arch: ampere, brand: nvidia,
 		profiles: []profile{
 			{"1g.6gb", 0, 14, 1, 1, 4, 14, 5952, []uint32{0, 1, 2, 3}},
 			{"1g.6gb+me", 7, 21, 1, 1, 1, 14, 5952, []uint32{0, 1, 2, 3}},
@@ -84,12 +84,12 @@ var models = map[string]model{
 	},
 	"a100": {
 		name: "NVIDIA A100-SXM4-40GB", total: 40960, reserved: 620, context: 416,
-		sms: 108, major: 8, pciDevice: 0x20b0, arch: ampere, brand: nvidia,
+		sms: 108, ccMajor: 8, pciDevice: 0x20b0, arch: ampere, brand: nvidia,
 		profiles: sevenSlices(40, [4]uint32{4864, 9856, 19968, 40192}, 14, [5]uint32{14, 28, 42, 56, 98}),
 	},
 	"h100": {
 		name: "NVIDIA H100 80GB HBM3", total: 81920, reserved: 560, context: 524,
-		sms: 132, major: 9, pciDevice: 0x2330, arch: hopper, brand: nvidia, switchesLive: true,
+		sms: 132, ccMajor: 9, pciDevice: 0x2330, arch: hopper, brand: nvidia, switchesLive: true,
 		profiles: sevenSlices(80, [4]uint32{9984, 20096, 40448, 81152}, 26, [5]uint32{16, 32, 60, 64, 132}),
 	},
 }

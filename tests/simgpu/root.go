@@ -34,7 +34,7 @@ func (n *Node) makeRoot() (err error) {
 		return fmt.Errorf("%s is too long for a socket: set TMPDIR to a shorter path", socket)
 	}
 	// Each folder gets its mode by hand: any uid must get in, whatever the umask.
-	for _, dir := range strings.Fields(`. usr usr/bin usr/lib64 dev dev/nvidia-caps run
+	for dir := range strings.FieldsSeq(`. usr usr/bin usr/lib64 dev dev/nvidia-caps run
 		run/nvidia-persistenced proc proc/driver proc/driver/nvidia-caps`) {
 		dir = filepath.Join(n.root, dir)
 		if err := errors.Join(os.MkdirAll(dir, 0o755), os.Chmod(dir, 0o755)); err != nil {

@@ -102,7 +102,7 @@ func (n *Node) addCards(models []model) {
 
 	fastestFirst := slices.Clone(n.cards)
 	slices.SortStableFunc(fastestFirst, func(a, b *card) int {
-		return cmp.Or(cmp.Compare(b.model.major, a.model.major), cmp.Compare(b.sms, a.sms))
+		return cmp.Or(cmp.Compare(b.ccMajor, a.ccMajor), cmp.Compare(b.sms, a.sms))
 	})
 	for rank, c := range fastestFirst {
 		if n.config.Shuffled {
@@ -120,7 +120,7 @@ func (c *card) describe() {
 	s.total, s.reserved = C.uint64_t(c.total*MiB), C.uint64_t(c.reserved*MiB)
 	s.minor, s.bus = C.uint32_t(c.minor), C.uint32_t(0x17+8*c.index)
 	s.pci_device, s.sms = C.uint32_t(c.pciDevice), C.uint32_t(c.sms)
-	s.cc_major, s.cc_minor = C.uint32_t(c.major), C.uint32_t(c.model.minor)
+	s.cc_major, s.cc_minor = C.uint32_t(c.ccMajor), C.uint32_t(c.ccMinor)
 	s.architecture, s.brand = C.uint32_t(c.arch), C.uint32_t(c.brand)
 	storeBool(&s.mig_mode, c.startsWithMIG)
 	storeBool(&s.mig_pending, c.startsWithMIG)

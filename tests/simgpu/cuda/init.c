@@ -17,6 +17,7 @@ static void after_fork(void)
 	forked = true;
 	driver_ready = false;
 	close(connection);
+	connection = -1;
 }
 
 enum refusal device_ask(const struct device *device, struct message *message, int *fds)

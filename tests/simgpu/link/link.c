@@ -48,7 +48,7 @@ static bool try_root(const char *candidate)
 
 	if (strlen(candidate) >= sizeof(root))
 		return false;
-	snprintf(path, sizeof(path), "%s" SOCKET, candidate);
+	(void)snprintf(path, sizeof(path), "%s" SOCKET, candidate);
 	if (!inspect(AT_FDCWD, path, &info) || info.st_dev != install.socket_dev ||
 	    info.st_ino != install.socket_ino)
 		return false;
@@ -79,7 +79,7 @@ int link_dial(void)
 
 	if (!node && !try_root("") && !try_root(install.root) && !try_own_root())
 		return -1;
-	snprintf(address.sun_path, sizeof(address.sun_path), "%s" SOCKET, root);
+	(void)snprintf(address.sun_path, sizeof(address.sun_path), "%s" SOCKET, root);
 
 	int connection = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0);
 
@@ -163,7 +163,7 @@ bool link_lacks(const char *symbol)
 
 	if (!install.missing[0])
 		return false;
-	snprintf(word, sizeof(word), " %s ", symbol);
+	(void)snprintf(word, sizeof(word), " %s ", symbol);
 	return strstr(install.missing, word);
 }
 
@@ -175,7 +175,7 @@ static bool may_open(const char *name)
 {
 	char path[PATH_MAX];
 
-	snprintf(path, sizeof(path), "%s/dev/%s", root, name);
+	(void)snprintf(path, sizeof(path), "%s/dev/%s", root, name);
 
 	int fd = open(path, O_RDWR | O_CLOEXEC);
 
@@ -189,7 +189,7 @@ static bool may_open_numbered(const char *prefix, uint32_t minor)
 {
 	char name[64];
 
-	snprintf(name, sizeof(name), "%s%u", prefix, minor);
+	(void)snprintf(name, sizeof(name), "%s%u", prefix, minor);
 	return may_open(name);
 }
 
