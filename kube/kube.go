@@ -11,6 +11,10 @@ import (
 	"k8s.io/client-go/tools/clientcmd"
 
 	"gpu-shared.io/gpu-shared/internal/config"
+	"gpu-shared.io/gpu-shared/kube/internal/allot"
+	"gpu-shared.io/gpu-shared/kube/internal/cluster"
+	"gpu-shared.io/gpu-shared/kube/internal/plugin"
+	"gpu-shared.io/gpu-shared/kube/internal/report"
 	"gpu-shared.io/gpu-shared/limiter/client"
 )
 
@@ -22,6 +26,7 @@ type Options struct {
 	// Kubeconfig is empty in a pod, which has a service account.
 	Kubeconfig string
 	KubeletDir string
+	PluginDir  string
 	CDIDir     string
 	Log        logrus.FieldLogger
 }
@@ -36,8 +41,33 @@ func Run(ctx context.Context, o Options) error {
 	if err != nil {
 		return err
 	}
+	// The plugins still need to see the pods while they stop.
+	watching, stopWatching := context.WithCancel(context.WithoutCancel(ctx))
+	defer stopWatching()
+	node, err := cluster.Watch(watching, api.CoreV1(), o.NodeName, o.Log)
+	if err != nil {
+		return err
+	}
 	daemon := client.New(o.StateDir)
+	allotter := allot.New(allot.Options{Config: settings, Node: node, Daemon: daemon, PluginDir: o.PluginDir, CDIDir: o.CDIDir, Log: o.Log})
+
 	parts, ctx := errgroup.WithContext(ctx)
+	go report.Labels(ctx, settings, node, daemon, o.Log)
+	go report.Events(ctx, node, daemon)
+	// Also where nothing is offered now, as pods may be left from when it was.
+	parts.Go(func() error { allotter.Sweep(ctx); return nil })
+	if settings.KubeletAllots() {
+		parts.Go(func() error { return allotter.ServeShim(ctx, o.StateDir) })
+	} else {
+		o.Log.Infof("%s offers no card, so this only labels the node and reports kills; see kubernetes.offer", o.Config)
+	}
+	for resource := range settings.Resources() {
+		p := &plugin.Plugin{
+			Resource: resource, Config: settings, Node: node, Daemon: daemon, Allotter: allotter,
+			PluginDir: o.PluginDir, KubeletDir: o.KubeletDir, Log: o.Log.WithField("resource", resource),
+		}
+		parts.Go(func() error { return p.Run(ctx) })
+	}
 	if settings.Offers(config.OfferDRA) {
 		parts.Go(func() error { return runDRA(ctx, o, settings, api, daemon) })
 	}

@@ -35,6 +35,7 @@ func newApp() *cli.App {
 			&cli.StringFlag{Name: "node-name", Usage: "this node's `NAME` in the cluster", EnvVars: []string{"NODE_NAME"}, Destination: &o.NodeName},
 			&cli.StringFlag{Name: "kubeconfig", Usage: "reach the cluster by `FILE`, and not as a pod", Destination: &o.Kubeconfig},
 			&cli.StringFlag{Name: "kubelet-dir", Usage: "kubelet's --root-dir, `DIR`", Value: "/var/lib/kubelet", Destination: &o.KubeletDir},
+			&cli.StringFlag{Name: "plugin-dir", Usage: "find kubelet's device-plugin socket in `DIR`", Value: "/var/lib/kubelet/device-plugins", Destination: &o.PluginDir},
 			&cli.StringFlag{Name: "cdi-dir", Usage: "write CDI devices to `DIR`", Value: "/var/run/cdi", Destination: &o.CDIDir},
 		},
 		HideHelpCommand: true,

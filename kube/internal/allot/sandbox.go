@@ -1,0 +1,60 @@
+package allot
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"net"
+	"net/http"
+	"os"
+	"time"
+
+	"gpu-shared.io/gpu-shared/internal/allotment"
+)
+
+// ServeShim answers the shim's allotment.Admit, until ctx ends.
+func (a *Allotter) ServeShim(ctx context.Context, stateDir string) error {
+	socket := allotment.Socket(stateDir)
+	if err := os.Remove(socket); err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return err
+	}
+	listener, err := net.Listen("unix", socket)
+	if err == nil {
+		err = os.Chmod(socket, 0o600)
+	}
+	if err != nil {
+		return fmt.Errorf("listening for the shim: %w", err)
+	}
+	routes := http.NewServeMux()
+	routes.HandleFunc("POST "+allotment.Route+"{uid}", func(w http.ResponseWriter, r *http.Request) {
+		if err := a.admit(r.Context(), r.PathValue("uid")); err != nil {
+			http.Error(w, err.Error(), http.StatusConflict)
+		}
+	})
+	server := &http.Server{Handler: routes, ReadHeaderTimeout: 10 * time.Second}
+	defer context.AfterFunc(ctx, func() { _ = server.Close() })()
+	if err := server.Serve(listener); !errors.Is(err, http.ErrServerClosed) {
+		return err
+	}
+	return nil
+}
+
+// admit books a joint allotment early, since a container that draws on it may
+// start before the one that holds it, and kubelet tells us only of the latter.
+func (a *Allotter) admit(ctx context.Context, uid string) error {
+	return a.hold(ctx, func(entries []entry) (job, error) {
+		j, err := a.jobFor(uid, entries)
+		switch {
+		case err != nil:
+			return j, err
+		case !underClass(j.pod):
+			return j, fmt.Errorf("gpu-shared.io annotations act only with `runtimeClassName: %s`; add that, or remove them", runtimeClass)
+		case len(j.lots) == 0:
+			return j, allotment.Missing(a.Config, j.annotations)
+		case len(j.annotations.Containers) > 0:
+			j.due = &j.lots[0]
+		}
+		return j, nil
+	})
+}

@@ -1,0 +1,175 @@
+// Package plugin is the device plugin of one resource.
+package plugin
+
+import (
+	"context"
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+	"time"
+
+	"github.com/fsnotify/fsnotify"
+	"github.com/sirupsen/logrus"
+
+	"gpu-shared.io/gpu-shared/internal/config"
+	"gpu-shared.io/gpu-shared/kube/internal/allot"
+	"gpu-shared.io/gpu-shared/kube/internal/cluster"
+	"gpu-shared.io/gpu-shared/limiter/client"
+)
+
+const (
+	lookEvery = time.Second
+	// A name that another plugin had is taken only after so many looks without it, as it may be restarting.
+	quietLooks = 5
+	// An event expires, so one whose cause lasts is recorded again.
+	warnEvery = 10 * time.Minute
+)
+
+// Plugin offers a resource to kubelet. Only Run's goroutine uses its private fields.
+type Plugin struct {
+	Resource   string
+	Config     config.Config
+	Node       *cluster.Node
+	Daemon     *client.Client
+	Allotter   *allot.Allotter
+	PluginDir  string
+	KubeletDir string
+	Log        logrus.FieldLogger
+
+	stock   stock
+	session *session // nil unless registered
+	// displaced means that another plugin registered after session did. To end
+	// session would make kubelet drop that plugin, so it stays, and is silent.
+	displaced bool
+	// yieldFor counts down the looks until the name may be taken.
+	yieldFor    int
+	warned      time.Time
+	lastProblem string
+}
+
+// Run keeps the resource registered until ctx ends.
+func (p *Plugin) Run(ctx context.Context) error {
+	folder, err := fsnotify.NewWatcher()
+	if err == nil {
+		defer folder.Close()
+		err = folder.Add(p.PluginDir)
+	}
+	if err != nil {
+		return fmt.Errorf("watching kubelet's folder %s: %w; give it with --plugin-dir", p.PluginDir, err)
+	}
+	stale, _ := filepath.Glob(filepath.Join(p.PluginDir, p.socketPrefix()+"*.sock"))
+	for _, socket := range stale {
+		_ = os.Remove(socket) // kubelet does too, when it starts
+	}
+	ticks := time.NewTicker(lookEvery)
+	defer ticks.Stop()
+	for p.report(p.look(ctx)); ; {
+		var lost <-chan struct{}
+		if p.session != nil {
+			lost = p.session.lost
+		}
+		select {
+		case <-ctx.Done():
+			if p.session != nil && !p.displaced {
+				p.lower(ctx, 0, p.hangUp)
+			}
+			p.hangUp()
+			return nil
+		case event := <-folder.Events:
+			// A kubelet that starts ends each pod that is not yet running, unless we
+			// are back before it admits them again. So this asks nobody first.
+			if event.Has(fsnotify.Create) && filepath.Base(event.Name) == kubeletSocket && p.yieldFor == 0 && !p.session.current() {
+				p.report(p.register(ctx))
+			}
+		case <-folder.Errors: // the ticks make up for lost events
+		case <-lost:
+			p.hangUp()
+		case <-ticks.C:
+			p.report(p.look(ctx))
+		}
+	}
+}
+
+func (p *Plugin) socketPrefix() string {
+	return unitPrefix + string(p.Config.Resources()[p.Resource]) + "-"
+}
+
+// look brings the offer into line with the cards. While the daemon is away the offer stands, and pods wait.
+func (p *Plugin) look(ctx context.Context) error {
+	status, errDaemon := p.Daemon.Status(ctx)
+	if errDaemon == nil {
+		p.restock(ctx, stockOf(p.Config, p.Resource, status.GPUs))
+	}
+	rivals, err := p.rivals(ctx)
+	if err != nil {
+		return fmt.Errorf("asking kubelet for its devices: %w; check that it runs, and --kubelet-dir", err)
+	}
+	switch {
+	case slices.Contains(rivals, p.Resource) || p.session == nil && p.operatorClaims(ctx):
+		p.displaced, p.yieldFor = p.session != nil, quietLooks
+		p.warn(ctx, p.nameTaken())
+		return nil
+	case slices.Contains(rivals, nvidiaResource):
+		p.warn(ctx, p.offeredTwice())
+	}
+	if p.yieldFor = max(p.yieldFor-1, 0); p.yieldFor == 0 && (p.session == nil || p.displaced) {
+		if err := p.register(ctx); err != nil {
+			return err
+		}
+	}
+	return errDaemon
+}
+
+func (p *Plugin) restock(ctx context.Context, now stock) {
+	was := p.stock
+	if p.stock = now; now == was {
+		return
+	}
+	p.Log.WithFields(logrus.Fields{"units": now.total, "healthy": now.healthy}).Info("offering")
+	if p.session == nil || p.displaced {
+		return
+	}
+	tell := func() { p.session.offer(now.devices(p.Allotter.InUse(p.Resource))) }
+	if now.healthy < was.healthy {
+		p.lower(ctx, now.healthy, tell)
+	} else {
+		tell()
+	}
+}
+
+func (p *Plugin) register(ctx context.Context) (err error) {
+	p.hangUp()
+	if p.stock.total == 0 {
+		return nil
+	}
+	if p.session, err = register(ctx, p, p.stock.devices(p.Allotter.InUse(p.Resource))); err == nil {
+		p.Log.Info("registered with kubelet")
+	}
+	return err
+}
+
+func (p *Plugin) hangUp() {
+	if p.session != nil {
+		p.session.server.Stop()
+	}
+	p.session, p.displaced = nil, false
+}
+
+func (p *Plugin) warn(ctx context.Context, w cluster.Warning) {
+	if w.Time = time.Now(); w.Time.Sub(p.warned) > warnEvery && p.Node.WarnNode(ctx, w) == nil {
+		p.warned = w.Time
+	}
+}
+
+// report logs a problem once for as long as it lasts.
+func (p *Plugin) report(err error) {
+	problem := ""
+	if err != nil {
+		problem = err.Error()
+	}
+	if problem != "" && problem != p.lastProblem {
+		p.Log.Warn(problem)
+	}
+	p.lastProblem = problem
+}

@@ -1,0 +1,160 @@
+package plugin
+
+import (
+	"context"
+	"crypto/rand"
+	"errors"
+	"fmt"
+	"net"
+	"os"
+	"path/filepath"
+	"sync"
+	"time"
+
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/backoff"
+	"google.golang.org/grpc/connectivity"
+	"google.golang.org/grpc/credentials/insecure"
+	api "k8s.io/kubelet/pkg/apis/deviceplugin/v1beta1"
+
+	"gpu-shared.io/gpu-shared/kube/internal/allot"
+)
+
+const (
+	kubeletSocket = "kubelet.sock"
+	callTimeout   = 5 * time.Second
+)
+
+// session is one registration with one kubelet.
+type session struct {
+	api.UnimplementedDevicePluginServer
+
+	resource string
+	allotter *allot.Allotter
+	server   *grpc.Server
+	socket   string
+	// lost is closed when kubelet stops listening.
+	lost     chan struct{}
+	markLost func()
+
+	mu      sync.Mutex
+	devices []*api.Device // guarded by mu
+	resend  chan struct{}
+}
+
+// register has a socket of its own, as a kubelet may still know the last one.
+func register(ctx context.Context, p *Plugin, devices []*api.Device) (*session, error) {
+	s := &session{
+		resource: p.Resource, allotter: p.Allotter, server: grpc.NewServer(),
+		socket: filepath.Join(p.PluginDir, p.socketPrefix()+rand.Text()[:4]+".sock"),
+		lost:   make(chan struct{}), resend: make(chan struct{}, 1), devices: devices,
+	}
+	s.markLost = sync.OnceFunc(func() { close(s.lost) })
+	api.RegisterDevicePluginServer(s.server, s)
+	err := call(ctx, filepath.Join(p.PluginDir, kubeletSocket), func(ctx context.Context, conn *grpc.ClientConn) error {
+		// A kubelet that starts removes every socket before it listens, so ours comes after.
+		for state := conn.GetState(); state != connectivity.Ready; state = conn.GetState() {
+			if conn.Connect(); !conn.WaitForStateChange(ctx, state) {
+				return ctx.Err()
+			}
+		}
+		listener, err := net.Listen("unix", s.socket)
+		if err != nil {
+			return err
+		}
+		go func() { _ = s.server.Serve(listener) }() // kubelet's stream ends with it
+		_, err = api.NewRegistrationClient(conn).Register(ctx, &api.RegisterRequest{
+			Version: api.Version, Endpoint: filepath.Base(s.socket), ResourceName: p.Resource, Options: options(),
+		})
+		return err
+	})
+	if err != nil {
+		s.server.Stop()
+		return nil, fmt.Errorf("registering with kubelet: %w", err)
+	}
+	return s, nil
+}
+
+// current reports whether no kubelet has started since the registration.
+func (s *session) current() bool {
+	if s == nil {
+		return false
+	}
+	_, err := os.Stat(s.socket)
+	return err == nil
+}
+
+func call(ctx context.Context, socket string, do func(context.Context, *grpc.ClientConn) error) error {
+	conn, err := grpc.NewClient("unix:"+socket, grpc.WithTransportCredentials(insecure.NewCredentials()),
+		grpc.WithConnectParams(grpc.ConnectParams{
+			Backoff: backoff.Config{BaseDelay: time.Millisecond, Multiplier: 2, MaxDelay: 10 * time.Millisecond}, MinConnectTimeout: callTimeout,
+		}))
+	if err != nil {
+		return err
+	}
+	defer conn.Close()
+	ctx, cancel := context.WithTimeout(ctx, callTimeout)
+	defer cancel()
+	return do(ctx, conn)
+}
+
+func options() *api.DevicePluginOptions {
+	return &api.DevicePluginOptions{PreStartRequired: true}
+}
+
+// offer sends kubelet a new list, or with nil the last one again.
+func (s *session) offer(devices []*api.Device) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if devices != nil {
+		s.devices = devices
+	}
+	select {
+	case s.resend <- struct{}{}:
+	default:
+	}
+}
+
+func (s *session) GetDevicePluginOptions(context.Context, *api.Empty) (*api.DevicePluginOptions, error) {
+	return options(), nil
+}
+
+func (s *session) ListAndWatch(_ *api.Empty, stream grpc.ServerStreamingServer[api.ListAndWatchResponse]) error {
+	defer s.markLost()
+	for {
+		s.mu.Lock()
+		list := &api.ListAndWatchResponse{Devices: s.devices}
+		s.mu.Unlock()
+		if err := stream.Send(list); err != nil {
+			return err
+		}
+		select {
+		case <-stream.Context().Done():
+			return nil
+		case <-s.resend:
+		}
+	}
+}
+
+// Allocate must never fail, as kubelet would end the pod.
+func (s *session) Allocate(_ context.Context, request *api.AllocateRequest) (*api.AllocateResponse, error) {
+	response := new(api.AllocateResponse)
+	for range request.GetContainerRequests() {
+		response.ContainerResponses = append(response.ContainerResponses, &api.ContainerAllocateResponse{
+			CdiDevices: []*api.CDIDevice{{Name: s.allotter.Promise()}},
+		})
+	}
+	return response, nil
+}
+
+func (s *session) PreStartContainer(ctx context.Context, request *api.PreStartContainerRequest) (*api.PreStartContainerResponse, error) {
+	err := s.allotter.Prepare(ctx, s.resource, request.GetDevicesIds())
+	if errors.Is(err, allot.ErrUnknown) {
+		// Two of kubelet's writes of its checkpoint can pass each other. A list makes it write again.
+		s.offer(nil)
+	}
+	if err != nil {
+		return nil, fmt.Errorf("gpu-shared: %w", err)
+	}
+	return new(api.PreStartContainerResponse), nil
+}
