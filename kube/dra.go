@@ -2,14 +2,17 @@ package kube
 
 import (
 	"context"
-	"errors"
 
 	"k8s.io/client-go/kubernetes"
 
 	"gpu-shared.io/gpu-shared/internal/config"
+	"gpu-shared.io/gpu-shared/kube/internal/dra"
 	"gpu-shared.io/gpu-shared/limiter/client"
 )
 
-func runDRA(context.Context, Options, config.Config, kubernetes.Interface, *client.Client) error {
-	return errors.New(`offer = "dra" is not supported in this release`)
+func runDRA(ctx context.Context, o Options, settings config.Config, api kubernetes.Interface, daemon *client.Client) error {
+	return dra.Run(ctx, dra.Options{
+		NodeName: o.NodeName, KubeletDir: o.KubeletDir, CDIDir: o.CDIDir,
+		Config: settings, API: api, Daemon: daemon, Log: o.Log,
+	})
 }

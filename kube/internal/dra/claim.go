@@ -1,0 +1,176 @@
+package dra
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+
+	resourceapi "k8s.io/api/resource/v1"
+	"k8s.io/apimachinery/pkg/api/resource"
+
+	"gpu-shared.io/gpu-shared/internal/config"
+	"gpu-shared.io/gpu-shared/limiter/client"
+	"gpu-shared.io/gpu-shared/limiter/share"
+)
+
+var parameterKeys = []string{"compute-limit", "on-overrun"}
+
+// askOf gives the share that the scheduler has booked for an allocated claim.
+func askOf(claim *resourceapi.ResourceClaim, status client.Status, settings config.Config) (client.Ask, error) {
+	ask := client.Ask{Owner: share.Owner{Kind: share.KindClaim, ID: string(claim.UID), Name: claim.Namespace + "/" + claim.Name}}
+	var err error
+	if ask.Request, err = parametersOf(claim.Status.Allocation.Devices.Config); err != nil {
+		return ask, err
+	}
+	cards, results := offeredCards(status, settings), resultsOf(claim)
+	for i, result := range results {
+		part, err := partOf(result, cards, settings)
+		if err == nil {
+			err = checkAmounts(amountsOf(claim, result.Request))
+		}
+		if err == nil && slices.ContainsFunc(results[:i], func(r resourceapi.DeviceRequestAllocationResult) bool {
+			return r.Request == result.Request && r.Device == result.Device
+		}) {
+			err = errors.New("the scheduler gave it one card twice; add `constraints: [{distinctAttribute: gpu-shared.io/uuid}]` " +
+				"to the claim, and for more than two GPUs write a request for each")
+		}
+		if err == nil && part.Partition.Profile != "" && len(results) > 1 {
+			err = errors.New("it was given a MIG partition, which must be a claim's only device; " +
+				"for several GPUs use the DeviceClass soft.gpu-shared.io")
+		}
+		if err != nil {
+			return ask, fmt.Errorf("request %q: %w", result.Request, err)
+		}
+		// Separate requests may well meet on a card, and the scheduler has booked their sum.
+		if j := slices.IndexFunc(ask.Exact, func(g share.GPU) bool { return g.UUID == part.UUID }); j >= 0 {
+			ask.Exact[j].Cap += part.Cap
+			ask.Exact[j].Compute += part.Compute
+		} else {
+			ask.Exact = append(ask.Exact, part)
+		}
+	}
+	if most := settings.Max.GPUs; most != 0 && len(ask.Exact) > most {
+		return ask, fmt.Errorf("it has %d GPUs, and this node allows %d (max.gpus in its config); ask for fewer", len(ask.Exact), most)
+	}
+	if len(ask.Exact) == 0 {
+		return ask, errors.New("it has no device of " + driverName)
+	}
+	return ask, nil
+}
+
+// resultsOf gives the devices of ours that a claim has been allocated.
+func resultsOf(claim *resourceapi.ResourceClaim) []resourceapi.DeviceRequestAllocationResult {
+	if claim.Status.Allocation == nil {
+		return nil
+	}
+	return slices.DeleteFunc(slices.Clone(claim.Status.Allocation.Devices.Results),
+		func(r resourceapi.DeviceRequestAllocationResult) bool { return r.Driver != driverName })
+}
+
+func partOf(result resourceapi.DeviceRequestAllocationResult, cards []client.GPUStatus, settings config.Config) (share.GPU, error) {
+	if result.AdminAccess != nil && *result.AdminAccess {
+		return share.GPU{}, errors.New("the scheduler books nothing for adminAccess, so no share can be made for it; leave it out")
+	}
+	for _, g := range cards {
+		if !inMIGMode(g) {
+			if cardName(g) == result.Device {
+				return cardPart(result, g, settings), nil
+			}
+			continue
+		}
+		for _, profile := range g.MIG.Profiles {
+			for _, start := range profile.Starts {
+				if partitionName(g, profile.Name, start) == result.Device {
+					return share.GPU{UUID: g.UUID, Partition: share.Partition{Profile: profile.Name, Start: start}}, nil
+				}
+			}
+		}
+	}
+	return share.GPU{}, fmt.Errorf("this node does not offer %q as a GPU; if its cards have changed, make the pod and its claim again, "+
+		"and in a DeviceClass of your own select only the types gpu and mig", result.Device)
+}
+
+func cardPart(result resourceapi.DeviceRequestAllocationResult, g client.GPUStatus, settings config.Config) share.GPU {
+	bytes, shared := result.ConsumedCapacity[memory]
+	if !shared { // a scheduler without DRAConsumableCapacity books the whole card
+		return share.GPU{UUID: g.UUID, Cap: mostOf(g, settings)}
+	}
+	time := result.ConsumedCapacity[compute]
+	return share.GPU{UUID: g.UUID, Cap: share.Bytes(bytes.Value()), Compute: share.Percent(time.MilliValue()) / 1000}
+}
+
+// amountsOf gives the capacity that a request, or "request/subrequest", names.
+func amountsOf(claim *resourceapi.ResourceClaim, name string) map[resourceapi.QualifiedName]resource.Quantity {
+	name, subName, _ := strings.Cut(name, "/")
+	for _, request := range claim.Spec.Devices.Requests {
+		if request.Name != name {
+			continue
+		}
+		if request.Exactly != nil && request.Exactly.Capacity != nil {
+			return request.Exactly.Capacity.Requests
+		}
+		for _, sub := range request.FirstAvailable {
+			if sub.Name == subName && sub.Capacity != nil {
+				return sub.Capacity.Requests
+			}
+		}
+	}
+	return nil
+}
+
+// checkAmounts refuses the slips that the scheduler would round into something else.
+func checkAmounts(amounts map[resourceapi.QualifiedName]resource.Quantity) error {
+	if bytes, ok := amounts[memory]; ok && bytes.Cmp(size(share.MiB)) < 0 {
+		return fmt.Errorf("memory %s is less than 1Mi, as Kubernetes reads a bare number as bytes and m as thousandths; "+
+			"write it like 512Mi or 4Gi", &bytes)
+	}
+	if time := amounts[compute]; !time.IsZero() && time.Cmp(percent(1)) < 0 {
+		return fmt.Errorf("compute %s is less than 1; it is a percentage, so write 30 for 30%%", &time)
+	}
+	return nil
+}
+
+// parametersOf reads the opaque parameters. A claim's beat those of its classes.
+func parametersOf(configs []resourceapi.DeviceAllocationConfiguration) (share.Request, error) {
+	bySource := map[resourceapi.AllocationConfigSource]share.Request{}
+	for _, c := range configs {
+		if c.Opaque == nil || c.Opaque.Driver != driverName {
+			continue
+		}
+		r, err := parseParameters(c.Opaque.Parameters.Raw)
+		if err != nil {
+			return r, err
+		}
+		earlier := bySource[c.Source]
+		one, other := r.Or(earlier), earlier.Or(r)
+		if one.ComputeLimit != other.ComputeLimit || one.OnOverrun != other.OnOverrun {
+			return r, errors.New("two sets of parameters disagree, and a claim is one share; give each parameter one value")
+		}
+		bySource[c.Source] = one
+	}
+	return bySource[resourceapi.AllocationConfigSourceClaim].Or(bySource[resourceapi.AllocationConfigSourceClass]), nil
+}
+
+func parseParameters(raw []byte) (r share.Request, err error) {
+	var values map[string]any
+	if err := json.Unmarshal(raw, &values); err != nil {
+		return r, fmt.Errorf("reading its parameters: %w", err)
+	}
+	for _, key := range slices.Sorted(maps.Keys(values)) {
+		if !slices.Contains(parameterKeys, key) {
+			return r, fmt.Errorf("no parameter is named %.64q; there are %s, and memory and compute go under capacity.requests",
+				key, strings.Join(parameterKeys, " and "))
+		}
+		value := ""
+		if values[key] != nil {
+			value = fmt.Sprint(values[key])
+		}
+		if err := r.Set(key, value); err != nil {
+			return r, fmt.Errorf("parameter %s: %w", key, err)
+		}
+	}
+	return r, nil
+}

@@ -1,0 +1,100 @@
+// Package dra is the Dynamic Resource Allocation driver gpu-shared.io. It shows
+// the scheduler each card, and turns the claims that it allocates into shares.
+//
+// It keeps no state: a claim's share is the one in the daemon's ledger whose
+// owner is the claim's UID, and its CDI device has that name too.
+package dra
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"sync"
+	"time"
+
+	"github.com/sirupsen/logrus"
+	"k8s.io/apimachinery/pkg/util/wait"
+	"k8s.io/client-go/kubernetes"
+	"k8s.io/dynamic-resource-allocation/kubeletplugin"
+
+	"gpu-shared.io/gpu-shared/internal/config"
+	"gpu-shared.io/gpu-shared/kube/internal/cdispec"
+	"gpu-shared.io/gpu-shared/limiter/client"
+)
+
+const (
+	driverName = "gpu-shared.io"
+
+	pollPeriod  = time.Second
+	sweepPeriod = time.Minute
+	// daemonGrace is how long the daemon may be away, as for a restart, before
+	// that has any effect. Kubelet gives a call 45 s.
+	daemonGrace = 20 * time.Second
+)
+
+// Options are what the driver works with.
+type Options struct {
+	NodeName   string
+	KubeletDir string
+	CDIDir     string
+	Config     config.Config
+	API        kubernetes.Interface
+	Daemon     *client.Client
+	Log        logrus.FieldLogger
+}
+
+type driver struct {
+	Options
+	cdi  cdispec.Devices
+	fail context.CancelCauseFunc
+	// claims is held over every change to a claim's share or CDI device.
+	claims sync.Mutex
+}
+
+// Run serves kubelet and keeps the node's slices current, until ctx ends.
+func Run(ctx context.Context, o Options) error {
+	running, fail := context.WithCancelCause(ctx)
+	defer fail(nil)
+	d := &driver{Options: o, cdi: cdispec.Devices{Dir: o.CDIDir, Class: "claim"}, fail: fail}
+
+	sockets := filepath.Join(o.KubeletDir, "plugins", driverName)
+	if err := os.MkdirAll(sockets, 0o700); err != nil {
+		return err
+	}
+	helper, err := kubeletplugin.Start(running, d,
+		kubeletplugin.DriverName(driverName),
+		kubeletplugin.KubeClient(o.API),
+		kubeletplugin.PluginDataDirectoryPath(sockets),
+		kubeletplugin.RegistrarDirectoryPath(filepath.Join(o.KubeletDir, "plugins_registry")),
+		kubeletplugin.Serialize(false),
+		kubeletplugin.HealthService(false),
+	)
+	if err != nil {
+		return fmt.Errorf("starting the DRA driver: %w; check that --kubelet-dir is kubelet's --root-dir", err)
+	}
+	defer helper.Stop()
+
+	go wait.UntilWithContext(running, d.sweep, sweepPeriod)
+	p := &publisher{Options: o, fail: fail}
+	wait.UntilWithContext(running, p.poll, pollPeriod)
+	if ctx.Err() != nil {
+		return nil //nolint:nilerr // It was asked to stop.
+	}
+	return context.Cause(running)
+}
+
+// HandleError implements kubeletplugin.DRAPlugin.
+func (d *driver) HandleError(_ context.Context, err error, message string) {
+	if errors.Is(err, kubeletplugin.ErrRecoverable) {
+		d.Log.WithError(err).Error(message)
+	} else {
+		d.fail(fmt.Errorf("%s: %w", message, err))
+	}
+}
+
+// WatchHealthStatus implements kubeletplugin.DRAPlugin. Health is in the slices.
+func (*driver) WatchHealthStatus(context.Context, chan<- kubeletplugin.DeviceHealthReport) error {
+	return kubeletplugin.ErrHealthNotSupported
+}
