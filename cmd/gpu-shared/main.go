@@ -47,7 +47,10 @@ func newApp() *cli.App {
 			eventsCommand,
 			setCommand,
 			migCommand,
+			doctorCommand,
+			setupCommand,
 			versionCommand,
+			manualCommand,
 		},
 		Action: func(c *cli.Context) error {
 			if c.Args().Present() {

@@ -1,0 +1,86 @@
+package main
+
+import (
+	"errors"
+	"fmt"
+	"os/signal"
+	"slices"
+	"strings"
+
+	"github.com/urfave/cli/v2"
+	"golang.org/x/sys/unix"
+
+	"gpu-shared.io/gpu-shared/internal/setup"
+)
+
+var setupCommand = &cli.Command{
+	Name:      "setup",
+	Usage:     "register the runtime gpu-shared with the container engines",
+	ArgsUsage: "[" + strings.Join(setup.Names, "|") + "]",
+	Description: "With no engine named, it sets up each one that is installed. It keeps your settings, has the engine\n" +
+		"check the result, and puts the file back if that fails. A running dockerd is told to read its\n" +
+		"config again, which stops no container. Nothing is restarted without --restart.",
+	Flags: []cli.Flag{
+		&cli.BoolFlag{Name: "dry-run", Usage: "print the change as a diff, and make none"},
+		&cli.BoolFlag{Name: "undo", Usage: "take the runtime out again"},
+		&cli.BoolFlag{Name: "default-runtime", Usage: "also make it the runtime of containers that name none"},
+		&cli.BoolFlag{Name: "restart", Usage: "restart containerd or CRI-O, which read their runtimes only at start"},
+		&cli.StringFlag{Name: "engine-config", Usage: "edit `FILE` in place of the engine's usual config"},
+		&cli.BoolFlag{Name: "uninstalling", Hidden: true}, // for the packages' scripts
+	},
+	Action: func(c *cli.Context) error {
+		engines, err := enginesToSetUp(c)
+		if err != nil {
+			return err
+		}
+		// A signal, or a closed pipe, must not come between a change and its roll-back.
+		ctx, stop := signal.NotifyContext(c.Context, unix.SIGINT, unix.SIGTERM, unix.SIGHUP, unix.SIGPIPE)
+		defer stop()
+		options := setup.Options{
+			DryRun: c.Bool("dry-run"), Default: c.Bool("default-runtime"),
+			Restart: c.Bool("restart"), Uninstalling: c.Bool("uninstalling"), Out: c.App.Writer,
+		}
+		var failed error
+		for _, engine := range engines {
+			change := engine.Add
+			if c.Bool("undo") {
+				change = engine.Undo
+			}
+			if err := change(ctx, options); err != nil {
+				fmt.Fprintf(c.App.ErrWriter, "gpu-shared: %s: %v\n", engine.Name, err)
+				failed = cli.Exit("", 1)
+			}
+		}
+		return failed
+	},
+}
+
+func enginesToSetUp(c *cli.Context) ([]*setup.Engine, error) {
+	names := setup.Names
+	if c.Args().Present() {
+		if err := parseTrailingFlags(c); err != nil {
+			return nil, usageError(c, err, true)
+		}
+		names = []string{c.Args().First()}
+	}
+	switch {
+	case c.Bool("undo") && c.Bool("default-runtime"):
+		return nil, errors.New("--undo takes out the default too; leave out --default-runtime")
+	case c.IsSet("engine-config") && (!c.Args().Present() || c.String("engine-config") == ""):
+		return nil, errors.New("--engine-config needs a file and its engine, as in `gpu-shared setup containerd --engine-config FILE`")
+	}
+	engines := make([]*setup.Engine, len(names))
+	for i, name := range names {
+		var err error
+		if engines[i], err = setup.Open(name, c.String("engine-config")); err != nil {
+			return nil, err
+		}
+	}
+	if c.Args().Present() || c.Bool("undo") {
+		return engines, nil
+	}
+	if engines = slices.DeleteFunc(engines, func(e *setup.Engine) bool { return !e.Installed() }); len(engines) == 0 {
+		return nil, errors.New("found no container engine; install Docker, containerd, Podman or CRI-O, or use `gpu-shared exec`")
+	}
+	return engines, nil
+}

@@ -1,0 +1,113 @@
+package doctor
+
+import (
+	"context"
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"regexp"
+	"slices"
+	"strings"
+
+	"gpu-shared.io/gpu-shared/internal/text"
+	"gpu-shared.io/gpu-shared/limiter"
+	"gpu-shared.io/gpu-shared/limiter/client"
+	"gpu-shared.io/gpu-shared/limiter/share"
+)
+
+func (v *visit) checkDriver(context.Context) {
+	paths := v.paths
+	if v.config == nil {
+		paths.Config = os.DevNull
+	}
+	status, err := limiter.Survey(paths)
+	if err != nil {
+		v.noteError(Fail, err, "check that `nvidia-smi` works")
+		return
+	}
+	v.status = &status
+	v.note(Pass, "", "NVIDIA %s; NVML answers", status.Driver)
+	// The daemon has that helper make the node when it is first needed.
+	if _, err := exec.LookPath("nvidia-modprobe"); err != nil && !v.driverHas("dev/nvidia-uvm") {
+		v.note(Fail, "install nvidia-modprobe, and run `nvidia-modprobe -u -c=0` as root", "/dev/nvidia-uvm is missing, and CUDA in a container cannot make it")
+	}
+}
+
+// driverHas looks for one of the kernel's files, which some installs show under the driver's root.
+func (v *visit) driverHas(path string) bool {
+	return slices.ContainsFunc([]string{v.paths.DriverRoot, "/"}, func(root string) bool {
+		_, err := os.Stat(filepath.Join(root, path))
+		return err == nil
+	})
+}
+
+func label(g client.GPUStatus) string {
+	if g.Name == "" {
+		return fmt.Sprintf("GPU %d", g.Index)
+	}
+	return fmt.Sprintf("GPU %d (%s)", g.Index, g.Name)
+}
+
+func inMIGMode(g client.GPUStatus) bool {
+	return g.MIG != nil && g.MIG.Enabled
+}
+
+// displayServer matches a process's name as the kernel has it, cut to 15 bytes.
+var displayServer = regexp.MustCompile(`^(X|Xorg|Xwayland|gnome-shell|kwin_\w+|mutter|sway|Hyprland|weston|cosmic-comp)$`)
+
+func (v *visit) checkCards(context.Context) {
+	if v.status == nil {
+		v.note(Skip, "", "there is no driver to ask")
+		return
+	}
+	for _, g := range v.status.GPUs {
+		desktop := slices.IndexFunc(g.Outsiders, func(p client.Process) bool { return displayServer.MatchString(p.Command) })
+		switch {
+		case !g.Healthy:
+			v.note(Fail, "look for Xid errors in `dmesg`, and reset the card or reboot", "%s is %s", label(g), g.Problem)
+		case g.Total == 0:
+			v.note(Fail, fmt.Sprintf(`give it under [gpu.%d] in %s, like capacity = "96Gi"`, g.Index, v.paths.Config), "NVML cannot tell the memory of %s", label(g))
+		case inMIGMode(g):
+			v.note(Pass, "", "%s is in MIG mode", label(g))
+		case g.Problem != "":
+			v.noteError(Fail, fmt.Errorf("%s takes no shares: %s", label(g), g.Problem), "see `gpu-shared events`")
+		case desktop >= 0 && v.config != nil && !v.reserves(g):
+			// A desktop grows with each window and screen.
+			reserve := (2*g.Others/share.GiB + 1) * share.GiB
+			v.note(Warn, fmt.Sprintf(`put reserve = "%v" under [gpu.%d] in %s, and restart the daemon`, reserve, g.Index, v.paths.Config),
+				"%s drives a desktop (%s, %v in all), which tenants could leave with no memory to grow", label(g), text.Plain(g.Outsiders[desktop].Command), g.Others)
+		default:
+			v.note(Pass, "", "%s has %v free of %v", label(g), g.Free, g.Usable)
+		}
+	}
+}
+
+func (v *visit) reserves(g client.GPUStatus) bool {
+	for name, card := range v.config.Cards {
+		if card.Reserve != nil && (name == fmt.Sprint(g.Index) || strings.HasPrefix(g.UUID, name)) {
+			return true
+		}
+	}
+	return v.config.Card.Reserve != nil
+}
+
+func (v *visit) checkMIG(context.Context) {
+	if v.status == nil {
+		return
+	}
+	for _, g := range v.status.GPUs {
+		switch {
+		case g.MIG == nil:
+		case g.MIG.Pending:
+			v.note(Warn, fmt.Sprintf("stop all that uses it, this daemon too, and run `nvidia-smi --gpu-reset -i %d`, or reboot", g.Index),
+				"a change of MIG mode on %s waits for a reset", label(g))
+		case !g.MIG.Enabled:
+			v.note(Pass, "", "%s can be partitioned, after `gpu-shared mig enable %d`", label(g), g.Index)
+		case !v.driverHas("proc/driver/nvidia-caps/mig-minors"):
+			v.note(Fail, "load the driver's kernel module again, or reboot", "/proc/driver/nvidia-caps/mig-minors is missing, so no partition of %s can reach a container", label(g))
+		default:
+			v.note(Pass, "", "%s is partitioned on demand; partitions: %d", label(g), len(g.MIG.Partitions))
+		}
+	}
+}

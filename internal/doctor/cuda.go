@@ -1,0 +1,68 @@
+package doctor
+
+/*
+#cgo LDFLAGS: -ldl
+#include <dlfcn.h>
+#include <stddef.h>
+
+struct trial {
+	const char *failed; // the call that failed, or the loader's message if code is -1
+	int code;
+	size_t total;
+	int small, large;
+};
+
+static int call(struct trial *t, void *cuda, const char *name, void *a, size_t b)
+{
+	int (*function)(void *, size_t) = dlsym(cuda, name);
+
+	t->failed = function ? name : dlerror();
+	return t->code = function ? function(a, b) : -1;
+}
+
+// One call, since a context belongs to a thread. Every argument is passed in an integer register.
+static struct trial try_cuda(size_t small, size_t large)
+{
+	struct trial t = { .code = -1 };
+	void *cuda = dlopen("libcuda.so.1", RTLD_NOW), *context;
+	unsigned long long address;
+	int device;
+
+	if (!cuda)
+		t.failed = dlerror();
+	else if (!call(&t, cuda, "cuInit", NULL, 0) && !call(&t, cuda, "cuDeviceGet", &device, 0) &&
+		 !call(&t, cuda, "cuDeviceTotalMem_v2", &t.total, device) &&
+		 !call(&t, cuda, "cuDevicePrimaryCtxRetain", &context, device) &&
+		 !call(&t, cuda, "cuCtxSetCurrent", context, 0)) {
+		t.small = call(&t, cuda, "cuMemAlloc_v2", &address, small);
+		t.large = call(&t, cuda, "cuMemAlloc_v2", &address, large);
+		t.failed = NULL;
+	}
+	return t;
+}
+*/
+import "C"
+
+import (
+	"fmt"
+
+	"gpu-shared.io/gpu-shared/limiter/share"
+)
+
+// tried is what CUDA said: the device's memory, and the result of each allocation.
+type tried struct {
+	total        share.Bytes
+	small, large int
+}
+
+func tryCUDA(small, large share.Bytes) (tried, error) {
+	t := C.try_cuda(C.size_t(small), C.size_t(large))
+	switch {
+	case t.failed == nil:
+		return tried{share.Bytes(t.total), int(t.small), int(t.large)}, nil
+	case t.code < 0:
+		return tried{}, fmt.Errorf("loading CUDA: %s; install the driver's compute libraries again", C.GoString(t.failed))
+	default:
+		return tried{}, fmt.Errorf("%s gave CUDA error %d under a cap of %v", C.GoString(t.failed), t.code, large)
+	}
+}

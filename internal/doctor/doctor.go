@@ -1,0 +1,150 @@
+// Package doctor finds out why a node cannot run capped containers, and says how to mend it.
+package doctor
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"slices"
+	"strings"
+
+	"gpu-shared.io/gpu-shared/internal/config"
+	"gpu-shared.io/gpu-shared/internal/layout"
+	"gpu-shared.io/gpu-shared/internal/setup"
+	"gpu-shared.io/gpu-shared/limiter"
+	"gpu-shared.io/gpu-shared/limiter/client"
+)
+
+// Result is how a check came out.
+type Result string
+
+// The results. Only a failure keeps containers from running, or from being held.
+const (
+	Pass Result = "ok"
+	Warn Result = "warn"
+	Fail Result = "fail"
+	Skip Result = "skip" // it could not be tried
+)
+
+// Finding is one line of the report. A check may have several.
+type Finding struct {
+	Check  string `json:"check"`
+	Result Result `json:"result"`
+	Detail string `json:"detail"`
+	// Fix is set for each warning and failure.
+	Fix string `json:"fix,omitempty"`
+}
+
+// Report is all that was found.
+type Report struct {
+	// OK means that nothing failed.
+	OK       bool      `json:"ok"`
+	Findings []Finding `json:"findings"`
+}
+
+// visit is one run of the checks, and what the early ones learn for the later.
+type visit struct {
+	paths    limiter.Paths
+	install  layout.Install
+	findings []Finding
+	check    string
+
+	config *config.Config // nil if it cannot be read
+	status *client.Status // the daemon's, or else our own survey's; nil if there is neither
+}
+
+// Examine runs every check. The last runs this program again under a cap, with
+// trialArgs, which must lead it to Allocate.
+func Examine(ctx context.Context, paths limiter.Paths, trialArgs []string) (Report, error) {
+	install, err := layout.FindInstall()
+	if err != nil {
+		return Report{}, err
+	}
+	v := &visit{paths: paths, install: install}
+	for _, c := range []struct {
+		name string
+		run  func(context.Context)
+	}{
+		{"config", v.checkConfig},
+		{"files", v.checkFiles},
+		{"kernel", v.checkKernel},
+		{"driver", v.checkDriver},
+		{"daemon", v.checkDaemon},
+		{"cards", v.checkCards},
+		{"mig", v.checkMIG},
+		{"engines", v.checkEngines},
+		{"allocation", func(ctx context.Context) { v.checkAllocation(ctx, trialArgs) }},
+	} {
+		v.check = c.name
+		c.run(ctx)
+	}
+	return Report{OK: !v.failed(), Findings: v.findings}, nil
+}
+
+func (v *visit) note(result Result, fix, format string, args ...any) {
+	v.findings = append(v.findings, Finding{Check: v.check, Result: result, Detail: fmt.Sprintf(format, args...), Fix: fix})
+}
+
+// noteError splits an error into its cause and its fix, which ours give after the last semicolon.
+func (v *visit) noteError(result Result, err error, otherwise string) {
+	for line := range strings.SplitSeq(err.Error(), "\n") {
+		if i := strings.LastIndex(line, "; "); i >= 0 {
+			v.note(result, line[i+len("; "):], "%s", line[:i])
+		} else {
+			v.note(result, otherwise, "%s", line)
+		}
+	}
+}
+
+// failed reports whether any of these checks has failed, or with none named, any at all.
+func (v *visit) failed(checks ...string) bool {
+	return slices.ContainsFunc(v.findings, func(f Finding) bool {
+		return f.Result == Fail && (len(checks) == 0 || slices.Contains(checks, f.Check))
+	})
+}
+
+func (v *visit) checkConfig(context.Context) {
+	c, err := config.Load(v.paths.Config)
+	if err != nil {
+		v.noteError(Fail, err, "correct "+v.paths.Config)
+		return
+	}
+	if v.config = &c; c.ReportOnly {
+		v.note(Warn, `set action = "kill" under [watchdog] once you trust what it reports`, "the watchdog only reports, so a tenant that goes around the library is not stopped")
+	} else {
+		v.note(Pass, "", "no fault in %s", v.paths.Config)
+	}
+}
+
+func (v *visit) checkEngines(ctx context.Context) {
+	var engines []*setup.Engine
+	var faults []error
+	for _, name := range setup.Names {
+		if engine, err := setup.Open(name, ""); err == nil && engine.Installed() {
+			engines, faults = append(engines, engine), append(faults, engine.Check(ctx))
+		}
+	}
+	if len(engines) == 0 {
+		v.note(Warn, "install Docker, containerd, Podman or CRI-O", "there is no container engine, so only `gpu-shared exec` can be used")
+	}
+	// A node often has engines that nobody means to use with us.
+	unused := Fail
+	if slices.ContainsFunc(faults, func(err error) bool { return !errors.Is(err, setup.ErrNotSetUp) && !errors.Is(err, setup.ErrNoNeed) }) {
+		unused = Warn
+	}
+	for i, engine := range engines {
+		switch v.check = engine.Name; {
+		case faults[i] == nil:
+			v.note(Pass, "", "it has the runtime gpu-shared")
+		case errors.Is(faults[i], setup.ErrNoNeed):
+			v.note(Pass, "", "%v", setup.ErrNoNeed)
+		case errors.Is(faults[i], setup.ErrNotSetUp):
+			v.noteError(unused, faults[i], "")
+		case errors.Is(faults[i], fs.ErrPermission):
+			v.note(Skip, "", "only root can look at it")
+		default:
+			v.noteError(Fail, faults[i], "run `gpu-shared setup "+engine.Name+"` as root")
+		}
+	}
+}

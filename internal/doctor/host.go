@@ -1,0 +1,111 @@
+package doctor
+
+import (
+	"context"
+	"debug/elf"
+	"fmt"
+	"net"
+	"os"
+	"os/exec"
+	"path/filepath"
+
+	"github.com/opencontainers/cgroups"
+	"golang.org/x/sys/unix"
+
+	"gpu-shared.io/gpu-shared/internal/layout"
+	"gpu-shared.io/gpu-shared/limiter/client"
+)
+
+const restartDaemon = "run `systemctl restart gpu-shared`, which stops no tenant"
+
+func (v *visit) checkFiles(context.Context) {
+	const reinstall = "install gpu-shared again"
+	programs := []string{filepath.Join(v.install.Libexec, "nvidia-cdi-hook")}
+	for _, name := range []string{"gpu-shared-runtime", layout.HookProgram, "containerd-shim-gpu-shared-v2"} {
+		programs = append(programs, filepath.Join(v.install.Bin, name))
+	}
+	for _, path := range programs {
+		if _, err := exec.LookPath(path); err != nil {
+			v.note(Fail, reinstall, "%s is missing, or cannot be run", path)
+		}
+	}
+	for _, variant := range []string{"container", "host"} {
+		for _, name := range layout.Libraries {
+			path := filepath.Join(v.install.Libexec, variant, name+".1")
+			if library, err := elf.Open(path); err != nil {
+				v.note(Fail, reinstall, "the intercept library %s is missing or damaged", path)
+			} else {
+				_ = library.Close()
+			}
+		}
+	}
+	if !v.failed(v.check) {
+		v.note(Pass, "", "gpu-shared %s is whole in %s", layout.Version, filepath.Dir(v.install.Bin))
+	}
+}
+
+func (v *visit) checkKernel(context.Context) {
+	if fd, err := unix.PidfdOpen(os.Getpid(), 0); err != nil {
+		v.note(Warn, "use Linux 5.3 or later", "it has no pidfd_open (%v), so the watchdog can stop nothing", err)
+	} else {
+		_ = unix.Close(fd)
+	}
+	// The library's own test for v2 panics where the folder cannot be examined.
+	var mount unix.Statfs_t
+	if unix.Statfs("/sys/fs/cgroup", &mount) == nil && mount.Type == unix.CGROUP2_SUPER_MAGIC {
+		v.note(Pass, "", "cgroup v2")
+	} else if dir, err := cgroups.FindCgroupMountpoint("", "devices"); err == nil {
+		v.note(Pass, "", "cgroup v1, with devices at %s", dir)
+	} else {
+		v.note(Fail, "mount cgroup2 on /sys/fs/cgroup", "neither cgroup v2 nor the devices controller of v1 is mounted, so tenants cannot be told apart")
+	}
+}
+
+func (v *visit) checkDaemon(ctx context.Context) {
+	status, err := client.New(v.paths.StateDir).Status(ctx)
+	if err != nil {
+		v.note(Fail, "run `systemctl start gpu-shared`, and see `journalctl -u gpu-shared` if it does not stay up",
+			"no daemon answers on %s", layout.Socket(v.paths.StateDir))
+		return
+	}
+	before := len(v.findings)
+	if status.Version != layout.Version {
+		v.note(Warn, restartDaemon, "it is version %s, and %s is installed", status.Version, layout.Version)
+	}
+	if v.status != nil && v.status.Driver != status.Driver {
+		v.note(Warn, restartDaemon, "it started on driver %s, and the node now has %s", status.Driver, v.status.Driver)
+	}
+	for _, kind := range v.ownNamespaces() {
+		v.note(Fail, "run it in the host's: take settings like PrivateTmp and ProtectSystem out of what `systemctl cat gpu-shared` shows",
+			"it runs in a %s namespace of its own, so it and the containers do not see each other", kind)
+	}
+	if v.status = &status; len(v.findings) == before {
+		v.note(Pass, "", "it answers on %s; shares: %d", layout.Socket(v.paths.StateDir), len(status.Shares))
+	}
+}
+
+// ownNamespaces gives the kinds in which the daemon differs from us. Only root can tell.
+func (v *visit) ownNamespaces() (kinds []string) {
+	conn, err := net.DialUnix("unix", nil, &net.UnixAddr{Name: layout.Socket(v.paths.StateDir)})
+	if err != nil {
+		return nil
+	}
+	defer conn.Close()
+	file, err := conn.File()
+	if err != nil {
+		return nil
+	}
+	defer file.Close()
+	peer, err := unix.GetsockoptUcred(int(file.Fd()), unix.SOL_SOCKET, unix.SO_PEERCRED)
+	if err != nil {
+		return nil
+	}
+	for _, kind := range [][2]string{{"mnt", "mount"}, {"pid", "pid"}, {"cgroup", "cgroup"}} {
+		ours, errOurs := os.Stat("/proc/self/ns/" + kind[0])
+		theirs, errTheirs := os.Stat(fmt.Sprintf("/proc/%d/ns/%s", peer.Pid, kind[0]))
+		if errOurs == nil && errTheirs == nil && !os.SameFile(ours, theirs) {
+			kinds = append(kinds, kind[1])
+		}
+	}
+	return kinds
+}

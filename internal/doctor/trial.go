@@ -1,0 +1,81 @@
+package doctor
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"slices"
+	"strings"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"gpu-shared.io/gpu-shared/limiter/client"
+	"gpu-shared.io/gpu-shared/limiter/share"
+)
+
+const (
+	// trialCap has room for the largest context that we know of.
+	trialCap   = share.GiB
+	trialSize  = 2 * share.MiB
+	trialLimit = time.Minute
+)
+
+// checkAllocation runs Allocate under `gpu-shared exec`, as a user would run a program.
+func (v *visit) checkAllocation(ctx context.Context, trialArgs []string) {
+	if v.status == nil || v.failed("config", "files") {
+		v.note(Skip, "", "it needs the driver, the config and our files")
+		return
+	}
+	card := slices.IndexFunc(v.status.GPUs, func(g client.GPUStatus) bool {
+		return !inMIGMode(g) && min(g.Free, v.status.LargestFit) >= trialCap
+	})
+	if card < 0 {
+		v.note(Skip, "", "no card that is not in MIG mode has %v to give", trialCap)
+		return
+	}
+	g := v.status.GPUs[card]
+
+	ctx, cancel := context.WithTimeout(ctx, trialLimit)
+	defer cancel()
+	self := filepath.Join(v.install.Bin, "gpu-shared")
+	trial := exec.CommandContext(ctx, self, slices.Concat([]string{
+		"--config", v.paths.Config, "--state-dir", v.paths.StateDir, "--driver-root", v.paths.DriverRoot,
+		"exec", "--memory", trialCap.String(), "--gpus", "1", "--devices", g.UUID, "--isolation", "soft", "--", self,
+	}, trialArgs)...)
+	trial.Env = slices.DeleteFunc(os.Environ(), func(entry string) bool {
+		return strings.HasPrefix(entry, "GPU_SHARED_") || strings.HasPrefix(entry, "CUDA_VISIBLE_DEVICES=")
+	})
+	trial.Cancel = func() error { return trial.Process.Signal(unix.SIGTERM) } // which exec passes on
+	trial.WaitDelay = time.Second
+	out, err := trial.CombinedOutput()
+	if err == nil {
+		v.note(Pass, "", "under a cap of %v on %s, CUDA gave %v and refused %[1]v more", trialCap, label(g), trialSize)
+		return
+	}
+	if said := strings.TrimSpace(string(out)); said != "" && ctx.Err() == nil {
+		err = errors.New(strings.TrimPrefix(said[strings.LastIndexByte(said, '\n')+1:], "gpu-shared: "))
+	}
+	v.noteError(Fail, err, "check that a CUDA program runs on this node without gpu-shared")
+}
+
+// Allocate checks that CUDA works in this process, and holds it to the trial's cap.
+func Allocate() error {
+	const outOfMemory = 2
+	const bug = "report this as a bug, with the output of `gpu-shared doctor --json`"
+	t, err := tryCUDA(trialSize, trialCap)
+	switch {
+	case err != nil:
+		return err
+	case t.total != trialCap:
+		return fmt.Errorf("CUDA reports %v under a cap of %v; %s", t.total, trialCap, bug)
+	case t.small != 0:
+		return fmt.Errorf("allocating %v under a cap of %v gave CUDA error %d", trialSize, trialCap, t.small)
+	case t.large != outOfMemory:
+		return fmt.Errorf("an allocation past the cap gave CUDA's result %d, and not out of memory; %s", t.large, bug)
+	}
+	return nil
+}
