@@ -8,6 +8,7 @@ import (
 
 	"gpu-shared.io/gpu-shared/internal/config"
 	"gpu-shared.io/gpu-shared/limiter/client"
+	"gpu-shared.io/gpu-shared/limiter/internal/pace"
 	"gpu-shared.io/gpu-shared/limiter/internal/place"
 	"gpu-shared.io/gpu-shared/limiter/internal/tenant"
 	"gpu-shared.io/gpu-shared/limiter/internal/watchdog"
@@ -17,6 +18,7 @@ import (
 // card is a GPU with its watcher and what the config says of it.
 type card struct {
 	*watchdog.Watcher
+	pacer   *pace.Pacer
 	total   share.Bytes
 	reserve share.Bytes
 	usable  share.Bytes
@@ -29,6 +31,7 @@ func (n *Node) findCards() error {
 	}
 	for _, found := range n.driver.Cards {
 		c := &card{Watcher: watchdog.New(found, n.watchOptions()), total: found.Total}
+		c.pacer = pace.New(found, n.tenants.Load, n.watchOptions().Report)
 		own, all := settings[found.Index], n.options.Config.Card
 		if capacity := cmp.Or(own.Capacity, all.Capacity); capacity != nil && c.total == 0 {
 			c.total = capacity.Bytes
@@ -91,6 +94,7 @@ func (n *Node) refresh() {
 func (n *Node) wake() {
 	for _, c := range n.cards {
 		c.Wake()
+		c.pacer.Wake()
 	}
 }
 
@@ -141,7 +145,9 @@ func (n *Node) use(id share.ID, uuid string) (use client.Use, watched bool) {
 		return use, false
 	}
 	view := c.View()
-	return view.Shares[id], view.Err == nil && !view.Blind
+	use = view.Shares[id]
+	use.GPUSeconds, use.HeldSeconds = c.pacer.Use(id)
+	return use, view.Err == nil && !view.Blind
 }
 
 // guarded reports whether the watchdog holds a share on all of its cards.

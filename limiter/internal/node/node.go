@@ -105,6 +105,7 @@ func Open(options Options) (*Node, error) {
 	}
 	for _, c := range n.cards {
 		go c.Run(n.ctx)
+		go c.pacer.Run(n.ctx)
 	}
 	if !options.Lone {
 		go n.reclaimer()
