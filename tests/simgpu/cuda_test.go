@@ -50,6 +50,13 @@ func TestCUDA(t *testing.T) {
 	program := buildScenarios(t)
 	runScenarios(t, program)
 	t.Run("work is recorded for each process", func(t *testing.T) { testWorkRecord(t, program) })
+	t.Run("an event waits for its turn unless told not to", func(t *testing.T) {
+		for skip, want := range map[bool]string{false: "600", true: "0"} { // NOT_READY, SUCCESS
+			n := start(t, simgpu.Config{Models: "t4"})
+			n.Tune(func(k *simgpu.Knobs) { k.Turn, k.EventsSkipTurn = time.Hour, skip })
+			equal(t, "the query", lab.Output(t, command(n, program, "peer_records_beside_a_turn_that_never_ends")), want)
+		}
+	})
 	t.Run("killed and stopped processes harm nobody", func(t *testing.T) { testKills(t, program) })
 }
 

@@ -13,6 +13,7 @@ import (
 	"github.com/NVIDIA/go-nvml/pkg/nvml"
 
 	"gpu-shared.io/gpu-shared/tests/lab"
+	"gpu-shared.io/gpu-shared/tests/probe"
 	"gpu-shared.io/gpu-shared/tests/simgpu"
 )
 
@@ -45,6 +46,33 @@ func TestNVMLListsProcessesWithoutTheirManagedMemory(t *testing.T) {
 		n.Tune(func(k *simgpu.Knobs) { k.Cards[0].NoDeviceMemory, k.Cards[0].NoProcessMemory = true, true })
 		equal(t, "unknown", byPID(device.GetComputeRunningProcesses())[p.PID()], math.MaxUint64)
 		equal(t, "device memory", resultOf(device.GetMemoryInfo()), nvml.ERROR_NOT_SUPPORTED)
+	})
+}
+
+func TestAListCanOutgrowTheSizeThatItAskedFor(t *testing.T) {
+	n := start(t, simgpu.Config{Models: "t4"})
+	n.Tune(func(k *simgpu.Knobs) { k.Cards[0].ListGrowth = 2 })
+	startProbe(t, n).Context(0)
+	const script = `
+import ctypes
+nvml, card, count = ctypes.CDLL("libnvidia-ml.so.1"), ctypes.c_void_p(), ctypes.c_uint()
+nvml.nvmlInit_v2(), nvml.nvmlDeviceGetHandleByIndex_v2(0, ctypes.byref(card))
+for _ in range(3):
+    print(nvml.nvmlDeviceGetComputeRunningProcesses_v3(card, ctypes.byref(count), ctypes.create_string_buffer(99)), count.value)`
+	output := lab.Output(t, command(n, lab.Python(t), "-c", script))
+	equal(t, "results and counts", strings.Join(strings.Fields(output), " "), "7 1 7 3 0 1")
+}
+
+func TestADeadProcessIsListedUnlessHidden(t *testing.T) {
+	withNVML(t, simgpu.Config{Models: "t4"}, func(n *simgpu.Node, library nvml.Interface) {
+		listed, hidden := startProbe(t, n).Context(0), startProbe(t, n).Context(0)
+		want := map[int]uint64{listed.PID(): 104 * MiB}
+		for _, p := range []*probe.Probe{listed, hidden} {
+			n.Tune(func(k *simgpu.Knobs) { k.ReturnDelay, k.HideDead = time.Hour, p == hidden })
+			p.Close()
+			equal(t, "used", n.Cards()[0].Used, 2*104*MiB)
+		}
+		equal(t, "processes", byPID(must(library.DeviceGetHandleByIndex(0)).GetComputeRunningProcesses()), want)
 	})
 }
 

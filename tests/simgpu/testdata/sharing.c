@@ -121,3 +121,41 @@ SCENARIO(lent_memory_is_shared_and_charged_once)
 	}
 	EQUAL(word_at(addresses[0]), 0);
 }
+
+struct loan {
+	int pool;
+	CUmemPoolPtrExportData pointer;
+};
+
+SCENARIO(peer_imports_a_pool)
+{
+	struct loan loan;
+	CUdeviceptr address;
+	CUmemoryPool pool;
+
+	receive(&loan, sizeof(loan));
+	OK(cuMemPoolImportFromShareableHandle(&pool, (void *)(intptr_t)loan.pool, POSIX_FD, 0));
+	FAILS(cuMemAllocFromPoolAsync(&address, 1, pool, NULL), INVALID_VALUE);
+	OK(cuMemPoolImportPointer(&address, pool, &loan.pointer));
+	EQUAL(used(), 0);
+	OK(cuMemsetD32(address, word_at(address) + 1, 1));
+	OK(cuMemFree(address));
+}
+
+SCENARIO(pool_memory_can_be_lent_too)
+{
+	CUmemPoolProps props = {CU_MEM_ALLOCATION_TYPE_PINNED, POSIX_FD,
+	                        .location = on_card.location};
+	struct loan loan;
+	CUdeviceptr address;
+	CUmemoryPool pool;
+
+	OK(cuMemPoolCreate(&pool, &props));
+	OK(cuMemAllocFromPoolAsync(&address, 4 * MIB, pool, NULL));
+	OK(cuMemsetD32(address, 41, 1));
+	OK(cuMemPoolExportToShareableHandle(&loan.pool, pool, POSIX_FD, 0));
+	OK(cuMemPoolExportPointer(&loan.pointer, address));
+	EQUAL(fcntl(loan.pool, F_SETFD, 0), 0);
+	join(spawn("peer_imports_a_pool", &loan, sizeof(loan)));
+	EQUAL(word_at(address), 42);
+}

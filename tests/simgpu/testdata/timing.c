@@ -127,6 +127,38 @@ SCENARIO(kernels_on_two_cards_wait_for_each_other)
 	OK(cuEventQuery(met));
 }
 
+static CUgraph graph_of(CUfunction f, uint64_t ns, int kernels)
+{
+	CUgraph graph;
+
+	OK(cuStreamBeginCapture(CU_STREAM_PER_THREAD, CU_STREAM_CAPTURE_MODE_GLOBAL));
+	while (kernels--)
+		OK(launch(f, CU_STREAM_PER_THREAD, ns));
+	OK(cuStreamEndCapture(CU_STREAM_PER_THREAD, &graph));
+	return graph;
+}
+
+SCENARIO(an_updated_graph_runs_its_new_kernels)
+{
+	CUfunction f = kernel("any");
+	CUgraphExecUpdateResultInfo info;
+	CUgraphExec exec;
+
+	OK(cuGraphInstantiate(&exec, graph_of(f, HOUR, 2), 0));
+	OK(cuGraphExecUpdate(exec, graph_of(f, MS, 2), &info));
+	FAILS(cuGraphExecUpdate(exec, graph_of(f, HOUR, 3), &info), GRAPH_EXEC_UPDATE_FAILURE);
+	close_gate(NULL);
+
+	CUevent start = record(NULL);
+
+	OK(cuGraphLaunch(exec, NULL));
+
+	CUevent end = record(NULL);
+
+	sem_post(&gate);
+	EQUAL(microseconds(start, end), 2000);
+}
+
 /* Runs until it is killed, in every part of the libraries that touches shared state. */
 SCENARIO(peer_hammers)
 {
@@ -143,6 +175,13 @@ SCENARIO(peer_hammers)
 			;
 		OK(cuMemFree(address));
 	}
+}
+
+SCENARIO(peer_records_beside_a_turn_that_never_ends)
+{
+	OK(launch(kernel("any"), NULL, HOUR));
+	OK(cuCtxCreate(&(CUcontext){0}, NULL, 0, 0));
+	printf("%d", cuEventQuery(record(NULL)));
 }
 
 SCENARIO(peer_computes)
