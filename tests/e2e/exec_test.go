@@ -59,9 +59,12 @@ func TestExecCapsItsProgram(t *testing.T) {
 	})
 }
 
-// siblings is a script that runs its first argument twice: it lets one copy take the memory in $2,
-// and then becomes the other.
-const siblings = `("$1" "context 0" "alloc $2" wait 2>&1 &) | { read -r context && read -r alloc; echo "$context, $alloc" >&2; }; exec "$1"`
+// siblings is a script that has an orphaned probe ($1) take $2 bytes, and then runs another probe.
+const siblings = `exec 3<&0
+("$1" pid "context 0" "alloc $2" wait &) | {
+	read -r _ orphan && read -r _ && read -r _ && "$1" <&3
+	kill "$orphan"
+}`
 
 func TestExecCapsChildrenTogether(t *testing.T) {
 	inEachWay(t, func(t *testing.T, run execFunc) {

@@ -62,7 +62,7 @@ func TestCapHoldsInAUserNamespace(t *testing.T) {
 	})
 	lab.Check(t, os.Chown(filepath.Join(bundle.Dir, "rootfs"), root, root))
 
-	first := probe.Start(t, bundle.Run())
+	first := probe.Start(t, node.WithDevices(bundle.Run()))
 	checkContainerCap(t, first, 4*GiB)
 	checkOneCap(t, first, probe.Start(t, runc.Command("exec", "--user", "1000", "mapped", lab.ProbePath)))
 	first.Close()
@@ -103,7 +103,7 @@ func TestProgramsThatCannotLoadTheDriverStillStart(t *testing.T) {
 			image.Copy(musl+loader, loader)
 			lab.Output(t, exec.Command("gcc", "-nostdinc", "-nostdlib", "-isystem", musl+"/usr/include/x86_64-linux-musl",
 				"-Wl,--dynamic-linker="+loader, "-o", image.Path(lab.ProbePath), lab.Source("tests/probe/c/probe.c"),
-				lib+"/Scrt1.o", lib+"/crti.o", musl+loader, lib+"/crtn.o"))
+				lib+"/Scrt1.o", lib+"/crti.o", "-L"+musl+"/lib/x86_64-linux-musl", "-l:libc.so", lib+"/crtn.o"))
 			args = []string{lab.ProbePath, "pid"}
 		}
 		run := lab.StartNode(t, "t4").Runc().Run(lab.Container{Image: image, Request: memory("2Gi"), Args: args})
@@ -129,7 +129,7 @@ func TestProgramLinkedInsideTheContainerIsCapped(t *testing.T) {
 	got := lab.Output(t, lab.StartNode(t, "t4").Runc().Run(lab.Container{
 		Image: image, Request: memory("2Gi"),
 		Args: []string{"sh", "-c", `dir=$(dirname "$(find /usr -name libcuda.so.1)") &&
-			gcc -fno-use-linker-plugin -o /tmp/linked /linked.c -L"$dir" -lcuda && /tmp/linked`},
+			gcc -nostdinc -fno-use-linker-plugin -o /tmp/linked /linked.c -L"$dir" -lcuda && /tmp/linked`},
 	}))
 	if got != "2048 MiB" {
 		t.Errorf("it printed %q", got)

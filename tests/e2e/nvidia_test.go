@@ -109,3 +109,17 @@ func TestNvidiasHookInTheSpecDoesNotUndoTheCap(t *testing.T) {
 		t.Errorf("the hook beside NVIDIA's wrote %q", got)
 	}
 }
+
+func TestCtrsGPUsFlagChoosesTheCardAndKeepsTheCap(t *testing.T) {
+	slow(t)
+	t.Parallel()
+	node := lab.StartNode(t, "t4,t4,t4")
+	// ctr looks for this program, and has a hook run it.
+	bin := lab.TempDir(t)
+	lab.WriteFile(t, filepath.Join(bin, "nvidia-container-cli"), "#!/bin/sh\nexit 1\n", 0o755)
+	run := node.Containerd("1.7").Run(lab.Container{Request: memory("2Gi"), Flags: []string{"--gpus", "2"}})
+	run.Env = append(run.Env, "PATH="+bin+":"+lab.Tool(t, "containerd-1.7", "usr/bin"))
+	p := probe.Start(t, run)
+	checkCards(t, node, p, 2)
+	checkContainerCap(t, p, 2*GiB)
+}

@@ -1,6 +1,7 @@
 package lab
 
 import (
+	"os/exec"
 	"path/filepath"
 
 	"gpu-shared.io/gpu-shared/tests/simgpu"
@@ -37,3 +38,12 @@ func StartNode(t TB, models string, options ...func(*simgpu.Config)) *Node {
 
 // Driver returns the path of one of the simulated driver's libraries.
 func (n *Node) Driver(name string) string { return filepath.Join(n.Sim.LibraryDir(), name) }
+
+// WithDevices makes cmd find the simulated cards in /dev, as it would real ones. For a container in
+// a user namespace, runc takes them from there and cannot make its own.
+func (n *Node) WithDevices(cmd *exec.Cmd) *exec.Cmd {
+	const script = `mount -t overlay -o "lowerdir=$0/dev:/dev" lab /dev && exec "$@"`
+	wrapped := n.Command("unshare", append([]string{"--mount", "--propagation=slave", "sh", "-c", script, n.Sim.Root()}, cmd.Args...)...)
+	wrapped.Env = cmd.Env
+	return wrapped
+}
