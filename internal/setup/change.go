@@ -73,7 +73,7 @@ func (e *Engine) change(ctx context.Context, o Options, path string, old, text [
 	if err != nil {
 		return err
 	}
-	next := record{Path: path, After: text}
+	next := record{Path: path, Config: e.config, After: text}
 	if next.Before, err = e.without(old, last); err != nil {
 		return err
 	}
@@ -124,7 +124,9 @@ func (e *Engine) Undo(ctx context.Context, o Options) error {
 		if err != nil {
 			return err
 		}
-		records = append(records, r)
+		if r.Path != "" && (e.config == "" || e.config == r.Config || e.config == r.Path) {
+			records = append(records, r)
+		}
 	}
 	if path, err := e.dialect.file(); err == nil && len(records) == 0 {
 		records = append(records, record{Path: path}) // it may have been set up by hand

@@ -40,7 +40,7 @@ func criKey(version int) key {
 // containerd is the config of containerd's CRI plugin.
 type containerd struct {
 	*Engine
-	config string
+	path string
 }
 
 func newContainerd(e *Engine, config string) *containerd {
@@ -76,8 +76,8 @@ type criConfig struct {
 }
 
 func (c *containerd) cri() (criConfig, error) {
-	cri := criConfig{last: c.config, settings: table{}}
-	for files, i := []string{c.config}, 0; i < len(files); i++ {
+	cri := criConfig{last: c.path, settings: table{}}
+	for files, i := []string{c.path}, 0; i < len(files); i++ {
 		text, err := read(files[i])
 		if err != nil {
 			return cri, err
@@ -108,7 +108,7 @@ func (c *containerd) cri() (criConfig, error) {
 func (c *containerd) file() (string, error) {
 	cri, err := c.cri()
 	if err == nil && cri.off {
-		err = &Problem{ErrNoNeed, "for Kubernetes, take cri out of disabled_plugins in " + c.config}
+		err = &Problem{ErrNoNeed, "for Kubernetes, take cri out of disabled_plugins in " + c.path}
 	}
 	return cri.last, err
 }
@@ -122,7 +122,7 @@ func (c *containerd) isDefault() bool {
 func (c *containerd) dump(ctx context.Context, args ...string) (settings any, version int, err error) {
 	out, err := run(ctx, c.program, args...)
 	if err != nil {
-		return nil, 0, problem("correct "+c.config, "it does not accept its config: %w", err)
+		return nil, 0, problem("correct "+c.path, "it does not accept its config: %w", err)
 	}
 	d, head, err := parseContainerd(out)
 	if err != nil {
@@ -228,10 +228,10 @@ func (*containerd) remove(text, original []byte) ([]byte, error) {
 }
 
 func (c *containerd) verify(ctx context.Context) error {
-	if text, err := read(c.config); text == nil {
+	if text, err := read(c.path); text == nil {
 		return cmp.Or(err, error(&Problem{ErrNotSetUp, c.rerun()}))
 	}
-	settings, _, err := c.dump(ctx, "--config", c.config, "config", "dump")
+	settings, _, err := c.dump(ctx, "--config", c.path, "config", "dump")
 	if err != nil {
 		return err
 	}
@@ -240,7 +240,7 @@ func (c *containerd) verify(ctx context.Context) error {
 		return &Problem{ErrNotSetUp, c.rerun()}
 	}
 	if name, _ := criDefault.in(settings).(string); criRuntimes.and(name).in(settings) == nil {
-		return problem("correct default_runtime_name in "+c.config, "its default runtime %q is not among its runtimes", name)
+		return problem("correct default_runtime_name in "+c.path, "its default runtime %q is not among its runtimes", name)
 	}
 	shim, _ := key{"runtime_path"}.in(ours).(string)
 	if _, err := exec.LookPath(shim); err != nil || !strings.HasSuffix(shim, shimProgram) {

@@ -24,7 +24,7 @@ const (
 // docker is dockerd's daemon.json.
 type docker struct {
 	*Engine
-	config string
+	path string
 }
 
 func newDocker(e *Engine, config string) *docker {
@@ -34,7 +34,7 @@ func newDocker(e *Engine, config string) *docker {
 }
 
 func (d *docker) file() (string, error) {
-	return d.config, nil
+	return d.path, nil
 }
 
 // dockerSettings is what we read of daemon.json.
@@ -61,13 +61,13 @@ func parseDocker(text []byte) (s dockerSettings, plain []byte, err error) {
 }
 
 func (d *docker) settings() (dockerSettings, error) {
-	text, err := read(d.config)
+	text, err := read(d.path)
 	if err != nil {
 		return dockerSettings{}, err
 	}
 	s, _, err := parseDocker(text)
 	if err != nil {
-		return s, fmt.Errorf("%s: %w", d.config, err)
+		return s, fmt.Errorf("%s: %w", d.path, err)
 	}
 	return s, nil
 }
@@ -141,15 +141,15 @@ func (d *docker) verify(ctx context.Context) error {
 	}
 	// dockerd does not start with a setting both in its file and in a flag, and before 23 it cannot be asked.
 	if len(d.process.values("add-runtime")) > 0 || s.Default != "" && len(d.process.values(dockerDefault)) > 0 {
-		return problem("move them from its unit into "+d.config, "dockerd has its runtimes in flags, and would not start again with them in its file too")
+		return problem("move them from its unit into "+d.path, "dockerd has its runtimes in flags, and would not start again with them in its file too")
 	}
 	if help, _ := run(ctx, d.program, "--help"); bytes.Contains(help, []byte("--validate")) {
 		var flags []string
 		if d.process != nil {
 			flags = d.process.args
 		}
-		if _, err := run(ctx, d.program, slices.Concat([]string{"--validate"}, flags, []string{"--config-file", d.config})...); err != nil {
-			return problem("correct "+d.config, "it does not accept its config: %w", err)
+		if _, err := run(ctx, d.program, slices.Concat([]string{"--validate"}, flags, []string{"--config-file", d.path})...); err != nil {
+			return problem("correct "+d.path, "it does not accept its config: %w", err)
 		}
 	}
 	return d.checkWrapper(ctx, ours.Path)

@@ -75,14 +75,14 @@ func (d *docker) checkLoaded(ctx context.Context) error {
 	}
 	now, err := d.loaded(ctx, s)
 	if err == nil && now != s.state() {
-		return problem("run `systemctl reload docker`", "dockerd has not read %s since it changed", d.config)
+		return problem("run `systemctl reload docker`", "dockerd has not read %s since it changed", d.path)
 	}
 	return err
 }
 
 // reload has dockerd take up its file, if it has not. That stops no container.
 func (d *docker) reload(ctx context.Context) (reloaded bool, err error) {
-	text, err := read(d.config)
+	text, err := read(d.path)
 	if err != nil {
 		return false, err
 	}
@@ -110,10 +110,10 @@ func (d *docker) reload(ctx context.Context) (reloaded bool, err error) {
 		if err != nil {
 			return false, err
 		}
-		if err := write(d.config, plain); err != nil {
+		if err := write(d.path, plain); err != nil {
 			return false, err
 		}
-		defer func() { err = errors.Join(err, write(d.config, text)) }()
+		defer func() { err = errors.Join(err, write(d.path, text)) }()
 	}
 	if err := unix.Kill(d.process.pid, unix.SIGHUP); err != nil {
 		return false, err

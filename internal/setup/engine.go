@@ -62,6 +62,7 @@ type dialect interface {
 type Engine struct {
 	Name string
 
+	config  string // as the operator named it, if they did
 	dialect dialect
 	program string   // empty if it is not installed
 	process *process // nil unless it is a daemon that runs
@@ -80,7 +81,7 @@ func Open(name, config string) (*Engine, error) {
 			return nil, err
 		}
 	}
-	e := &Engine{Name: strings.ReplaceAll(strings.ToLower(name), "-", ""), bin: install.Bin}
+	e := &Engine{Name: strings.ReplaceAll(strings.ToLower(name), "-", ""), config: config, bin: install.Bin}
 	switch e.Name {
 	case "docker":
 		e.dialect = newDocker(e, config)

@@ -25,7 +25,9 @@ const (
 // A record is what a file held before we changed it, and after. It is written
 // first, so that a change can always be undone.
 type record struct {
-	Path   string `json:"path"`
+	Path string `json:"path"`
+	// Config is the file that the operator named, which is Path or imports it.
+	Config string `json:"config,omitempty"`
 	Before []byte `json:"before"` // nil if there was no file
 	After  []byte `json:"after"`
 }

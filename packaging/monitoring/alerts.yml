@@ -1,0 +1,50 @@
+groups:
+  - name: gpu-shared
+    rules:
+      - alert: GPUSharedDown
+        expr: up{job="gpu-shared"} == 0
+        for: 2m
+        labels: { severity: critical }
+        annotations:
+          summary: "gpu-shared on {{ $labels.instance }} does not answer"
+          description: "No share can start there, and the watchdog is away. Run `gpu-shared doctor`."
+
+      - alert: GPUSharedCardUnhealthy
+        expr: gpu_shared_card_healthy == 0
+        for: 1m
+        labels: { severity: critical }
+        annotations:
+          summary: "GPU {{ $labels.gpu }} on {{ $labels.instance }} is lost or hung"
+          description: "It takes no shares, and its tenants are not watched. Look for Xid errors in `dmesg`."
+
+      # By card, since a share's own series often end with the kill.
+      - alert: GPUSharedTenantKilled
+        expr: increase(gpu_shared_card_kills_total[15m]) > 0
+        labels: { severity: warning }
+        annotations:
+          summary: "The watchdog killed a process on GPU {{ $labels.gpu }} of {{ $labels.instance }}"
+          description: "`gpu-shared events` says whose it was, and by how much it passed its cap."
+
+      - alert: GPUSharedTenantOverCap
+        expr: gpu_shared_share_memory_used_bytes > gpu_shared_share_memory_cap_bytes
+        for: 2m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.name }} on {{ $labels.instance }} stays over its cap"
+          description: "The watchdog only reports, or cannot stop it. See `gpu-shared events`."
+
+      - alert: GPUSharedTenantShortOfMemory
+        expr: increase(gpu_shared_share_refusals_total[5m]) > 0
+        for: 15m
+        labels: { severity: info }
+        annotations:
+          summary: "{{ $labels.name }} on {{ $labels.instance }} keeps being refused memory"
+          description: "Raise its cap with `gpu-shared set {{ $labels.share }} --memory SIZE`."
+
+      - alert: GPUSharedCardOverbooked
+        expr: gpu_shared_card_memory_booked_bytes + gpu_shared_card_memory_others_bytes > gpu_shared_card_memory_total_bytes
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "Processes with no share hold memory that is promised on GPU {{ $labels.gpu }} of {{ $labels.instance }}"
+          description: "A tenant may run out below its cap. `gpu-shared status` lists those processes."

@@ -1,0 +1,14 @@
+# Only `make packages` and `make test-install` need these.
+TEST_TOOLS := $(filter-out gcc-amd64 gcc-arm64 debootstrap qemu,$(TEST_TOOLS))
+
+DEBIAN_ROOT := $(TOOLS)/debian
+
+.PHONY: test-install
+
+# Docker under systemd needs cgroups that it can write, which systemd-nspawn gives only in v2.
+test-install: test-builds packages $(DEBIAN_ROOT)/.made ## Install the packages in a fresh Debian under systemd; needs root
+	CI=true LAB_CGROUPS=v2 $(GO) test -count=1 -timeout 30m $(TESTFLAGS) ./tests/install/release -release
+
+$(DEBIAN_ROOT)/.made: tests/install/make-debian
+	$< $(@D)
+	touch $@
