@@ -10,6 +10,7 @@ import (
 	"os"
 
 	"github.com/NVIDIA/nvidia-container-toolkit/pkg/nvcdi"
+	"tags.cncf.io/container-device-interface/specs-go"
 )
 
 func main() {
@@ -25,7 +26,12 @@ func main() {
 	if err != nil {
 		log.Fatal(err)
 	}
-	if err := json.NewEncoder(os.Stdout).Encode(spec.Raw()); err != nil {
+	// Like the toolkit, name the oldest version that will do, so that older engines read it.
+	raw := spec.Raw()
+	if raw.Version, err = specs.MinimumRequiredVersion(raw); err != nil {
+		log.Fatal(err)
+	}
+	if err := json.NewEncoder(os.Stdout).Encode(raw); err != nil {
 		log.Fatal(err)
 	}
 }
