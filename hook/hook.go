@@ -9,6 +9,7 @@ import (
 	"io"
 	"os"
 	"path/filepath"
+	"time"
 
 	"github.com/opencontainers/runtime-spec/specs-go"
 
@@ -47,7 +48,19 @@ func bind(ctx context.Context, id share.ID, stdin io.Reader) error {
 	if err != nil {
 		return err
 	}
-	return client.New(layout.StateDir()).Bind(ctx, id, client.Binding{PID: state.Pid, Container: state.ID})
+	return bindPatiently(ctx, id, state)
+}
+
+// bindPatiently waits out a restart of the daemon, which keeps the share. To bind twice does no harm.
+func bindPatiently(ctx context.Context, id share.ID, state specs.State) error {
+	const patience, pause = 45 * time.Second, 50 * time.Millisecond
+	daemon := client.New(layout.StateDir())
+	for start := time.Now(); ; time.Sleep(pause) {
+		err := daemon.Bind(ctx, id, client.Binding{PID: state.Pid, Container: state.ID})
+		if err == nil || client.CodeOf(err) != "" || time.Since(start) > patience {
+			return err
+		}
+	}
 }
 
 // check runs last at createContainer, in the container's mount namespace but before its root changes.

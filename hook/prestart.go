@@ -51,17 +51,16 @@ func prestart(ctx context.Context, stdin io.Reader) error {
 		return err
 	}
 
-	daemon := client.New(layout.StateDir())
 	owner := share.Owner{Kind: share.KindContainer, ID: state.ID}
 	// Until it is bound, the share ends with this process.
-	grant, err := daemon.Grant(ctx, client.Ask{Owner: owner, Request: request, Minors: minors, Bare: true})
+	grant, err := client.New(layout.StateDir()).Grant(ctx, client.Ask{Owner: owner, Request: request, Minors: minors, Bare: true})
 	if err != nil {
 		return err
 	}
 	if s := grant.Share; s.ComputeLimit != 0 || s.GPUs[0].Compute != 0 {
 		return errors.New("this node's [defaults] share out GPU time, which a prestart hook cannot do; " + useWrapper)
 	}
-	return daemon.Bind(ctx, grant.Share.ID, client.Binding{PID: state.Pid, Container: state.ID})
+	return bindPatiently(ctx, grant.Share.ID, state)
 }
 
 // bareRequest makes a request name all the cards that a container has, whatever

@@ -74,19 +74,21 @@ func Serve(ctx context.Context, paths Paths, log logrus.FieldLogger) error {
 	if address := options.Config.MetricsAddress; address != "" {
 		go metrics.Serve(ctx, address, n.Status, log)
 	}
-	go tellSystemd(ctx, client.New(options.StateDir), log)
+	go tellSystemd(ctx, n, client.New(options.StateDir), log)
 	return server.Serve(ctx, listener, n)
 }
 
 // tellSystemd says that the daemon is ready, and then that it lives for as long
-// as it answers on its own socket. It answers with a card hung, which no restart would mend.
-func tellSystemd(ctx context.Context, self *client.Client, log logrus.FieldLogger) {
+// as it can grant, and answers on its own socket. It does both with a card hung,
+// which no restart would mend.
+func tellSystemd(ctx context.Context, n *node.Node, self *client.Client, log logrus.FieldLogger) {
 	_, _ = daemon.SdNotify(false, daemon.SdNotifyReady) // without systemd there is nobody to tell
 	patience, _ := daemon.SdWatchdogEnabled(false)
 	if patience == 0 {
 		return
 	}
 	for tick := time.Tick(patience / 4); ctx.Err() == nil; <-tick {
+		n.Ping()
 		if _, err := self.Status(ctx); err == nil {
 			_, _ = daemon.SdNotify(false, daemon.SdNotifyWatchdog)
 		} else if ctx.Err() == nil {

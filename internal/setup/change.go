@@ -90,6 +90,9 @@ func (e *Engine) change(ctx context.Context, o Options, path string, old, text [
 	if err = write(path, text); err == nil {
 		err = e.dialect.verify(ctx)
 	}
+	if errors.Is(err, ErrNotSetUp) {
+		err = problem("check its version and imports", "it does not find the runtime that was added to %s", path)
+	}
 	if err == nil {
 		e.say(o, "added the runtime %s to %s.", runtimeName, path)
 		loading, err = true, e.load(ctx, o, true)
