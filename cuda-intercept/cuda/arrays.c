@@ -4,6 +4,10 @@
 
 #include <string.h>
 
+/* Arrays are stored in tiles of at least this size. */
+#define TILE_BYTES 64
+#define TILE_ROWS 8
+
 static uint64_t element_bytes(CUarray_format format, unsigned channels)
 {
 	switch (format) {
@@ -44,10 +48,11 @@ static uint64_t estimate(const CUDA_ARRAY3D_DESCRIPTOR *shape, unsigned levels)
 	     level++) {
 		uint64_t row = times(at_level(shape->Width, level),
 		                     element_bytes(shape->Format, shape->NumChannels));
-		uint64_t rows = times(at_level(shape->Height, level),
-		                      at_level(shape->Depth, layered ? 0 : level));
+		uint64_t rows =
+		    times(shape->Height ? round_up(at_level(shape->Height, level), TILE_ROWS) : 1,
+		          at_level(shape->Depth, layered ? 0 : level));
 
-		bytes = plus(bytes, times(row, rows));
+		bytes = plus(bytes, times(round_up(row, TILE_BYTES), rows));
 	}
 	return round_up(bytes, bytes > BLOCK / 2 ? BLOCK : HOLDING_UNIT);
 }

@@ -26,7 +26,7 @@ static bool draw_from(struct reservoir *pool, const struct request *request, CUr
 	struct draw draw;
 	bool fits = true;
 
-	if (draw_begin(&draw, pool, request->bytes) != CUDA_SUCCESS)
+	if (draw_begin(&draw, pool, request->bytes, request->bytes) != CUDA_SUCCESS)
 		return false;
 	*result = ask_driver(request);
 	if (*result == CUDA_SUCCESS && request->bytes) {

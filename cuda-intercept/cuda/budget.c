@@ -111,6 +111,15 @@ bool budget_try(struct charge *charge, uint64_t bytes)
 	return raise_charge(charge, bytes) == TAKEN;
 }
 
+bool budget_try_harder(struct charge *charge, uint64_t bytes)
+{
+	if (budget_try(charge, bytes))
+		return true;
+	reclaim_idle(charge->gpu);
+	slots_clear_dead();
+	return budget_try(charge, bytes);
+}
+
 bool budget_insist(struct charge *charge, uint64_t bytes)
 {
 	struct wait wait = {.gpu = charge->gpu, .patience = MEMORY_PATIENCE};

@@ -29,7 +29,10 @@ CUresult budget_begin(struct charge *charge);
 /* Raises the charge to `bytes` if there is room right now. */
 bool budget_try(struct charge *charge, uint64_t bytes);
 
-/* The same, but first makes what room it can, and waits for room that is on its way. */
+/* The same, but makes what room it can. */
+bool budget_try_harder(struct charge *charge, uint64_t bytes);
+
+/* The same, and waits for room that is on its way. */
 bool budget_insist(struct charge *charge, uint64_t bytes);
 
 /* budget_begin and budget_insist. If it fails there is nothing to settle. */

@@ -126,6 +126,7 @@
 	X(cuGraphChildGraphNodeGetGraph, CUgraphNode, CUgraph *) \
 	X(cuGraphGetNodes, CUgraph, CUgraphNode *, size_t *) \
 	X(cuGraphMemAllocNodeGetParams, CUgraphNode, CUDA_MEM_ALLOC_NODE_PARAMS *) \
+	X(cuGraphMemFreeNodeGetParams, CUgraphNode, CUdeviceptr *) \
 	X(cuGraphNodeGetType, CUgraphNode, CUgraphNodeType *) \
 	X(cuMemPoolGetAttribute, CUmemoryPool, CUmemPool_attribute, void *) \
 	X(cuStreamGetCtx, CUstream, CUcontext *) \

@@ -1,118 +1,92 @@
 /*
- * Nodes whose lives do not overlap are given the same addresses. So a graph needs
- * the union of its nodes' address ranges, which can be far less than their sum.
+ * Nodes whose lives do not overlap can share memory. The driver lists nodes as they
+ * were added, which is one order that they may run in, so the peak in that order is
+ * the least that the graph can need.
  */
 #include "cuda/footprint.h"
 
 #include "cuda/devices.h"
+#include "cuda/table.h"
 
 #include <stdlib.h>
 
-struct span {
-	CUdeviceptr start;
-	CUdeviceptr end;
+struct walk {
+	struct footprint *footprint;
+	struct table live; /* addresses to bytes * PAGE_MAX_GPUS + gpu */
+	uint64_t live_bytes[PAGE_MAX_GPUS];
+};
+
+static CUresult visit_allocation(struct walk *walk, CUgraphNode node)
+{
+	struct footprint *footprint = walk->footprint;
+	CUDA_MEM_ALLOC_NODE_PARAMS params;
+	CUresult result = driver.cuGraphMemAllocNodeGetParams(node, &params);
 	unsigned gpu;
-};
 
-/* A graph's nodes, followed by those of the graphs inside it. */
-struct nodes {
-	CUgraphNode *all;
-	size_t count;
-};
+	if (result != CUDA_SUCCESS || params.poolProps.location.type != CU_MEM_LOCATION_TYPE_DEVICE)
+		return result;
+	result = device_admit(params.poolProps.location.id, &gpu);
+	if (result != CUDA_SUCCESS || !params.bytesize)
+		return result;
+	table_put(&walk->live, params.dptr, (union value){params.bytesize * PAGE_MAX_GPUS + gpu});
+	walk->live_bytes[gpu] += params.bytesize;
+	if (walk->live_bytes[gpu] > footprint->peak[gpu])
+		footprint->peak[gpu] = walk->live_bytes[gpu];
+	footprint->sum[gpu] = plus(footprint->sum[gpu], round_up(params.bytesize, BLOCK));
+	footprint->any = true;
+	return CUDA_SUCCESS;
+}
 
-static bool append_nodes(struct nodes *nodes, CUgraph graph)
+static void visit_free(struct walk *walk, CUgraphNode node)
+{
+	CUdeviceptr address = 0;
+
+	driver.cuGraphMemFreeNodeGetParams(node, &address);
+
+	uint64_t word = table_take(&walk->live, address).word;
+
+	walk->live_bytes[word % PAGE_MAX_GPUS] -= word / PAGE_MAX_GPUS;
+}
+
+/* NOLINTNEXTLINE(misc-no-recursion): it goes only as deep as the program nests its graphs. */
+static CUresult visit_graph(struct walk *walk, CUgraph graph)
 {
 	size_t count = 0;
 
 	/* The driver will tell the program what is wrong with a graph that it cannot list. */
 	if (driver.cuGraphGetNodes(graph, NULL, &count) != CUDA_SUCCESS || !count)
-		return true;
+		return CUDA_SUCCESS;
 
-	CUgraphNode *all = realloc(nodes->all, (nodes->count + count) * sizeof(CUgraphNode));
+	CUgraphNode *nodes = calloc(count, sizeof(CUgraphNode));
+	CUresult result =
+	    nodes ? driver.cuGraphGetNodes(graph, nodes, &count) : CUDA_ERROR_OUT_OF_MEMORY;
 
-	if (!all)
-		return false;
-	nodes->all = all;
-	if (driver.cuGraphGetNodes(graph, all + nodes->count, &count) == CUDA_SUCCESS)
-		nodes->count += count;
-	return true;
-}
-
-/* Leaves only the allocation nodes in the list. */
-static bool list_allocations(struct nodes *nodes, CUgraph graph)
-{
-	bool listed = append_nodes(nodes, graph);
-	size_t kept = 0;
-
-	for (size_t i = 0; listed && i < nodes->count; i++) {
+	for (size_t i = 0; result == CUDA_SUCCESS && i < count; i++) {
 		CUgraphNodeType type;
 		CUgraph child;
 
-		if (driver.cuGraphNodeGetType(nodes->all[i], &type) != CUDA_SUCCESS)
+		if (driver.cuGraphNodeGetType(nodes[i], &type) != CUDA_SUCCESS)
 			continue;
 		if (type == CU_GRAPH_NODE_TYPE_MEM_ALLOC)
-			nodes->all[kept++] = nodes->all[i];
+			result = visit_allocation(walk, nodes[i]);
+		else if (type == CU_GRAPH_NODE_TYPE_MEM_FREE)
+			visit_free(walk, nodes[i]);
 		else if (type == CU_GRAPH_NODE_TYPE_GRAPH &&
-		         driver.cuGraphChildGraphNodeGetGraph(nodes->all[i], &child) ==
-		             CUDA_SUCCESS)
-			listed = append_nodes(nodes, child);
+		         driver.cuGraphChildGraphNodeGetGraph(nodes[i], &child) == CUDA_SUCCESS)
+			result = visit_graph(walk, child);
 	}
-	nodes->count = kept;
-	return listed;
-}
-
-/* A node of host memory leaves the span empty. */
-static CUresult span_of(CUgraphNode node, struct span *span)
-{
-	CUDA_MEM_ALLOC_NODE_PARAMS params;
-	CUresult result = driver.cuGraphMemAllocNodeGetParams(node, &params);
-
-	if (result != CUDA_SUCCESS || params.poolProps.location.type != CU_MEM_LOCATION_TYPE_DEVICE)
-		return result;
-	span->start = params.dptr;
-	span->end = plus(params.dptr, params.bytesize);
-	return device_admit(params.poolProps.location.id, &span->gpu);
-}
-
-static int by_start(const void *a, const void *b)
-{
-	CUdeviceptr left = ((const struct span *)a)->start;
-	CUdeviceptr right = ((const struct span *)b)->start;
-
-	return (left > right) - (left < right);
-}
-
-static CUresult add_up(const struct nodes *nodes, struct footprint *footprint)
-{
-	struct span *spans = calloc(nodes->count, sizeof(*spans));
-	CUresult result = spans ? CUDA_SUCCESS : CUDA_ERROR_OUT_OF_MEMORY;
-	CUdeviceptr counted = 0;
-
-	for (size_t i = 0; result == CUDA_SUCCESS && i < nodes->count; i++)
-		result = span_of(nodes->all[i], &spans[i]);
-	if (result == CUDA_SUCCESS) {
-		qsort(spans, nodes->count, sizeof(*spans), by_start);
-		for (const struct span *span = spans; span < spans + nodes->count; span++) {
-			if (span->end <= counted)
-				continue;
-			footprint->bytes[span->gpu] +=
-			    least(span->end - counted, span->end - span->start);
-			footprint->any = true;
-			counted = span->end;
-		}
-	}
-	free(spans);
+	free(nodes);
 	return result;
 }
 
 CUresult footprint_of(CUgraph graph, struct footprint *footprint)
 {
-	struct nodes nodes = {0};
-	CUresult result = list_allocations(&nodes, graph) ? CUDA_SUCCESS : CUDA_ERROR_OUT_OF_MEMORY;
+	struct walk walk = {.footprint = footprint};
 
 	*footprint = (struct footprint){0};
-	if (result == CUDA_SUCCESS && nodes.count)
-		result = add_up(&nodes, footprint);
-	free(nodes.all);
+
+	CUresult result = visit_graph(&walk, graph);
+
+	free(walk.live.cells);
 	return result;
 }

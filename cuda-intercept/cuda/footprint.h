@@ -2,12 +2,13 @@
 #ifndef GPU_SHARED_FOOTPRINT_H
 #define GPU_SHARED_FOOTPRINT_H
 
-#include "cuda/driver.h"
+#include "cuda/budget.h"
 #include "page.h"
 
 struct footprint {
 	bool any;
-	uint64_t bytes[PAGE_MAX_GPUS];
+	uint64_t peak[PAGE_MAX_GPUS]; /* the least that it can take */
+	uint64_t sum[PAGE_MAX_GPUS];  /* the most */
 };
 
 /* Fails for a graph that allocates on a device outside the share. */

@@ -11,8 +11,11 @@ CUresult cuMemFree_v2(CUdeviceptr address)
 		return holdings_settle(BUFFERS, address, holding, driver.cuMemFree_v2(address));
 
 	struct reservoir *pool = pool_take_loan(address);
+	CUresult result = pool_settle_loan(pool, address, driver.cuMemFree_v2(address));
 
-	return pool_settle_loan(pool, address, driver.cuMemFree_v2(address));
+	if (pool)
+		reservoir_look(pool);
+	return result;
 }
 
 CUresult cuMemFree(CUdeviceptr_v1 address)

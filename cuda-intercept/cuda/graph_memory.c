@@ -36,18 +36,18 @@ CUresult draws_begin(struct draws *draws, const struct footprint *need)
 	struct reservoir *reservoirs[PAGE_MAX_GPUS];
 
 	for (unsigned gpu = 0; gpu < PAGE_MAX_GPUS; gpu++)
-		reservoirs[gpu] = need->bytes[gpu] ? reservoir_of(gpu) : NULL;
+		reservoirs[gpu] = need->peak[gpu] ? reservoir_of(gpu) : NULL;
 	draws->count = 0;
 	draws->covered = true;
 	for (unsigned gpu = 0; gpu < PAGE_MAX_GPUS; gpu++) {
 		struct draw *draw = &draws->each[draws->count];
 
-		if (!need->bytes[gpu])
+		if (!need->peak[gpu])
 			continue;
-		if (!reservoirs[gpu] ||
-		    draw_begin(draw, reservoirs[gpu], need->bytes[gpu]) != CUDA_SUCCESS) {
+		if (!reservoirs[gpu] || draw_begin(draw, reservoirs[gpu], need->peak[gpu],
+		                                   need->sum[gpu]) != CUDA_SUCCESS) {
 			draws_end(draws);
-			return budget_refuse(gpu, need->bytes[gpu], "a graph");
+			return budget_refuse(gpu, need->peak[gpu], "a graph");
 		}
 		draws->covered &= draw->covered;
 		draws->count++;
@@ -64,7 +64,7 @@ CUresult draws_check(struct draws *draws, const struct footprint *need, bool may
 			continue;
 		draw_spill(draw);
 		if (may_refuse && result == CUDA_SUCCESS)
-			result = budget_refuse(draw->charge.gpu, need->bytes[draw->charge.gpu],
+			result = budget_refuse(draw->charge.gpu, need->peak[draw->charge.gpu],
 			                       "a graph");
 	}
 	return result;

@@ -112,7 +112,7 @@ static void trim(struct reservoir *reservoir)
 	look(reservoir);
 }
 
-CUresult draw_begin(struct draw *draw, struct reservoir *reservoir, uint64_t bytes)
+CUresult draw_begin(struct draw *draw, struct reservoir *reservoir, uint64_t bytes, uint64_t most)
 {
 	pthread_mutex_lock(&reservoir->mutex);
 	*draw = (struct draw){.reservoir = reservoir,
@@ -125,7 +125,7 @@ CUresult draw_begin(struct draw *draw, struct reservoir *reservoir, uint64_t byt
 		return result;
 	}
 	draw->unseen = account_unseen(reservoir->gpu);
-	draw->covered = budget_try(&draw->charge, round_up(bytes, GROWTH_UNIT));
+	draw->covered = budget_try(&draw->charge, round_up(most, GROWTH_UNIT));
 	if (draw->covered)
 		return CUDA_SUCCESS;
 	look(reservoir);
@@ -142,7 +142,7 @@ bool draw_fits(struct draw *draw)
 
 	/* The card already holds the growth, so there is no waiting for room. */
 	if (growth > draw->charge.bytes) {
-		if (!budget_try(&draw->charge, growth))
+		if (!budget_try_harder(&draw->charge, growth))
 			return false;
 		account_restate_unseen(draw->charge.gpu, draw->unseen);
 	}

@@ -32,11 +32,11 @@ struct draw {
 struct reservoir *reservoir_new(CUmemoryPool pool, unsigned gpu, bool managed);
 
 /*
- * Reserves for a request. If its whole size does not fit, it goes ahead as long as
- * the reservoir may be able to serve it. On success draw_end must follow.
- * A refusal is not reported.
+ * Reserves for a request of between `bytes` and `most`. If that does not fit, it goes ahead as long
+ * as the reservoir may be able to serve it. On success draw_end must follow. A refusal is not
+ * reported.
  */
-CUresult draw_begin(struct draw *draw, struct reservoir *reservoir, uint64_t bytes);
+CUresult draw_begin(struct draw *draw, struct reservoir *reservoir, uint64_t bytes, uint64_t most);
 
 /* After the call: whether its growth fits. If not, undo it and then call draw_spill. */
 bool draw_fits(struct draw *draw);

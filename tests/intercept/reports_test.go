@@ -1,0 +1,87 @@
+package intercept
+
+import (
+	"os"
+	"testing"
+
+	"gpu-shared.io/gpu-shared/tests/lab"
+	"gpu-shared.io/gpu-shared/tests/simgpu"
+)
+
+type nvmlMemory struct{ total, reserved, free, used uint64 }
+
+const nvmlMemoryV2 = 2<<24 | 40
+
+func (c *caller) nvmlDevice(index int) uint64 {
+	c.t.Helper()
+	c.call("nvmlInit_v2")
+	return c.call("nvmlDeviceGetHandleByIndex_v2", index, out)
+}
+
+// nvml returns the second form of NVML's report, once it has checked that the first agrees.
+func (c *caller) nvml(index int) nvmlMemory {
+	c.t.Helper()
+	device := c.nvmlDevice(index)
+	v1 := c.all("nvmlDeviceGetMemoryInfo", device, make(words, 3))
+	v2 := c.all("nvmlDeviceGetMemoryInfo_v2", device, words{nvmlMemoryV2, 0, 0, 0, 0})
+	equal(c.t, "the first form", [3]uint64(v1), [3]uint64{v2[1], v2[3], v2[2] + v2[4]})
+	return nvmlMemory{v2[1], v2[2], v2[3], v2[4]}
+}
+
+func TestEveryReportShowsTheShareAsTheCard(t *testing.T) {
+	eachBuild(t, oneCard, func(t *testing.T, r *rig) {
+		watcher := r.start()
+		equal(t, "NVML's report", watcher.nvml(0), nvmlMemory{shareCap, shareCap - ceiling, ceiling, 0})
+
+		c := r.process()
+		c.alloc(100 * MiB)
+		equal(t, "CUDA's total", c.call("cuDeviceTotalMem_v2", out, 0), shareCap)
+		equal(t, "CUDA's report", [2]uint64(c.all("cuMemGetInfo_v2", out, out)), [2]uint64{room - 100*MiB, shareCap})
+		equal(t, "NVML's report", watcher.nvml(0), nvmlMemory{shareCap, shareCap - ceiling, room - 100*MiB, contextCost + 100*MiB})
+		equal(t, "the number of slots taken", len(r.accounts(0)), 1)
+
+		c.Close()
+		equal(t, "NVML's use", watcher.nvml(0).used, 0)
+	})
+}
+
+func TestReportedFreeNeverExceedsTheCardsOwn(t *testing.T) {
+	eachBuild(t, oneCard, func(t *testing.T, r *rig) {
+		c := r.process()
+		card := r.sim.Cards()[0]
+		_, err := r.sim.Hold(0, os.Getpid(), card.Total-card.Reserved-card.Used-100*MiB, simgpu.Compute)
+		lab.Check(t, err)
+		equal(t, "CUDA's free", c.free(), 100*MiB)
+		equal(t, "NVML's free", c.nvml(0).free, 100*MiB)
+		c.refused(102 * MiB)
+		r.holds(c, contextCost)
+
+		r.limit(0).cap.Store(2 * card.Total)
+		equal(t, "NVML's total", c.nvml(0).total, card.Total)
+	})
+}
+
+func TestCapsFollowTheUUIDAndNotTheOrdinal(t *testing.T) {
+	eachBuild(t, twoCards, func(t *testing.T, r *rig) {
+		r.limit(1).cap.Store(4 * GiB)
+		c := r.process()
+		equal(t, "device 0's total", c.call("cuDeviceTotalMem_v2", out, 0), 4*GiB)
+		equal(t, "NVML's total for that card", c.nvml(1).total, 4*GiB)
+		c.alloc(4*GiB - 128*MiB - contextCost)
+		c.refused(2 * MiB)
+		c.context(1)
+		equal(t, "device 1's free", c.free(), room)
+	})
+}
+
+func TestAChangedCapHoldsAtOnce(t *testing.T) {
+	eachBuild(t, oneCard, func(t *testing.T, r *rig) {
+		c := r.process()
+		c.alloc(512 * MiB)
+		r.limit(0).cap.Store(256 * MiB)
+		c.refused(2 * MiB)
+		equal(t, "NVML's report", c.nvml(0), nvmlMemory{total: 256 * MiB, used: 256 * MiB})
+		r.limit(0).cap.Store(2 * GiB)
+		c.alloc(GiB)
+	})
+}
