@@ -50,8 +50,8 @@ type standing struct {
 	// allowance is the GPU time that its ceiling still allows, and capped that it has run out.
 	allowance time.Duration
 	capped    bool
-	// prepaid is its use that has not yet been set against rent.
-	prepaid time.Duration
+	// prepaid is recent use that can pay for rent. surplus is older use, which can only be taken back.
+	prepaid, surplus time.Duration
 	// competes is set if it has work that its ceiling allows.
 	competes                      bool
 	closedFor, idleFor, activeFor time.Duration
@@ -211,8 +211,11 @@ func (c *claim) spend(dt time.Duration) {
 // charge moves the tenant ahead by its use, or by the rent if that is more.
 func (c *claim) charge(weight float64, due time.Duration) {
 	c.prepaid += c.used - due
-	shortfall := max(-c.prepaid, 0)
-	c.prepaid = min(c.prepaid+shortfall, 2*quantum)
+	if c.used < 0 {
+		c.prepaid, c.surplus = c.prepaid+min(c.surplus, -c.used), 0
+	}
+	shortfall, excess := max(-c.prepaid, 0), max(c.prepaid-2*quantum, 0)
+	c.prepaid, c.surplus = c.prepaid+shortfall-excess, min(c.surplus+excess, maxDebt)
 	c.ahead = min(c.ahead+scale(c.used+shortfall, 1/weight), scale(maxDebt, 1/weight))
 }
 

@@ -22,7 +22,7 @@ const (
 
 // record is what the audit remembers of a tenant.
 type record struct {
-	gpuSeconds     float64
+	charged        time.Duration
 	strikes, clean int
 	reported       bool
 }
@@ -66,9 +66,9 @@ func (p *Pacer) audit(ctx context.Context) {
 		for _, t := range p.pacedNow() {
 			id := t.Share.ID
 			r, known := before[id]
-			gpuSeconds, _ := p.Use(id)
-			admitted := share.Percent(100 * (gpuSeconds - r.gpuSeconds) / now.Sub(last).Seconds())
-			r.gpuSeconds = gpuSeconds
+			charged := p.charged(id)
+			admitted := share.Percent(100 * max(charged-r.charged, 0).Seconds() / now.Sub(last).Seconds())
+			r.charged = charged
 			raise := false
 			if known && err == nil {
 				r, raise = r.judge(min(seen[id], 100), admitted)

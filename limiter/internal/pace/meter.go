@@ -10,7 +10,7 @@ const (
 	// silence is how long a pulse may stand still before its process counts as stopped or dead.
 	silence = 50 * time.Millisecond
 	// jitter is how far a report may lag the work that it covers.
-	jitter = 2 * time.Millisecond
+	jitter = 10 * time.Millisecond
 )
 
 // meter turns the pulses of one tenant's processes into GPU time.
@@ -27,6 +27,8 @@ type meter struct {
 type process struct {
 	pages.Pulse
 	quietFor time.Duration
+	// fresh is set if it has just reported, so that little of what was seen is still to come.
+	fresh bool
 	// Since it was last settled: how long it was seen running, its part of that,
 	// what it reported, and how long ago that was.
 	seen, guessed, reported, age time.Duration
@@ -57,7 +59,7 @@ func (m *meter) read(pulses []pages.Pulse, dt time.Duration) activity {
 		// Nobody has worked for longer than has passed.
 		p.age += dt
 		p.reported = min(p.reported+min(max(pulse.Busy-p.Busy, 0), p.age+silence), p.age+silence)
-		p.Pulse = pulse
+		p.fresh, p.Pulse = pulse.Busy != p.Busy, pulse
 		if p.alive() {
 			a.waiting = a.waiting || p.Waiting
 			a.stuck = a.stuck || p.Stuck
@@ -80,7 +82,7 @@ func (m *meter) charge(dt time.Duration, running int) (used time.Duration) {
 		case p.alive() && p.Running:
 			part := dt / time.Duration(running)
 			p.seen, p.guessed, used = p.seen+dt, p.guessed+part, used+part
-			if p.reported > 0 && p.seen >= quantum {
+			if p.fresh && p.seen >= quantum {
 				used += p.settle(running)
 			}
 		case p.seen > 0 || p.reported > 0:

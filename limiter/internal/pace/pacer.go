@@ -117,6 +117,16 @@ func (p *Pacer) Use(id share.ID) (gpuSeconds, heldSeconds float64) {
 	return t.shown.Seconds(), t.held.Seconds()
 }
 
+// charged gives a tenant's GPU time, which falls when a guess is corrected.
+func (p *Pacer) charged(id share.ID) time.Duration {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if t := p.totals[id]; t != nil {
+		return t.gpu
+	}
+	return 0
+}
+
 // Run paces until ctx ends, and then opens the gates. With nobody to pace, it sleeps.
 func (p *Pacer) Run(ctx context.Context) {
 	if p.card.Err != nil {

@@ -1,0 +1,158 @@
+package pace
+
+import (
+	"fmt"
+	"math/rand/v2"
+	"time"
+
+	"gpu-shared.io/gpu-shared/limiter/internal/pages"
+	"gpu-shared.io/gpu-shared/limiter/share"
+)
+
+const (
+	ms   = time.Millisecond
+	tick = 50 * time.Microsecond
+)
+
+// model is a card in virtual time. Its processes take turns of 2 ms and queue a
+// few milliseconds of work, and the meters and the arbiter run as in a Pacer.
+type model struct {
+	now, lastStep, nextStep time.Duration
+	round                   round
+	tenants                 []*modelTenant
+	workers                 []*worker
+	turn                    int
+	turnLeft                time.Duration
+	// delay is the most by which a step comes late.
+	delay  time.Duration
+	random *rand.Rand
+}
+
+type modelTenant struct {
+	terms
+	kernel    time.Duration
+	processes int
+	// burst kernels are followed by a wait for them and then by pause. 0 is for ever.
+	burst int
+	pause time.Duration
+	// lie replaces its pulses.
+	lie func(now time.Duration) []pages.Pulse
+
+	resting, frozen bool
+	got, charged    time.Duration
+	held            time.Duration
+	meter           meter
+	workers         []*worker
+}
+
+type worker struct {
+	tenant *modelTenant
+	index  int
+	pulse  pages.Pulse
+	// queued kernels, of which the first has run for done, since began if it has.
+	queued, launched    int
+	done, began, wakeAt time.Duration
+}
+
+func newModel(seed uint64, tenants ...*modelTenant) *model {
+	m := &model{tenants: tenants, random: rand.New(rand.NewPCG(seed, 5))}
+	for i, t := range tenants {
+		m.round.claims = append(m.round.claims, claim{id: share.ID(fmt.Sprint(i)), terms: t.terms, standing: newcomer})
+		for range max(t.processes, 1) {
+			t.workers = append(t.workers, &worker{tenant: t, index: i, began: -1})
+		}
+		m.workers = append(m.workers, t.workers...)
+	}
+	return m
+}
+
+// run gives each tenant's GPU time in the period, in percent.
+func (m *model) run(period time.Duration) []float64 {
+	parts := make([]float64, len(m.tenants))
+	for i, t := range m.tenants {
+		parts[i] = -100 * float64(t.got) / float64(period)
+	}
+	for end := m.now + period; m.now < end; m.now += tick {
+		for _, w := range m.workers {
+			w.act(m.now, m.round.claims[w.index].closed)
+		}
+		m.serve()
+		if m.now >= m.nextStep {
+			m.step()
+		}
+	}
+	for i, t := range m.tenants {
+		parts[i] += 100 * float64(t.got) / float64(period)
+	}
+	return parts
+}
+
+func (w *worker) act(now time.Duration, closed bool) {
+	t := w.tenant
+	if t.frozen || t.lie != nil {
+		return
+	}
+	wants := !t.resting && now >= w.wakeAt && (t.burst == 0 || w.launched < t.burst)
+	for wants && !closed && time.Duration(w.queued)*t.kernel-w.done < 3*ms {
+		w.queued++
+		w.launched++
+		wants = w.launched != t.burst
+	}
+	if w.pulse.Waiting = wants && closed; w.pulse.Waiting {
+		t.held += tick
+	}
+	w.pulse.Running = w.queued > 0 || w.pulse.Running && now < w.wakeAt-t.pause+3*tick
+	w.pulse.Beat++
+}
+
+func (m *model) serve() {
+	for range m.workers {
+		if m.turnLeft > 0 && m.workers[m.turn].queued > 0 {
+			break
+		}
+		m.turn, m.turnLeft = (m.turn+1)%len(m.workers), 2*ms
+	}
+	w := m.workers[m.turn]
+	if w.queued == 0 {
+		return
+	}
+	if w.began < 0 {
+		w.began = m.now
+	}
+	m.turnLeft -= tick
+	w.tenant.got += tick
+	if w.done += tick; w.done < w.tenant.kernel {
+		return
+	}
+	if !w.tenant.frozen {
+		w.pulse.Busy += m.now + tick - w.began
+	}
+	w.done, w.began = 0, m.now+tick
+	if w.queued--; w.queued == 0 {
+		w.began = -1
+		if w.launched == w.tenant.burst {
+			w.launched, w.wakeAt = 0, m.now+tick+w.tenant.pause
+		}
+	}
+}
+
+func (m *model) step() {
+	dt, running := m.now-m.lastStep, 0
+	for i, t := range m.tenants {
+		var pulses []pages.Pulse
+		for _, w := range t.workers {
+			pulses = append(pulses, w.pulse)
+		}
+		if t.lie != nil {
+			pulses = t.lie(m.now)
+		}
+		m.round.claims[i].activity = t.meter.read(pulses, dt)
+		running += m.round.claims[i].running
+	}
+	for i, t := range m.tenants {
+		m.round.claims[i].used = t.meter.charge(dt, running)
+		t.charged += m.round.claims[i].used
+	}
+	m.round = arbitrate(m.round, dt)
+	m.lastStep, m.nextStep = m.now, m.now+m.round.pause()+time.Duration(m.random.Int64N(int64(m.delay+tick)))
+}
