@@ -19,9 +19,16 @@ intercept: $(INTERCEPT_LIBS)
 INTERCEPT_FLAGS := -std=gnu11 -D_GNU_SOURCE -I$(INTERCEPT) $(WARNINGS) -fPIC -fvisibility=hidden \
 	-shared -Wl,-Bsymbolic,-z,nodelete,-z,separate-code,-z,relro,-z,now,-z,noexecstack
 
-# glibc before 2.34 keeps some of the functions that we call in libdl and libpthread.
-INTERCEPT_RELEASE := -flto -flto-partition=one -include $(INTERCEPT)/common/glibc.h \
-	-Wl,-z,defs -l:libdl.so.2 -l:libpthread.so.0
+# glibc before 2.34 keeps these functions in libdl and libpthread. Linked against
+# stand-ins, they get no version, and are found wherever a glibc keeps them.
+moved_from_libdl.so.2 := dladdr1 dlerror dlinfo dlopen dlsym
+moved_from_libpthread.so.0 := pthread_mutex_trylock pthread_once
+INTERCEPT_STUBS := $(INTERCEPT_OBJ)/libdl.so.2.stub $(INTERCEPT_OBJ)/libpthread.so.0.stub
+INTERCEPT_RELEASE := -flto -Wl,-z,defs $(INTERCEPT_STUBS)
+
+$(INTERCEPT_OBJ)/%.stub: $(INTERCEPT)/build.mk
+	@mkdir -p $(@D)
+	printf 'void %s(void) {}\n' $(moved_from_$*) | $(CC) -shared -fPIC -x c - -o $@ -Wl,-soname,$*
 
 share_folder_container := /.gpu-shared
 share_folder_host := $$ORIGIN
@@ -45,7 +52,7 @@ $(INTERCEPT_OBJ)/link-only: $(INTERCEPT)/tools/link-only.c
 define intercept_library
 $(1)/$(3).so.1: $$(wildcard $(INTERCEPT)/*.h $(INTERCEPT)/common/* $(INTERCEPT)/$(4)/*) \
 		$(INTERCEPT_OBJ)/$(2)/$(3).anchor $(INTERCEPT_OBJ)/$(4).s $(INTERCEPT_OBJ)/link-only \
-		$(INTERCEPT)/build.mk
+		$(INTERCEPT_STUBS) $(INTERCEPT)/build.mk
 	@mkdir -p $$(@D)
 	$$(CC) $$(CFLAGS) $(INTERCEPT_FLAGS) -DSHARE_FOLDER='"$$(share_folder_$(2))"' \
 		$$(filter %.c %.s,$$^) -Wl,-soname,$$(@F),--no-as-needed $$(filter %.anchor,$$^) \

@@ -9,9 +9,10 @@
 
 /* Every table maps to holdings. In `blocks`, units counts the block's small buffers. */
 static struct {
-	struct lock lock; /* guards the tables */
+	struct lock lock; /* guards the rest */
 	struct table shelves[2];
 	struct table blocks;
+	uint64_t last_taken;
 } held;
 
 AFTER_FORK(forget_holdings)
@@ -131,6 +132,10 @@ bool holdings_take(enum shelf shelf, uint64_t key, struct holding *holding)
 {
 	lock(&held.lock);
 	union value value = table_take(&held.shelves[shelf], key);
+
+	/* Programs often free buffers in the order of their addresses. */
+	table_prefetch(&held.shelves[shelf], key + 2 * (key - held.last_taken));
+	held.last_taken = key;
 	unlock(&held.lock);
 
 	*holding = unpack(value);

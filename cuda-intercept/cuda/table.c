@@ -64,6 +64,12 @@ union value table_get(const struct table *table, uint64_t key)
 	return table->count ? find(table, key)->value : none;
 }
 
+void table_prefetch(const struct table *table, uint64_t key)
+{
+	if (table->count)
+		__builtin_prefetch(&table->cells[home_of(table, key)]);
+}
+
 union value table_put(struct table *table, uint64_t key, union value value)
 {
 	if (8 * table->count >= 5 * table->capacity && !grow(table))

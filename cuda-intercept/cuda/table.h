@@ -25,6 +25,9 @@ union value table_get(const struct table *table, uint64_t key);
  */
 union value table_put(struct table *table, uint64_t key, union value value);
 
+/* Hints that a key will soon be looked for. */
+void table_prefetch(const struct table *table, uint64_t key);
+
 /* Removes an entry and returns its value. */
 union value table_take(struct table *table, uint64_t key);
 

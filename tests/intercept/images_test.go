@@ -41,9 +41,11 @@ func TestTheLibrariesRunOnGlibc217(t *testing.T) {
 	sysroot := lab.OldSysroot(t)
 	r := newRig(t, plain, oneCard)
 	program := compile(t, "--sysroot="+sysroot, "-B"+sysroot+"/usr/lib64", "-L"+sysroot+"/usr/lib64", "-L"+sysroot+"/lib64",
-		source("caller.c"), "-pthread", "-ldl")
+		"-no-pie", "-Wl,-dynamic-linker,"+sysroot+"/lib64/ld-2.17.so", source("caller.c"), "-pthread", "-ldl")
 	run := func(share *Share) *caller {
-		return startCaller(t, exec.Command(sysroot+"/lib64/ld-2.17.so", "--inhibit-cache", "--library-path", share.Dir+":"+sysroot+"/lib64", program))
+		cmd := exec.Command(program)
+		cmd.Env = []string{"LD_LIBRARY_PATH=" + share.Dir + ":" + sysroot + "/lib64"}
+		return startCaller(t, cmd)
 	}
 	c := run(r.Share)
 	_, libc := c.symbol("malloc")
