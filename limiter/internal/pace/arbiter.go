@@ -205,7 +205,7 @@ func (c *claim) spend(dt time.Duration) {
 	full := scale(time.Second, c.ceiling*(1-c.ceiling))
 	c.allowance = min(max(c.allowance+scale(dt, c.ceiling)-c.used, -maxDebt), full)
 	// It reopens with enough for a stretch of work, since each handover blurs the figures.
-	c.capped = c.allowance < 0 || c.capped && c.allowance < min(scale(quantum, c.ceiling), full)
+	c.capped = c.allowance < 0 || c.capped && c.allowance < min(scale(2*quantum, c.ceiling), full)
 }
 
 // charge moves the tenant ahead by its use, or by the rent if that is more.

@@ -53,7 +53,7 @@ func TestBusyTenantsGetWhatTheirTermsSay(t *testing.T) {
 		{"a high ceiling", []*modelTenant{busy(0, 90, ms)}, []float64{90}},
 		{"a ceiling on eight processes", []*modelTenant{busy(0, 30, ms).times(8)}, []float64{30}},
 		{"a ceiling on one that synchronises", []*modelTenant{busy(0, 30, 2*short).inBursts(1, short)}, []float64{30}},
-		{"two ceilings", []*modelTenant{busy(0, 20, ms), busy(0, 60, ms)}, []float64{20, 60}},
+		{"two ceilings", []*modelTenant{busy(0, 20, ms), busy(0, 40, ms)}, []float64{20, 40}},
 		{"what a ceiling leaves is used", []*modelTenant{busy(20, 20, ms), busy(10, 0, ms)}, []float64{20, 80}},
 	} {
 		t.Run(c.name, func(t *testing.T) {
@@ -178,7 +178,7 @@ func TestNoReportStarvesANeighbour(t *testing.T) {
 			pulses := make([]pages.Pulse, random.IntN(20))
 			for i := range pulses {
 				bits := random.Uint64()
-				pulses[i] = pages.Pulse{Busy: time.Duration(bits), Beat: uint32(bits), Running: bits&1 != 0, Waiting: bits&2 != 0, Stuck: bits&4 != 0}
+				pulses[i] = pages.Pulse{Busy: time.Duration(bits), Beat: uint32(bits), Starts: uint16(bits >> 8), Running: bits&1 != 0, Waiting: bits&2 != 0, Stuck: bits&4 != 0}
 			}
 			return pulses
 		},
@@ -235,8 +235,14 @@ func TestOnlyALastingGapRaisesAnEventAndOnlyOnce(t *testing.T) {
 		seen, admitted share.Percent
 		want           int
 	}{
-		{100, 45, 30, 0}, {2, 100, 0, 0}, {1, 0, 0, 0}, {100, 100, 30, 1},
-		{5, 0, 0, 0}, {10, 100, 30, 0}, {auditPardon, 30, 30, 0}, {3, 100, 30, 1},
+		{100, 45, 30, 0},
+		{2, 100, 0, 0},
+		{1, 0, 0, 0},
+		{100, 100, 30, 1},
+		{5, 0, 0, 0},
+		{10, 100, 30, 0},
+		{auditPardon, 30, 30, 0},
+		{3, 100, 30, 1},
 	} {
 		if got := raised(c.periods, c.seen, c.admitted); got != c.want {
 			t.Errorf("stretch %d raised %d events, want %d", i, got, c.want)

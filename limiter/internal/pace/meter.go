@@ -11,14 +11,16 @@ const (
 	silence = 50 * time.Millisecond
 	// jitter is how far a report may lag the work that it covers.
 	jitter = 10 * time.Millisecond
+	// turn is about how long a card stays with one context while others wait.
+	turn = 2 * time.Millisecond
 )
 
 // meter turns the pulses of one tenant's processes into GPU time.
 //
-// A card gives equal turns to the processes that have work, and a process's
-// timestamps count the others' turns too. So each is charged its part of the
-// time in which it is seen running. That guess comes at once, even in a long
-// kernel. The timestamps then take off the gaps, and add what was not seen.
+// A card gives turns to the processes that have work, and a process's timestamps
+// count the others' turns too. So each is charged its part of the time in which
+// it is seen running. That guess comes at once, even in a long kernel. The
+// timestamps then take off the gaps, and add what was not seen.
 type meter struct {
 	processes []process // by slot
 	primed    bool
@@ -26,23 +28,52 @@ type meter struct {
 
 type process struct {
 	pages.Pulse
-	quietFor time.Duration
+	quietFor, runningFor time.Duration
 	// fresh is set if it has just reported, so that little of what was seen is still to come.
 	fresh bool
-	// Since it was last settled: how long it was seen running, its part of that,
-	// what it reported, and how long ago that was.
-	seen, guessed, reported, age time.Duration
-	// lag is time that was seen before then, and may yet be reported.
+	// spurt is how long its work has lately lasted from each start, if that is less than a turn.
+	spurt time.Duration
+	// appetite is the part of a turn that it took since the last step.
+	appetite float64
+	// lag is time that was seen before it was last settled, and may yet be reported.
 	lag time.Duration
+	unsettled
 }
 
-func (p *process) alive() bool {
-	return p.quietFor < silence
+// unsettled is what is known of a process since its guess was last corrected.
+type unsettled struct {
+	age, seen, guessed, reported time.Duration
+	starts                       int
 }
 
-// read takes in the pulses after dt. Its activity lacks the GPU time, which charge gives.
-func (m *meter) read(pulses []pages.Pulse, dt time.Duration) activity {
-	var a activity
+// measure takes in each tenant's pulses after dt, and gives what each did.
+func measure(meters []*meter, pulses [][]pages.Pulse, dt time.Duration) []activity {
+	activities := make([]activity, len(meters))
+	running, appetites := 0, 0.0
+	for i, m := range meters {
+		activities[i] = m.read(pulses[i], dt)
+		running += activities[i].running
+	}
+	for _, m := range meters {
+		for slot := range m.processes {
+			appetites += m.processes[slot].weigh(running)
+		}
+	}
+	var portion float64
+	if running > 0 {
+		portion = 1 / appetites
+	} else if appetites > 0 {
+		portion = 0.5 / appetites // the card fell idle
+	}
+	for i, m := range meters {
+		for slot := range m.processes {
+			activities[i].used += m.processes[slot].charge(dt, portion)
+		}
+	}
+	return activities
+}
+
+func (m *meter) read(pulses []pages.Pulse, dt time.Duration) (a activity) {
 	for slot := len(m.processes); slot < len(pulses); slot++ {
 		p := process{quietFor: silence}
 		if !m.primed {
@@ -53,14 +84,7 @@ func (m *meter) read(pulses []pages.Pulse, dt time.Duration) activity {
 	m.processes, m.primed = m.processes[:len(pulses)], true
 	for slot, pulse := range pulses {
 		p := &m.processes[slot]
-		if p.quietFor += dt; pulse.Beat != p.Beat {
-			p.quietFor = 0
-		}
-		// Nobody has worked for longer than has passed.
-		p.age += dt
-		p.reported = min(p.reported+min(max(pulse.Busy-p.Busy, 0), p.age+silence), p.age+silence)
-		p.fresh, p.Pulse = pulse.Busy != p.Busy, pulse
-		if p.alive() {
+		if p.read(pulse, dt); p.alive() {
 			a.waiting = a.waiting || p.Waiting
 			a.stuck = a.stuck || p.Stuck
 			if p.Running {
@@ -71,40 +95,79 @@ func (m *meter) read(pulses []pages.Pulse, dt time.Duration) activity {
 	return a
 }
 
-// charge gives the tenant's GPU time for the dt just read, in which that many
-// processes of all tenants had work on the card.
-func (m *meter) charge(dt time.Duration, running int) (used time.Duration) {
-	for slot := range m.processes {
-		p := &m.processes[slot]
-		switch {
-		case !p.alive() && p.reported == 0:
-			p.seen, p.guessed = 0, 0 // it cannot report, so the guess stands
-		case p.alive() && p.Running:
-			part := dt / time.Duration(running)
-			p.seen, p.guessed, used = p.seen+dt, p.guessed+part, used+part
-			if p.fresh && p.seen >= quantum {
-				used += p.settle(running)
-			}
-		case p.seen > 0 || p.reported > 0:
-			used += p.settle(running)
-			p.lag = 0
+func (p *process) alive() bool {
+	return p.quietFor < silence
+}
+
+func (p *process) running() bool {
+	return p.Running && p.alive()
+}
+
+func (p *process) read(pulse pages.Pulse, dt time.Duration) {
+	if p.quietFor += dt; pulse.Beat != p.Beat {
+		p.quietFor = 0
+	}
+	if p.runningFor += dt; pulse.Starts != p.Starts {
+		p.runningFor = 0
+	}
+	p.age += dt
+	p.starts += int(pulse.Starts - p.Starts)
+	// Nobody has worked for longer than has passed.
+	p.reported += min(max(pulse.Busy-p.Busy, 0), p.age+silence-p.reported)
+	p.fresh, p.Pulse = pulse.Busy != p.Busy, pulse
+}
+
+// weigh sets and gives its appetite. Work in short spurts leaves the rest of each
+// turn to the others, until one spurt has lasted through a turn of everybody's.
+func (p *process) weigh(running int) float64 {
+	switch {
+	case !p.running() && p.seen > 0:
+		p.appetite /= 2 // it stopped at some moment since the last step
+	case !p.running():
+		p.appetite = 0
+	case p.spurt > 0 && p.runningFor < time.Duration(running)*turn:
+		p.appetite = float64(max(p.spurt, turn/100)) / float64(turn)
+	default:
+		p.appetite = 1
+	}
+	return p.appetite
+}
+
+// charge gives its GPU time for dt, of which each unit of appetite got portion.
+func (p *process) charge(dt time.Duration, portion float64) time.Duration {
+	used := scale(dt, p.appetite*portion)
+	p.guessed += used
+	switch {
+	case p.running():
+		if p.seen += dt; p.fresh && p.seen >= quantum {
+			used += p.settle()
 		}
+	case !p.alive() && p.reported == 0:
+		p.seen, p.guessed = 0, 0 // it cannot report, so the guess stands
+	case p.seen > 0 || p.reported > 0:
+		p.seen += dt / 2
+		used += p.settle()
+		p.lag = 0
 	}
 	return used
 }
 
 // settle gives what must be added to the guess, now that the process has reported.
-func (p *process) settle(running int) time.Duration {
+func (p *process) settle() time.Duration {
+	if p.spurt = 0; p.starts > 0 && p.reported < time.Duration(p.starts)*turn {
+		p.spurt = p.reported / time.Duration(p.starts)
+	}
 	unseen := p.reported - p.seen - p.lag
-	part := 1 / float64(max(running, 1))
-	if p.seen > 0 {
-		part = float64(p.guessed) / float64(p.seen)
+	part := float64(p.guessed) / float64(max(p.seen, 1))
+	if p.guessed == 0 {
+		part = 1 // it came and went between two steps
 	}
-	got := p.guessed + scale(max(unseen, 0), part)
-	if got == p.seen+max(unseen, 0) {
-		got = p.reported // it had the card to itself, so its timestamps are exact
+	// Timestamps are exact for work that had the card to itself, or that fitted in its turns.
+	got := p.reported
+	if part < 1 && p.spurt == 0 {
+		got = min(got, p.guessed+scale(max(unseen, 0), part))
 	}
-	correction := min(got, p.reported) - p.guessed
-	p.seen, p.guessed, p.reported, p.age, p.lag = 0, 0, 0, 0, min(max(-unseen, 0), jitter)
+	correction := got - p.guessed
+	p.unsettled, p.lag = unsettled{}, min(max(-unseen, 0), jitter)
 	return correction
 }

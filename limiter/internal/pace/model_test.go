@@ -94,7 +94,9 @@ func (w *worker) act(now time.Duration, closed bool) {
 	}
 	wants := !t.resting && now >= w.wakeAt && (t.burst == 0 || w.launched < t.burst)
 	for wants && !closed && time.Duration(w.queued)*t.kernel-w.done < 3*ms {
-		w.queued++
+		if w.queued++; w.queued == 1 {
+			w.pulse.Starts++
+		}
 		w.launched++
 		wants = w.launched != t.burst
 	}
@@ -137,21 +139,20 @@ func (m *model) serve() {
 }
 
 func (m *model) step() {
-	dt, running := m.now-m.lastStep, 0
+	dt := m.now - m.lastStep
+	meters, pulses := make([]*meter, len(m.tenants)), make([][]pages.Pulse, len(m.tenants))
 	for i, t := range m.tenants {
-		var pulses []pages.Pulse
+		meters[i] = &t.meter
 		for _, w := range t.workers {
-			pulses = append(pulses, w.pulse)
+			pulses[i] = append(pulses[i], w.pulse)
 		}
 		if t.lie != nil {
-			pulses = t.lie(m.now)
+			pulses[i] = t.lie(m.now)
 		}
-		m.round.claims[i].activity = t.meter.read(pulses, dt)
-		running += m.round.claims[i].running
 	}
-	for i, t := range m.tenants {
-		m.round.claims[i].used = t.meter.charge(dt, running)
-		t.charged += m.round.claims[i].used
+	for i, did := range measure(meters, pulses, dt) {
+		m.round.claims[i].activity = did
+		m.tenants[i].charged += did.used
 	}
 	m.round = arbitrate(m.round, dt)
 	m.lastStep, m.nextStep = m.now, m.now+m.round.pause()+time.Duration(m.random.Int64N(int64(m.delay+tick)))

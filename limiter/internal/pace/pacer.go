@@ -194,18 +194,17 @@ func (p *Pacer) follow() {
 }
 
 func (p *Pacer) step(now time.Time, dt time.Duration) {
-	running := 0
+	meters, pulses := make([]*meter, len(p.seats)), make([][]pages.Pulse, len(p.seats))
 	for i, s := range p.seats {
 		if !now.Before(s.nextRead) {
 			var read int
 			s.pulses, read = p.reader.Pulses(s.pulses[:0], s.Pages, s.gpu)
 			s.nextRead = now.Add(time.Duration(read) * readCost)
 		}
-		p.round.claims[i].activity = s.meter.read(s.pulses, dt)
-		running += p.round.claims[i].running
+		meters[i], pulses[i] = &s.meter, s.pulses
 	}
-	for i, s := range p.seats {
-		p.round.claims[i].used = s.meter.charge(dt, running)
+	for i, did := range measure(meters, pulses, dt) {
+		p.round.claims[i].activity = did
 	}
 	before := p.round
 	p.round = arbitrate(before, dt)

@@ -17,9 +17,10 @@ const (
 	gpuGateClosed = 120
 	gpuGateBeat   = 124
 
-	accountPulseBusy  = 112
-	accountPulseState = 120
-	accountPulseBeat  = 124
+	accountPulseBusy   = 112
+	accountPulseState  = 120
+	accountPulseStarts = 122
+	accountPulseBeat   = 124
 
 	pulseRunning = 1
 	pulseWaiting = 2
@@ -65,9 +66,10 @@ func (p *Pages) halfWord(offset int) *atomic.Uint32 {
 
 // Pulse is what one process says of its work on one card. A tenant can write anything here.
 type Pulse struct {
-	// Busy only rises, and may wrap.
+	// Busy and Starts only rise, and may wrap.
 	Busy                    time.Duration
 	Beat                    uint32
+	Starts                  uint16
 	Running, Waiting, Stuck bool
 }
 
@@ -83,10 +85,11 @@ func (r *Reader) Pulses(dst []Pulse, p *Pages, gpu int) (pulses []Pulse, read in
 	slots := r.slots(p)
 	for data := slots; len(data) >= size; data = data[size:] {
 		account := data[slotAccounts+gpu*accountSize:]
-		state := binary.NativeEndian.Uint32(account[accountPulseState:])
+		state := binary.NativeEndian.Uint16(account[accountPulseState:])
 		dst = append(dst, Pulse{
 			Busy:    time.Duration(binary.NativeEndian.Uint64(account[accountPulseBusy:])),
 			Beat:    binary.NativeEndian.Uint32(account[accountPulseBeat:]),
+			Starts:  binary.NativeEndian.Uint16(account[accountPulseStarts:]),
 			Running: state&pulseRunning != 0,
 			Waiting: state&pulseWaiting != 0,
 			Stuck:   state&pulseStuck != 0,

@@ -15,11 +15,12 @@ func TestPacingLayoutIsThatOfTheLibraryAndOfVersion1(t *testing.T) {
 	source := "#include \"pace_page.h\"\n"
 	for expression, pair := range map[string][2]int{
 		"PAGE_PACED_AT": {limitsPaced, 32},
-		"PAGE_GATE_AT + offsetof(struct gate, closed)":  {gpuGateClosed, 120},
-		"PAGE_GATE_AT + offsetof(struct gate, beat)":    {gpuGateBeat, 124},
-		"PAGE_PULSE_AT + offsetof(struct pulse, busy)":  {accountPulseBusy, 112},
-		"PAGE_PULSE_AT + offsetof(struct pulse, state)": {accountPulseState, 120},
-		"PAGE_PULSE_AT + offsetof(struct pulse, beat)":  {accountPulseBeat, 124},
+		"PAGE_GATE_AT + offsetof(struct gate, closed)":   {gpuGateClosed, 120},
+		"PAGE_GATE_AT + offsetof(struct gate, beat)":     {gpuGateBeat, 124},
+		"PAGE_PULSE_AT + offsetof(struct pulse, busy)":   {accountPulseBusy, 112},
+		"PAGE_PULSE_AT + offsetof(struct pulse, state)":  {accountPulseState, 120},
+		"PAGE_PULSE_AT + offsetof(struct pulse, beat)":   {accountPulseBeat, 124},
+		"PAGE_PULSE_AT + offsetof(struct pulse, starts)": {accountPulseStarts, 122},
 		"PULSE_RUNNING": {pulseRunning, 1},
 		"PULSE_WAITING": {pulseWaiting, 2},
 		"PULSE_STUCK":   {pulseStuck, 4},
