@@ -65,6 +65,13 @@ static inline uint64_t least(uint64_t a, uint64_t b)
 	return a < b ? a : b;
 }
 
+static inline int64_t clamp(int64_t value, int64_t low, int64_t high)
+{
+	if (value < low)
+		return low;
+	return value < high ? value : high;
+}
+
 static inline int64_t now(void)
 {
 	struct timespec time;

@@ -41,6 +41,11 @@ bool account_open(void)
 	return LOAD(slot) != NULL;
 }
 
+struct usage_account *account_of(unsigned gpu)
+{
+	return &slot->accounts[gpu];
+}
+
 void account_add(unsigned gpu, bool managed, uint64_t bytes)
 {
 	if (managed)

@@ -7,6 +7,8 @@
 /* Takes a slot, if this process has none yet. */
 bool account_open(void);
 
+struct usage_account *account_of(unsigned gpu);
+
 void account_add(unsigned gpu, bool managed, uint64_t bytes);
 void account_remove(unsigned gpu, bool managed, uint64_t bytes);
 

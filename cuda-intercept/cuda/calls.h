@@ -78,6 +78,17 @@
 	X(cuEventSynchronize, CUevent) \
 	X(cuStreamSynchronize, CUstream) \
 	X(cuStreamSynchronize_ptsz, CUstream) \
+	/* pace_streams.c */ \
+	X(cuStreamBeginCapture, CUstream) \
+	X(cuStreamBeginCapture_ptsz, CUstream) \
+	X(cuStreamBeginCapture_v2, CUstream, CUstreamCaptureMode) \
+	X(cuStreamBeginCapture_v2_ptsz, CUstream, CUstreamCaptureMode) \
+	X(cuStreamBeginCaptureToCig, CUstream, CUstreamCigCaptureParams *) \
+	X(cuStreamBeginCaptureToCig_ptsz, CUstream, CUstreamCigCaptureParams *) \
+	X(cuStreamBeginCaptureToGraph, CUstream, CUgraph, const CUgraphNode *, const CUgraphEdgeData *, size_t, CUstreamCaptureMode) \
+	X(cuStreamBeginCaptureToGraph_ptsz, CUstream, CUgraph, const CUgraphNode *, const CUgraphEdgeData *, size_t, CUstreamCaptureMode) \
+	X(cuStreamDestroy, CUstream) \
+	X(cuStreamDestroy_v2, CUstream) \
 	/* graph_memory.c */ \
 	X(cuDeviceGraphMemTrim, CUdevice) \
 	/* graphs.c */ \
@@ -96,13 +107,16 @@
 
 /* X(name, (arguments), parameters...). launch.c makes a hook of each. */
 #define LAUNCHES(X) \
+	X(cuLaunchCooperativeKernelMultiDevice, (list, count, flags), CUDA_LAUNCH_PARAMS *list, unsigned count, unsigned flags) \
+	STREAM_LAUNCHES(X)
+
+#define STREAM_LAUNCHES(X) \
 	X(cuLaunchKernel, (GRID_ARGUMENTS, extra), GRID_PARAMETERS, void **extra) \
 	X(cuLaunchKernel_ptsz, (GRID_ARGUMENTS, extra), GRID_PARAMETERS, void **extra) \
 	X(cuLaunchKernelEx, (config, f, params, extra), const CUlaunchConfig *config, CUfunction f, void **params, void **extra) \
 	X(cuLaunchKernelEx_ptsz, (config, f, params, extra), const CUlaunchConfig *config, CUfunction f, void **params, void **extra) \
 	X(cuLaunchCooperativeKernel, (GRID_ARGUMENTS), GRID_PARAMETERS) \
 	X(cuLaunchCooperativeKernel_ptsz, (GRID_ARGUMENTS), GRID_PARAMETERS) \
-	X(cuLaunchCooperativeKernelMultiDevice, (list, count, flags), CUDA_LAUNCH_PARAMS *list, unsigned count, unsigned flags) \
 	X(cuGraphLaunch, (exec, stream), CUgraphExec exec, CUstream stream) \
 	X(cuGraphLaunch_ptsz, (exec, stream), CUgraphExec exec, CUstream stream) \
 	X(cuLaunch, (f), CUfunction f) \
@@ -121,6 +135,7 @@
 	X(cuDevicePrimaryCtxGetState, CUdevice, unsigned *, int *) \
 	X(cuEventCreate, CUevent *, unsigned) \
 	X(cuEventDestroy_v2, CUevent) \
+	X(cuEventElapsedTime, float *, CUevent, CUevent) \
 	X(cuEventQuery, CUevent) \
 	X(cuEventRecord, CUevent, CUstream) \
 	X(cuGraphChildGraphNodeGetGraph, CUgraphNode, CUgraph *) \

@@ -1,6 +1,7 @@
 /* A context is admitted like an allocation, and its end frees what it held. */
 #include "cuda/contexts.h"
 #include "cuda/devices.h"
+#include "cuda/pace_streams.h"
 #include "page.h"
 
 static CUresult create(CUresult (*real)(CUcontext *, unsigned, CUdevice), CUcontext *out,
@@ -152,6 +153,7 @@ CUresult cuGreenCtxDestroy(CUgreenCtx context)
 	struct change changes[PAGE_MAX_GPUS];
 	unsigned count = 0;
 
+	pace_forget_streams();
 	for (unsigned gpu = 0; gpu < PAGE_MAX_GPUS; gpu++)
 		count += primary_ending(&changes[count], gpu);
 

@@ -1,6 +1,7 @@
 #include "cuda/reclaim.h"
 
 #include "cuda/deferred.h"
+#include "cuda/pace_streams.h"
 #include "cuda/reservoir.h"
 
 void reclaim_refresh(void)
@@ -48,25 +49,30 @@ static CUresult synchronised(CUresult result)
 
 CUresult cuCtxSynchronize(void)
 {
+	pace_before_wait();
 	return synchronised(driver.cuCtxSynchronize());
 }
 
 CUresult cuCtxSynchronize_v2(CUcontext context)
 {
+	pace_before_wait();
 	return synchronised(driver.cuCtxSynchronize_v2(context));
 }
 
 CUresult cuEventSynchronize(CUevent event)
 {
+	pace_before_wait();
 	return synchronised(driver.cuEventSynchronize(event));
 }
 
 CUresult cuStreamSynchronize(CUstream stream)
 {
+	pace_before_wait();
 	return synchronised(driver.cuStreamSynchronize(stream));
 }
 
 CUresult cuStreamSynchronize_ptsz(CUstream stream)
 {
+	pace_before_wait();
 	return synchronised(driver.cuStreamSynchronize_ptsz(stream));
 }

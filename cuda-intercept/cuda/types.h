@@ -25,8 +25,8 @@ typedef struct CUstream_st *CUstream;
 
 typedef struct CUctxCreateParams_st CUctxCreateParams;
 typedef struct CUexecAffinityParam_st CUexecAffinityParam;
-typedef struct CUlaunchConfig_st CUlaunchConfig;
-typedef struct CUDA_LAUNCH_PARAMS_st CUDA_LAUNCH_PARAMS;
+typedef struct CUgraphEdgeData_st CUgraphEdgeData;
+typedef struct CUstreamCigCaptureParams_st CUstreamCigCaptureParams;
 
 typedef unsigned int CUdriverProcAddressQueryResult;
 typedef unsigned int CUmemAllocationHandleType;
@@ -133,6 +133,19 @@ typedef struct {
 	uint64_t flags;
 	uint64_t unread[3];
 } CUDA_GRAPH_INSTANTIATE_PARAMS;
+
+typedef struct {
+	uint64_t unread[4];
+	CUstream hStream;
+	void *attrs;
+	unsigned int numAttrs;
+} CUlaunchConfig;
+
+typedef struct {
+	uint64_t unread[5];
+	CUstream hStream;
+	void **kernelParams;
+} CUDA_LAUNCH_PARAMS;
 
 typedef struct {
 	size_t Width;

@@ -1,0 +1,61 @@
+/* A track is what pacing knows of one stream. It owns events in the stream's context. */
+#ifndef GPU_SHARED_PACE_TRACKS_H
+#define GPU_SHARED_PACE_TRACKS_H
+
+#include "cuda/driver.h"
+
+/* The most batches that a stream may have queued. */
+#define DEPTH 3
+/* One more, since a batch may begin at the end of the one before it. */
+#define RING (DEPTH + 1)
+
+/* Launches that are timed together. */
+struct batch {
+	CUevent begin, end;
+	unsigned launches;
+	int64_t opened;
+	int64_t late; /* if `end` was recorded after the work was due: how long after `opened` */
+	bool chained; /* it was queued behind the batch before, and `begin` is unused */
+	bool lost;    /* an event could not be recorded */
+};
+
+struct track {
+	pthread_mutex_t mutex; /* the rest is written under it */
+	CUcontext context;     /* NULL while the track is unused */
+	CUstream stream;
+	unsigned gpu, context_id;
+	bool frozen; /* its context may be ending, so only its own launches touch it */
+
+	struct batch batches[RING];
+	unsigned first, count;
+	bool open;                  /* the last batch has no end yet */
+	bool solo;                  /* and is to have one launch */
+	unsigned limit;             /* launches in a batch */
+	int64_t started;            /* when the first batch began to run, roughly */
+	int64_t launched;           /* the time of the last launch */
+	int64_t estimate;           /* what a launch takes, or 0 if unknown */
+	int64_t latest;             /* what it took in the last batch */
+	int64_t stretch, stretched; /* a factor on the queue's length, and when it last changed */
+	unsigned passes, escapes;
+};
+
+/* Whether work put on a stream runs, rather than being captured or refused. */
+bool stream_is_live(CUstream stream);
+
+/* Each locks and returns the stream's track, or NULL. Only the first makes one. */
+struct track *track_acquire(CUstream stream);
+struct track *track_find(CUstream stream);
+
+void track_release(struct track *track);
+
+/* Parts a track from its stream, whose handle may be reused. Its batches still count. */
+void track_retire(struct track *track);
+
+/* Makes a track unused. Its events are destroyed, unless their context has been. */
+void track_discard(struct track *track, bool context_is_gone);
+
+/* For a loop over every track that has ever been used. Neither locks one. */
+struct track *tracks_begin(void);
+struct track *tracks_end(void);
+
+#endif

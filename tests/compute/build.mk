@@ -1,0 +1,11 @@
+TEST_BUILDS += build/test/load build/test/scenes
+BENCHES += bench-compute
+
+.PHONY: bench-compute
+
+build/test/load build/test/scenes: build/test/%: tests/compute/c/%.c tests/compute/c/client.h
+	@mkdir -p $(@D)
+	$(CC) $(CFLAGS) $(WARNINGS) -std=gnu11 -o $@ $< -ldl -pthread
+
+bench-compute: all build/test/load build/test/cost ## Measure compute shares; PLOT=FILE draws them over time
+	$(GO) test -run '^$$' -bench . -benchtime 1x -timeout 20m ./tests/compute -args -plot='$(abspath $(PLOT))'
