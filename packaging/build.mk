@@ -25,7 +25,7 @@ install: $(if $(SUDO_USER),,installed) ## Install under PREFIX (/usr/local); DES
 uninstall: ## Undo `gpu-shared setup`, and remove what `make install` put under PREFIX
 	packaging/uninstall '$(PREFIX)' '$(DESTDIR)'
 
-packages: $(addprefix packages-,$(ARCHES)) ## Build the deb and rpm packages in build/packages
+packages: $(addprefix packages-,$(ARCHES)) ## Build the deb and rpm packages in build/packages/ARCH
 
 # This machine's own gpu-shared writes the man pages.
 packages-%: $(BIN)/gpu-shared FORCE
@@ -34,4 +34,5 @@ packages-%: $(BIN)/gpu-shared FORCE
 		CC='$(CURDIR)/build/tools/gcc-$*/bin/$(triple_$*)-gcc -specs=builtin.specs' CFLAGS='-O2 -s' \
 		BIN=build/release/$*/bin LIBEXEC=build/release/$*/libexec/gpu-shared INTERCEPT_OBJ=build/release/$*/obj
 	packaging/check-glibc 2.28 build/release/$*/bin build/release/$*/libexec
-	MAINTAINER='$(MAINTAINER)' packaging/package build/release/$* $* '$(VERSION)' build/packages
+	rm -rf build/packages/$*
+	MAINTAINER='$(MAINTAINER)' packaging/package build/release/$* $* '$(VERSION)' build/packages/$* deb rpm
