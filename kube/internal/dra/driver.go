@@ -63,7 +63,8 @@ func Run(ctx context.Context, o Options) error {
 	if err := os.MkdirAll(sockets, 0o700); err != nil {
 		return err
 	}
-	helper, err := kubeletplugin.Start(running, d,
+	helper, err := kubeletplugin.Start(
+		running, d,
 		kubeletplugin.DriverName(driverName),
 		kubeletplugin.KubeClient(o.API),
 		kubeletplugin.PluginDataDirectoryPath(sockets),
