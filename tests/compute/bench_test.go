@@ -153,6 +153,13 @@ func BenchmarkLimits(b *testing.B) {
 	}
 }
 
+// BenchmarkLimitBesideUnpaced gives what a ceiling of 30 yields when the neighbour's turns cannot be seen.
+func BenchmarkLimitBesideUnpaced(b *testing.B) {
+	samples := measure(b, newBench(b), *length, spec{limit: 30, kernel: ms}, spec{kernel: ms})
+	each, _ := samples[len(samples)-1].since(samples[0])
+	b.ReportMetric(each[0], "%-of-card")
+}
+
 // BenchmarkNeighbourGoesIdle gives the part of the card that a tenant has in the half second
 // that begins 200 ms after its neighbour's last launch, over several tries.
 func BenchmarkNeighbourGoesIdle(b *testing.B) {

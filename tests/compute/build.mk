@@ -9,3 +9,9 @@ build/test/load build/test/scenes: build/test/%: tests/compute/c/%.c tests/compu
 
 bench-compute: all build/test/load build/test/cost ## Measure compute shares; PLOT=FILE draws them over time
 	$(GO) test -run '^$$' -bench . -benchtime 1x -timeout 20m ./tests/compute -args -plot='$(abspath $(PLOT))'
+
+TEST_BUILDS += build/test/address/scenes build/test/thread/scenes
+
+build/test/%/scenes: tests/compute/c/scenes.c tests/compute/c/client.h
+	@mkdir -p $(@D)
+	$(CC) $(CFLAGS) $(WARNINGS) $(sanitize_$*) -std=gnu11 -o $@ $< -ldl -pthread

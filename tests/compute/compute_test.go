@@ -3,6 +3,9 @@ package compute
 import (
 	"encoding/json"
 	"fmt"
+	"math/rand/v2"
+	"os"
+	"path/filepath"
 	"strings"
 	"syscall"
 	"testing"
@@ -118,6 +121,25 @@ func TestStoppedOrKilledTenantHoldsUpNobody(t *testing.T) {
 	}
 }
 
+func TestTenantThatScribblesOnItsPageStarvesNobody(t *testing.T) {
+	t.Parallel()
+	node := lab.StartNode(t, "h100")
+	start(t, node, spec{compute: 50})
+	honest := run(t, node, spec{compute: 50, kernel: 5 * ms})[0]
+	page, err := os.OpenFile(filepath.Join(node.StateDir(), "shares", string(node.Status().Shares[0].ID), "usage"), os.O_WRONLY, 0)
+	lab.Check(t, err)
+	defer page.Close()
+	info, err := page.Stat()
+	lab.Check(t, err)
+	junk, random := make([]byte, info.Size()), rand.NewChaCha8([32]byte{})
+	lab.Await(t, "a second of work", func() bool {
+		_, _ = random.Read(junk)
+		_, err := page.WriteAt(junk, 0)
+		lab.Check(t, err)
+		return take(node, honest).work[0] > time.Second
+	})
+}
+
 func TestGatesOpenWhenTheDaemonDiesAndCloseWhenItIsBack(t *testing.T) {
 	t.Parallel()
 	node := lab.StartNode(t, "h100")
@@ -194,7 +216,17 @@ func TestPacedProgramsRunAsTheyWouldUnpaced(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
-			expectSuccess(t, scene(t, lab.NewNode(t, "h100"), spec{limit: 60}.request(), words))
+			request := spec{limit: 60}.request()
+			expectSuccess(t, scene(t, lab.NewNode(t, "h100"), request, words))
+			for _, sanitizer := range []string{"address", "thread"} {
+				node := lab.NewNode(t, "h100")
+				lab.Output(t, node.Command("cp", lab.Built(t, "test/intercept/"+sanitizer+"/libcuda.so.1"), node.Install()+"/libexec/gpu-shared/host"))
+				// Older sanitizers cannot cope with the randomised addresses of newer kernels.
+				cmd := node.Exec(request, "setarch", "-R", lab.Built(t, "test/"+sanitizer+"/scenes"), words)
+				cmd.Env = append(cmd.Env, "TSAN_OPTIONS=atexit_sleep_ms=0 suppressions="+lab.Source("tests/intercept/testdata/tsan.supp"),
+					"LSAN_OPTIONS=print_suppressions=0 suppressions="+lab.Source("tests/intercept/testdata/lsan.supp"))
+				expectSuccess(t, lab.Start(t, cmd))
+			}
 		})
 	}
 }

@@ -5,7 +5,6 @@ import (
 	"bufio"
 	"fmt"
 	"io"
-	"maps"
 	"os"
 	"strconv"
 	"strings"
@@ -30,7 +29,7 @@ type spec struct {
 
 func (s spec) request() lab.Request {
 	request := lab.Request{"memory": "6Gi"}
-	for key, percent := range maps.All(map[string]int{"compute": s.compute, "compute-limit": s.limit}) {
+	for key, percent := range map[string]int{"compute": s.compute, "compute-limit": s.limit} {
 		if percent > 0 {
 			request[key] = fmt.Sprint(percent, "%")
 		}

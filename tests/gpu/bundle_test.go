@@ -143,7 +143,8 @@ shift
 exec "$@"
 `
 	lab.WriteFile(t, filepath.Join(b.dir, "bin/gpu-shared"), capsNothing, 0o755)
-	results, _ := b.run("stand_in.driver", "contexts.too_large")
+	results, _ := b.run("stand_in.driver", "contexts.too_large", "compute.ceiling")
+	results["compute.ceiling"].want(t, "failed", "a compute-limit of 30% gave")
 	results["stand_in.driver"].want(t, "failed", "not the cap")
 	results["contexts.too_large"].want(t, "failed", "CUDA_SUCCESS")
 }

@@ -10,7 +10,7 @@
 /* Calls the driver by name, and ends the program if that fails. */
 #define CU(name, ...)                                                                              \
 	do {                                                                                       \
-		static int (*function)();                                                          \
+		static __thread int (*function)();                                                 \
 		if (!function)                                                                     \
 			function = (int (*)())find(#name);                                         \
 		must(#name, function(__VA_ARGS__));                                                \
