@@ -81,7 +81,7 @@ func (k key) variable() string {
 func nearMiss(name string) (key, bool) {
 	const slips = 2
 	bare := separators.Replace(strings.ToUpper(name))
-	if !strings.Contains(bare, "GPU") && !strings.Contains(bare, "SHARED") || serviceLink.MatchString(name) {
+	if !strings.HasPrefix(bare, "G") && !strings.Contains(bare, "GPU") || serviceLink.MatchString(name) {
 		return key{}, false
 	}
 	rest, ours := strings.CutPrefix(bare, separators.Replace(variablePrefix))

@@ -3,6 +3,7 @@ package mig
 
 import (
 	"cmp"
+	"math"
 	"slices"
 
 	"gpu-shared.io/gpu-shared/limiter/client"
@@ -120,9 +121,10 @@ func (l *Layout) room(used uint64) (score int) {
 }
 
 // Covers reports whether a profile gives what is asked. A percentage is of the
-// card's slices: half of its memory is more than a half-card partition can use.
+// card's eighths: half of its memory is more than a half-card partition can use.
 func (l *Layout) Covers(p Profile, memory share.Memory, compute share.Percent) bool {
-	return p.Memory >= memory.Bytes && p.Compute >= compute && float64(100*p.Size) >= float64(memory.Percent)*float64(l.Whole().Size)
+	eighths := math.Round(8 * float64(p.Memory) / float64(l.Whole().Memory))
+	return p.Memory >= memory.Bytes && p.Compute >= compute && 100*eighths >= 8*float64(memory.Percent)
 }
 
 // Compare puts first the option that is the smaller, and of two alike the one

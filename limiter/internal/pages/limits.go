@@ -16,7 +16,7 @@ import (
 
 // Pages is the limiter's hold on a share's pages. A gpu argument is an index
 // into the share's GPUs. Every method is harmless after Close, and on the zero
-// value, which stands for pages that are lost.
+// value, which stands for a share that has none or has lost them.
 type Pages struct {
 	gpus int
 

@@ -1,0 +1,157 @@
+package pages
+
+import (
+	"encoding/binary"
+	"fmt"
+	"math/rand/v2"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strings"
+	"testing"
+
+	"gpu-shared.io/gpu-shared/limiter/share"
+)
+
+// The figures are those of version 1, which running containers map. Both sides
+// are held to them, so that neither can move a field, even together.
+func TestLayoutIsThatOfTheLibraryAndOfVersion1(t *testing.T) {
+	source := "#include <stddef.h>\n#include \"page.h\"\n"
+	at := func(kind, field string) string { return fmt.Sprintf("offsetof(struct %s, %s)", kind, field) }
+	for expression, pair := range map[string][2]uint64{
+		"PAGE_LIMITS_MAGIC":               {limitsMagic, 0x53544d494c534755},
+		"PAGE_USAGE_MAGIC":                {usageMagic, 0x4547415355534755},
+		"PAGE_VERSION":                    {version, 1},
+		"PAGE_MAX_GPUS":                   {share.MaxGPUs, 16},
+		"PAGE_SLOTS":                      {maxSlots, 2048},
+		"PAGE_STAMP_SHIFT":                {stampShift, 40},
+		"PAGE_UNSEEN_UNIT":                {uint64(unseenUnit), 1024},
+		at("limits_page", "version"):      {headVersion, 8},
+		at("limits_page", "gpu_count"):    {limitsGPUCount, 12},
+		at("limits_page", "share_id"):     {limitsShareID, 16},
+		at("limits_page", "gpus"):         {limitsGPUs, 128},
+		at("limits_page", "measured"):     {limitsMeasured, 4096},
+		at("limits_gpu", "cap"):           {gpuCap, 16},
+		at("limits_gpu", "strays"):        {gpuStrays, 24},
+		at("limits_gpu", "returning"):     {gpuReturning, 32},
+		at("limits_gpu", "context_cost"):  {gpuContextCost, 40},
+		at("limits_gpu", "samples"):       {gpuSamples, 48},
+		"sizeof(struct limits_gpu)":       {gpuSize, 128},
+		at("usage_page", "version"):       {headVersion, 8},
+		at("usage_page", "slots_used"):    {usageSlotsUsed, 12},
+		at("usage_page", "refusals"):      {usageRefusals, 16},
+		"sizeof(struct usage_page)":       {usageSlots, 128},
+		at("usage_slot", "pid"):           {slotPID, 0},
+		at("usage_slot", "pid_namespace"): {slotNamespace, 8},
+		at("usage_slot", "accounts"):      {slotAccounts, 64},
+		at("usage_account", "reserved"):   {accountReserved, 0},
+		at("usage_account", "released"):   {accountReleased, 8},
+		at("usage_account", "managed"):    {accountManaged, 16},
+		at("usage_account", "estimate"):   {accountEstimate, 24},
+		at("usage_account", "busy"):       {accountBusy, 32},
+		"sizeof(struct usage_account)":    {accountSize, 128},
+	} {
+		if pair[0] != pair[1] {
+			t.Errorf("%s is %d here, and %d in version 1", expression, pair[0], pair[1])
+		}
+		source += fmt.Sprintf("_Static_assert(%s == %dULL, %[1]q);\n", expression, pair[1])
+	}
+	compile := exec.Command("cc", "-fsyntax-only", "-I../../../cuda-intercept", "-xc", "-")
+	compile.Stdin = strings.NewReader(source)
+	if out, err := compile.CombinedOutput(); err != nil {
+		t.Errorf("%v: %s", err, out)
+	}
+}
+
+// A process takes and frees memory while NVML reads it at a random moment.
+func TestUnseenIsExactWhenStillAndNeverInventedWhenNot(t *testing.T) {
+	random := rand.New(rand.NewPCG(5, 6))
+	const truth, old = 300, 200
+	for range 20000 {
+		base := -uint64(random.IntN(2000)) // the counters wrap
+		a, held := Account{Reserved: base + 1000, Released: base}, share.Bytes(1000)
+		type moment struct {
+			Account
+			nvml share.Bytes
+		}
+		history := []moment{{a, held + truth}}
+		step := func(change func()) { change(); history = append(history, moment{a, held + truth}) }
+		for range 4 {
+			n := share.Bytes(1 + random.IntN(200))
+			if random.IntN(2) == 0 {
+				step(func() { a.Busy, a.Reserved = true, a.Reserved+uint64(n) })
+				step(func() { held += n })
+				step(func() { a.Busy = false })
+			} else {
+				step(func() { a.Busy = true })
+				step(func() { held -= n })
+				step(func() { a.Busy, a.Released = false, a.Released+uint64(n) })
+			}
+		}
+		first := random.IntN(len(history))
+		sampled := first + random.IntN(len(history)-first)
+		before, after := history[first].Account, history[sampled+random.IntN(len(history)-sampled)].Account
+		got := Unseen(before, after, history[sampled].nvml, old)
+		if got > truth || got < old || Still(before, after) && got != truth {
+			t.Fatalf("from %+v to %+v with %d in NVML, unseen is %d; the truth is %d", before, after, history[sampled].nvml, got, truth)
+		}
+	}
+}
+
+func create(t testing.TB) (p *Pages, dir string) {
+	t.Helper()
+	dir = filepath.Join(t.TempDir(), "share")
+	uuid := "GPU-" + strings.Repeat("0", 31)
+	p, err := Create(dir, &share.Share{GPUs: []share.GPU{{UUID: uuid + "1"}, {UUID: uuid + "2"}}}, Access{DirMode: 0o700, UsageMode: 0o600, UID: -1})
+	if err != nil {
+		t.Fatal(err)
+	}
+	t.Cleanup(p.Close)
+	return p, dir
+}
+
+func usageWith(slot int) []byte {
+	page := make([]byte, usageSlots+(slot+1)*slotSize(2))
+	binary.NativeEndian.PutUint32(page[usageSlotsUsed:], uint32(slot+1))
+	binary.NativeEndian.PutUint32(page[usageSlots+slot*slotSize(2):], 77)
+	binary.NativeEndian.PutUint64(page[usageSlots+slot*slotSize(2)+slotAccounts+accountSize:], 4096)
+	return page
+}
+
+func TestLastSlotIsRead(t *testing.T) {
+	p, dir := create(t)
+	if err := os.WriteFile(filepath.Join(dir, UsageFile), usageWith(maxSlots-1), 0); err != nil {
+		t.Fatal(err)
+	}
+	want := Account{Slot: maxSlots - 1, PID: 77, Reserved: 4096}
+	if got := new(Reader).Accounts(nil, p, 1); len(got) != 1 || got[0] != want {
+		t.Errorf("got %+v, want %+v", got, want)
+	}
+}
+
+func FuzzUsagePage(f *testing.F) {
+	f.Add([]byte{}, uint32(0))
+	f.Add(usageWith(0), uint32(0))
+	f.Add(usageWith(20)[:4000], uint32(1<<31))
+	f.Add([]byte(strings.Repeat("\xff", 1000)), uint32(1<<20))
+	p, dir := create(f)
+	path := filepath.Join(dir, UsageFile)
+	var reader Reader
+	f.Fuzz(func(t *testing.T, page []byte, growth uint32) {
+		if os.WriteFile(path, page, 0) != nil || os.Truncate(path, int64(len(page))+int64(growth)) != nil {
+			t.Fatal("cannot write the page")
+		}
+		last := -1
+		for _, a := range reader.Accounts(nil, p, 1) {
+			unseen := Unseen(a, a, share.GiB, a.Estimate.Bytes())
+			if a.Slot <= last || a.Slot >= maxSlots || a.Tracked() < 0 || a.Managed < 0 || unseen < 0 {
+				t.Fatalf("after slot %d comes %+v, with %d unseen", last, a, unseen)
+			}
+			last = a.Slot
+			p.Publish(1, Sample{Unseen: []SlotFigure{{a.Slot, NewStamped(a.Estimate.Stamp(), unseen)}}})
+		}
+		if len(reader.buffer) > usageSize(2) {
+			t.Fatalf("%d bytes were read", len(reader.buffer))
+		}
+	})
+}
