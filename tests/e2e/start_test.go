@@ -1,6 +1,7 @@
 package e2e
 
 import (
+	"os"
 	"os/exec"
 	"slices"
 	"testing"
@@ -19,6 +20,8 @@ func BenchmarkContainerStart(b *testing.B) {
 
 	timeStart := func(b *testing.B, runtime func(...string) *exec.Cmd, bundle *lab.Bundle) float64 {
 		create, start := runtime("create", "--bundle", bundle.Dir, bundle.Name), runtime("start", bundle.Name)
+		// The container inherits this, so it cannot be a pipe that is read to its end.
+		create.Stderr, start.Stderr = os.Stderr, os.Stderr
 		began := time.Now()
 		lab.Check(b, create.Run())
 		lab.Check(b, start.Run())

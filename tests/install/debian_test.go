@@ -110,7 +110,7 @@ func TestDebianPackageFromInstallToPurgeUnderSystemd(t *testing.T) {
 	d.boot()
 	t.Cleanup(func() {
 		if t.Failed() && !d.nspawn.Exited() {
-			t.Log(d.sh("journalctl --no-pager --lines=40 -u gpu-shared -u docker -u simgpu -u containerd"))
+			t.Log(d.sh("journalctl --no-pager --lines=25 -u gpu-shared -u docker -u simgpu"))
 		}
 	})
 	d.sh("systemctl enable --now simgpu && docker load --input /opt/image.tar")
@@ -132,7 +132,7 @@ func TestDebianPackageFromInstallToPurgeUnderSystemd(t *testing.T) {
 	d.sh("getent group gpu-shared && man gpu-shared-hook && systemd-analyze verify gpu-shared.service")
 
 	lab.Fails(t, d.command("gpu-shared-hook refuse 'heard under crun'"))
-	checkHas(t, d.sh("journalctl --sync && journalctl -t gpu-shared-hook"), "heard under crun")
+	lab.Await(t, "the journal to have it", func() bool { return strings.Contains(d.sh("journalctl -t gpu-shared-hook"), "heard under crun") })
 
 	tenant.Alloc(2 * GiB)
 	const library, daemon = "docker exec tenant sha256sum /.gpu-shared/libcuda.so.1", "systemctl show --property=MainPID gpu-shared"

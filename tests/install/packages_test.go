@@ -81,6 +81,7 @@ func TestRPMPackageInstallsUpgradesAndErases(t *testing.T) {
 	system := lab.NewImage(t)
 	system.Install("/usr/sbin/groupadd", "/usr/sbin/groupadd")
 	system.Install("/usr/bin/getent", "/usr/bin/getent")
+	system.Copy("/lib/x86_64-linux-gnu/libresolv.so.2", "/lib/x86_64-linux-gnu/libresolv.so.2") // part of glibc
 	lab.Output(t, exec.Command("sh", "-ec", `cd "$0"; mkdir dev proc; mknod dev/null c 1 3; mount -t proc proc proc`, system.Root))
 	system.Write("/usr/sbin/dockerd", "#!/bin/sh\n")
 	lab.Check(t, os.Chmod(system.Path("/usr/sbin/dockerd"), 0o755))
