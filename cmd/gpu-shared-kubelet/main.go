@@ -2,6 +2,8 @@
 package main
 
 import (
+	"context"
+	"errors"
 	"fmt"
 	"os"
 	"os/signal"
@@ -15,7 +17,9 @@ import (
 )
 
 func main() {
-	if err := newApp().Run(os.Args); err != nil {
+	ctx, stop := signal.NotifyContext(context.Background(), unix.SIGTERM, unix.SIGINT)
+	err := newApp().RunContext(ctx, os.Args)
+	if stop(); err != nil && !errors.Is(err, context.Canceled) {
 		fmt.Fprintln(os.Stderr, "gpu-shared-kubelet:", err)
 		os.Exit(1)
 	}
@@ -38,6 +42,7 @@ func newApp() *cli.App {
 			&cli.StringFlag{Name: "plugin-dir", Usage: "find kubelet's device-plugin socket in `DIR`", Value: "/var/lib/kubelet/device-plugins", Destination: &o.PluginDir},
 			&cli.StringFlag{Name: "cdi-dir", Usage: "write CDI devices to `DIR`", Value: "/var/run/cdi", Destination: &o.CDIDir},
 		},
+		Commands:        []*cli.Command{hostCommand(log)},
 		HideHelpCommand: true,
 		OnUsageError: func(_ *cli.Context, err error, _ bool) error {
 			return fmt.Errorf("%w; see `gpu-shared-kubelet --help`", err)
@@ -46,9 +51,25 @@ func newApp() *cli.App {
 			if c.Args().Present() || o.NodeName == "" {
 				return fmt.Errorf("give --node-name, and no arguments; see `%s --help`", c.App.Name)
 			}
-			ctx, stop := signal.NotifyContext(c.Context, unix.SIGTERM, unix.SIGINT)
-			defer stop()
-			return kube.Run(ctx, o)
+			return kube.Run(c.Context, o)
+		},
+	}
+}
+
+func hostCommand(log logrus.FieldLogger) *cli.Command {
+	o := kube.HostOptions{Log: log}
+	return &cli.Command{
+		Name:      "host",
+		Usage:     "from a privileged pod, install gpu-shared and the config on the node, and run its daemon",
+		ArgsUsage: "[-- ARGUMENTS OF gpu-shared setup]",
+		Flags: []cli.Flag{
+			&cli.StringFlag{Name: "prefix", Usage: "install under the node's `DIR`", Value: "/opt/gpu-shared", Destination: &o.Prefix},
+			&cli.StringFlag{Name: "driver-root", Usage: "wait for NVIDIA's driver under `DIR`, and not in the usual places", Destination: &o.DriverRoot},
+		},
+		HideHelpCommand: true,
+		Action: func(c *cli.Context) error {
+			o.Config, o.Setup = c.String("config"), c.Args().Slice()
+			return kube.Host(c.Context, o)
 		},
 	}
 }

@@ -1,0 +1,53 @@
+package host
+
+import (
+	"context"
+	"io"
+	"os"
+	"path/filepath"
+	"slices"
+	"time"
+
+	"github.com/NVIDIA/nvidia-container-toolkit/pkg/lookup"
+	"github.com/sirupsen/logrus"
+)
+
+// driverRoots are the GPU Operator's, GKE's, and the node's own.
+var driverRoots = []string{"/run/nvidia/driver", "/home/kubernetes/bin/nvidia", "/"}
+
+// awaitDriver gives the root of the driver, which another pod may still be installing.
+func awaitDriver(ctx context.Context, root string, log logrus.FieldLogger) (string, error) {
+	roots := driverRoots
+	if root != "" {
+		roots = []string{root}
+	}
+	for first := true; ; first = false {
+		if i := slices.IndexFunc(roots, hasDriver); i >= 0 {
+			return roots[i], nil
+		}
+		if first {
+			log.WithField("roots", roots).Info("waiting for NVIDIA's driver")
+		}
+		select {
+		case <-ctx.Done():
+			return "", ctx.Err()
+		case <-time.After(time.Second):
+		}
+	}
+}
+
+// hasDriver reports whether a root has the driver's libraries, and its module is loaded.
+func hasDriver(root string) bool {
+	quiet := logrus.New()
+	quiet.SetOutput(io.Discard)
+	libraries := lookup.NewLibraryLocator(lookup.WithRoot(root), lookup.WithLogger(quiet))
+	for _, name := range []string{"libnvidia-ml.so.1", "libcuda.so.1"} {
+		if paths, err := libraries.Locate(name); err != nil || len(paths) == 0 {
+			return false
+		}
+	}
+	return slices.ContainsFunc([]string{"/proc/driver/nvidia/version", filepath.Join(root, "dev", "nvidiactl")}, func(path string) bool {
+		_, err := os.Stat(path)
+		return err == nil
+	})
+}

@@ -1,0 +1,50 @@
+{{- $mounts := dict
+  "state" "/run/gpu-shared" "cdi" .Values.cdiDir "device-plugins" "/var/lib/kubelet/device-plugins"
+  "pod-resources" (printf "%s/pod-resources" .Values.kubeletDir) }}
+{{- if .Values.dra.enabled }}
+{{- $_ := set $mounts "plugin" (printf "%s/plugins/gpu-shared.io" .Values.kubeletDir) }}
+{{- $_ := set $mounts "registry" (printf "%s/plugins_registry" .Values.kubeletDir) }}
+{{- end }}
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: {{ .Release.Name }}
+spec:
+  {{- include "gpu-shared.daemonset" (list . "kubelet") | nindent 2 }}
+      serviceAccountName: {{ .Release.Name }}
+      containers:
+        - name: kubelet
+          image: {{ .Values.image | quote }}
+          imagePullPolicy: {{ .Values.imagePullPolicy }}
+          args:
+            - {{ printf "--kubelet-dir=%s" .Values.kubeletDir | quote }}
+            - {{ printf "--cdi-dir=%s" .Values.cdiDir | quote }}
+          env:
+            - name: NODE_NAME
+              valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
+          resources: {{ toJson .Values.resources }}
+          terminationMessagePolicy: FallbackToLogsOnError
+          # Root owns the sockets and folders below. It needs none of root's powers.
+          securityContext:
+            runAsUser: 0
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL]}
+            seccompProfile: {type: RuntimeDefault}
+            seLinuxOptions: {type: spc_t}
+          volumeMounts:
+            - {name: config, mountPath: /etc/gpu-shared, readOnly: true}
+            {{- range $name, $path := $mounts }}
+            - {name: {{ $name }}, mountPath: {{ quote $path }}}
+            {{- end }}
+      volumes:
+        - name: config
+          {{- if .Values.install.enabled }}
+          configMap: {name: {{ .Release.Name }}}
+          {{- else }}
+          hostPath: {path: /etc/gpu-shared, type: DirectoryOrCreate}
+          {{- end }}
+        {{- range $name, $path := $mounts }}
+        - name: {{ $name }}
+          hostPath: {path: {{ quote $path }}, type: DirectoryOrCreate}
+        {{- end }}

@@ -1,0 +1,64 @@
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: {{ .Release.Name }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: {{ .Release.Name }}
+rules:
+  - {apiGroups: [""], resources: [pods], verbs: [list, watch]}
+  - {apiGroups: [""], resources: [events], verbs: [create]}
+  # For its labels.
+  - {apiGroups: [""], resources: [nodes], verbs: [get, patch]}
+  # To stop the scheduler before the plugin stops, or a card leaves the offer.
+  - {apiGroups: [""], resources: [nodes/status], verbs: [patch]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: {{ .Release.Name }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: {{ .Release.Name }}}
+subjects:
+  - {kind: ServiceAccount, name: {{ .Release.Name }}, namespace: {{ .Release.Namespace }}}
+---
+# RBAC cannot keep each pod to its own node, or to some of its fields. This does.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: {{ .Release.Name }}
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [""], apiVersions: [v1], resources: [nodes, nodes/status], operations: [UPDATE]}
+  matchConditions:
+    - name: ours
+      expression: request.userInfo.username == "system:serviceaccount:{{ .Release.Namespace }}:{{ .Release.Name }}"
+  variables:
+    {{- range $name, $object := dict "now" "object" "before" "oldObject" }}
+    - name: {{ $name }}
+      expression: {{ $object }}.metadata.?labels.orValue({})
+    {{- end }}
+  validations:
+    - message: gpu-shared-kubelet may change only its own node
+      expression: object.metadata.name in request.userInfo.?extra[?"authentication.kubernetes.io/node-name"].orValue([])
+    - message: gpu-shared-kubelet may change only its own labels, and what the node offers
+      expression: >-
+        object.spec == oldObject.spec &&
+        object.metadata.?annotations == oldObject.metadata.?annotations &&
+        object.metadata.?ownerReferences == oldObject.metadata.?ownerReferences &&
+        object.status.?addresses == oldObject.status.?addresses &&
+        object.status.?daemonEndpoints == oldObject.status.?daemonEndpoints &&
+        [variables.now, variables.before].all(labels, labels.all(name,
+          name.startsWith("gpu-shared.io/") || name == "k8s.amazonaws.com/accelerator" ||
+          variables.now[?name] == variables.before[?name]))
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: {{ .Release.Name }}
+spec:
+  policyName: {{ .Release.Name }}
+  validationActions: [Deny]
