@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"time"
 
 	taskapi "github.com/containerd/containerd/api/runtime/task/v3"
 	"github.com/containerd/containerd/v2/cmd/containerd-shim-runc-v2/task"
@@ -13,6 +14,7 @@ import (
 	"github.com/containerd/plugin"
 	"github.com/containerd/plugin/registry"
 	"github.com/containerd/ttrpc"
+	"golang.org/x/sys/unix"
 
 	"gpu-shared.io/gpu-shared/shim"
 )
@@ -20,6 +22,7 @@ import (
 // service is the runc shim's task service, but for Create.
 type service struct {
 	taskapi.TTRPCTaskService
+	claimed context.CancelFunc
 }
 
 func registerTaskService() {
@@ -34,9 +37,29 @@ func registerTaskService() {
 				return nil, err
 			}
 			runc, err := task.NewTaskService(ic.Context, publisher, stopper)
-			return service{runc}, err
+			if err != nil {
+				return nil, err
+			}
+			unclaimed, claimed := context.WithCancel(ic.Context)
+			go endIfForgotten(unclaimed, runc)
+			return service{runc, claimed}, nil
 		},
 	})
+}
+
+// endIfForgotten is for a containerd that dies before it has noted our address.
+// Its successor cannot reach us, and only removes the bundle that we run in.
+func endIfForgotten(unclaimed context.Context, runc taskapi.TTRPCTaskService) {
+	for {
+		select {
+		case <-unclaimed.Done():
+			return
+		case <-time.After(time.Second):
+		}
+		if _, err := unix.Getwd(); errors.Is(err, unix.ENOENT) {
+			_, _ = runc.Shutdown(unclaimed, new(taskapi.ShutdownRequest)) // it never fails, and spares a shim that has a task
+		}
+	}
 }
 
 func dependency[T any](ic *plugin.InitContext, kind plugin.Type, id string) (T, error) {
@@ -49,6 +72,7 @@ func dependency[T any](ic *plugin.InitContext, kind plugin.Type, id string) (T, 
 }
 
 func (s service) Create(ctx context.Context, request *taskapi.CreateTaskRequest) (*taskapi.CreateTaskResponse, error) {
+	s.claimed()
 	undo, err := shim.Edit(ctx, request.GetBundle(), request.GetID())
 	if err != nil {
 		return nil, fmt.Errorf("gpu-shared: %w", err)

@@ -10,9 +10,12 @@ import (
 
 // Containerd is a private containerd that finds our shim.
 type Containerd struct {
+	// Daemon is the containerd that was started last.
+	Daemon *Process
+
 	node           *Node
-	tool, dir      string
-	ctr, namespace string
+	tool, bin, dir string
+	namespace      string
 	images         imageStore
 }
 
@@ -33,29 +36,38 @@ func (n *Node) Containerd(version string) *Containerd {
 	NeedSandbox(t)
 	// Each has its own namespace, as runc's state and the cgroups are named after that.
 	c := &Containerd{node: n, tool: Tool(t, "containerd-"+version), dir: TempDir(t), namespace: uniqueName("lab")}
-	bin := filepath.Join(c.tool, "usr/bin")
+	c.bin = filepath.Join(c.tool, "usr/bin")
 	if version == "2" {
-		bin = filepath.Join(c.tool, "bin")
+		c.bin = filepath.Join(c.tool, "bin")
 	}
-	c.ctr = filepath.Join(bin, "ctr")
-	config := filepath.Join(c.dir, "config.toml")
-	WriteFile(t, config, fmt.Sprintf(containerdConfig, c.dir), 0o644)
+	WriteFile(t, c.dir+"/config.toml", fmt.Sprintf(containerdConfig, c.dir), 0o644)
+	c.Start()
+	return c
+}
 
-	cmd := n.Command(filepath.Join(bin, "containerd"), "--config", config)
-	cmd.Env = append(cmd.Env, n.enginePath(c.tool))
-	Start(t, cmd).awaitReady(func() bool { return listens(c.dir + "/containerd.sock") })
+// Start starts containerd again after it has ended.
+func (c *Containerd) Start() {
+	t := c.node.t
+	t.Helper()
+	cmd := c.node.Command(filepath.Join(c.bin, "containerd"), "--config", c.dir+"/config.toml")
+	cmd.Env = append(cmd.Env, c.node.enginePath(c.tool))
+	daemon := Start(t, cmd)
+	daemon.awaitReady(func() bool { return listens(c.dir + "/containerd.sock") })
+	c.Daemon = daemon
 	t.Cleanup(func() {
+		if daemon.Exited() {
+			return
+		}
 		for task := range strings.FieldsSeq(Output(t, c.Command("tasks", "list", "--quiet"))) {
 			// One that is on its way out may be gone by now.
 			_ = c.Command("tasks", "delete", "--force", task).Run()
 		}
 	})
-	return c
 }
 
 // Command returns a command of ctr.
 func (c *Containerd) Command(args ...string) *exec.Cmd {
-	return c.node.Command(c.ctr,
+	return c.node.Command(filepath.Join(c.bin, "ctr"),
 		append([]string{"--address", c.dir + "/containerd.sock", "--namespace", c.namespace}, args...)...)
 }
 

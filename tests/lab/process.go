@@ -96,6 +96,9 @@ func (p *Process) Stdout() string { return p.stdout.String() }
 // Stderr returns what the process has written there so far.
 func (p *Process) Stderr() string { return p.stderr.String() }
 
+// HostPID returns the process's own pid.
+func (p *Process) HostPID() int { return p.cmd.Process.Pid }
+
 // Exited reports whether the process has ended.
 func (p *Process) Exited() bool {
 	select {

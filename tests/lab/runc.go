@@ -7,6 +7,7 @@ import (
 	"os/exec"
 	"path/filepath"
 	"slices"
+	"strconv"
 	"strings"
 
 	"github.com/opencontainers/runtime-spec/specs-go"
@@ -70,6 +71,22 @@ func (r *Runc) Run(c Container) *exec.Cmd {
 // Exec implements Engine.
 func (r *Runc) Exec(name string, args ...string) *exec.Cmd {
 	return r.Command(append([]string{"exec", name}, args...)...)
+}
+
+// Enter is Exec, and also returns a function that gives the process's pid outside the container,
+// once it has started.
+func (r *Runc) Enter(name string, args ...string) (cmd *exec.Cmd, hostPID func() int) {
+	t := r.node.t
+	file := filepath.Join(r.root, name, uniqueName("pid"))
+	return r.Command(append([]string{"exec", "--pid-file", file, name}, args...)...), func() (pid int) {
+		t.Helper()
+		Await(t, "runc to write a pid", func() bool {
+			text, _ := os.ReadFile(file)
+			pid, _ = strconv.Atoi(string(text))
+			return pid > 0
+		})
+		return pid
+	}
 }
 
 // Bundle is a container that has not been created yet.

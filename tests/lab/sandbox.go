@@ -71,6 +71,13 @@ func outside(args ...string) *exec.Cmd {
 	return exec.Command(args[0], args[1:]...)
 }
 
+// Again returns a command that runs this program with other arguments, in a sandbox of its own.
+func Again(args ...string) *exec.Cmd {
+	cmd := exec.Command("/proc/self/exe", args...)
+	cmd.Env = append(os.Environ(), stageVariable+"=")
+	return cmd
+}
+
 // again returns a command that runs this program at the next stage.
 func again(stage string, env ...string) *exec.Cmd {
 	return &exec.Cmd{

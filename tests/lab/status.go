@@ -3,6 +3,7 @@ package lab
 import (
 	"encoding/json"
 	"fmt"
+	"strings"
 
 	"gpu-shared.io/gpu-shared/limiter/client"
 )
@@ -13,6 +14,20 @@ func (n *Node) Status() client.Status {
 	var status client.Status
 	Check(n.t, json.Unmarshal([]byte(Output(n.t, n.CLI("status", "--json"))), &status))
 	return status
+}
+
+// Events returns the daemon's events of one kind, oldest first.
+func (n *Node) Events(kind client.EventKind) []client.Event {
+	n.t.Helper()
+	var events []client.Event
+	for line := range strings.Lines(Output(n.t, n.CLI("events", "--json"))) {
+		var event client.Event
+		Check(n.t, json.Unmarshal([]byte(line), &event))
+		if event.Kind == kind {
+			events = append(events, event)
+		}
+	}
+	return events
 }
 
 // AwaitShares waits until the node has that many shares, and returns its status then.

@@ -74,6 +74,6 @@ func (in *Injector) capabilityNode(capability string) (*cdi.DeviceNode, error) {
 	mode := os.FileMode(0o444)
 	return &cdi.DeviceNode{
 		Path: filepath.Join(capsDir, name), HostPath: filepath.Join(hostDir, name),
-		Type: "c", Major: int64(unix.Major(stat.Rdev)), Minor: minor, FileMode: &mode, Permissions: "r",
+		Type: "c", Major: int64(unix.Major(stat.Rdev)), Minor: minor, FileMode: &mode, Permissions: "rw",
 	}, nil
 }

@@ -1,11 +1,13 @@
 package mig
 
 import (
+	"errors"
 	"fmt"
 	"math"
 	"slices"
 
 	"github.com/NVIDIA/go-nvml/pkg/nvml"
+	"golang.org/x/sys/unix"
 
 	"gpu-shared.io/gpu-shared/limiter/client"
 	"gpu-shared.io/gpu-shared/limiter/share"
@@ -152,8 +154,13 @@ func identify(device nvml.Device, gi nvml.GpuInstance, instance *Instance) {
 		uuid, retUUID := handle.GetUUID()
 		if retID == nvml.SUCCESS && retUUID == nvml.SUCCESS {
 			processes, ret := handle.GetComputeRunningProcesses()
-			instance.CI, instance.UUID, instance.Busy = ci, uuid, ret != nvml.SUCCESS || len(processes) > 0
+			instance.CI, instance.UUID, instance.Busy = ci, uuid, ret != nvml.SUCCESS || slices.ContainsFunc(processes, lives)
 		}
 		return
 	}
+}
+
+// lives is false for a process that has ended, which the driver goes on listing for a while.
+func lives(p nvml.ProcessInfo) bool {
+	return !errors.Is(unix.Kill(int(p.Pid), 0), unix.ESRCH)
 }

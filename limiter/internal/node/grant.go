@@ -2,6 +2,7 @@ package node
 
 import (
 	"slices"
+	"strings"
 
 	"gpu-shared.io/gpu-shared/limiter/client"
 	"gpu-shared.io/gpu-shared/limiter/internal/tenant"
@@ -34,7 +35,11 @@ func (n *Node) Grant(caller Caller, ask client.Ask) (client.Grant, error) {
 	if isNew && err != nil {
 		n.end(t, "it could not be delivered")
 	} else if isNew {
-		n.log(&t.Share).WithField("gpus", t.Share.GPUs).Info("granted")
+		var uuids []string
+		for _, g := range t.Share.GPUs {
+			uuids = append(uuids, g.UUID)
+		}
+		n.log(&t.Share).WithField("gpus", strings.Join(uuids, ",")).Info("granted " + t.Share.Terms())
 	}
 	return grant, err
 }

@@ -195,6 +195,20 @@ static int do_fill(const char *unused)
 	return 0;
 }
 
+/* Code that loads lazily takes memory that no allocation shows. Only the simulator runs this. */
+static int do_load(const char *unused)
+{
+	void *module = NULL, *kernel = NULL;
+	u64 nanoseconds = 0;
+	void *parameters[] = {&nanoseconds};
+
+	(void)unused;
+	TRY(cuda, cuModuleLoadData, &module, "any");
+	TRY(cuda, cuModuleGetFunction, &kernel, module, "any");
+	TRY(cuda, cuLaunchKernel, kernel, 1U, 1U, 1U, 1U, 1U, 1U, 0U, NULL, parameters, NULL);
+	return 0;
+}
+
 static int do_nvml(const char *index)
 {
 	struct {
@@ -262,6 +276,7 @@ static const struct {
     {"managed", do_managed}, /* SIZE -> pointer */
     {"free", do_free},       /* POINTER */
     {"fill", do_fill},       /* allocate all that is reported free -> size, pointer */
+    {"load", do_load},       /* load a module and run a kernel of it */
     {"nvml", do_nvml},       /* INDEX -> free, total, used */
     {"open", do_open},       /* PATH: open it to read and write */
     {"pid", do_pid},         /* -> pid */

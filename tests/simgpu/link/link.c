@@ -177,7 +177,8 @@ static bool may_open(const char *name)
 
 	(void)snprintf(path, sizeof(path), "%s/dev/%s", root, name);
 
-	int fd = open(path, O_RDWR | O_CLOEXEC);
+	/* A real capability node has the mode 0444. */
+	int fd = open(path, (strstr(name, "-caps/") ? O_RDONLY : O_RDWR) | O_CLOEXEC);
 
 	if (fd < 0)
 		return errno == ENXIO || (errno == EACCES && root[0]);

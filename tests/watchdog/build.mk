@@ -1,0 +1,19 @@
+BENCHES += bench-watchdog
+
+.PHONY: bench-watchdog test-soak fuzz
+
+bench-watchdog: test-builds ## Measure the time from overrun to kill, and what the daemon costs
+	$(GO) test -run '^$$' -bench OverrunToKill -benchtime 200x ./tests/watchdog
+	$(GO) test -run '^$$' -bench Daemon -benchtime 1x -timeout 20m ./tests/watchdog
+
+SEED ?= 1
+
+test-soak: test-builds ## Run the watchdog's soak and the crash tests for longer, from SEED; needs root
+	CI=true $(GO) test -count=1 -timeout 60m -v ./tests/watchdog -run 'Soak|Kills' -seed $(SEED) -scale 5
+
+FUZZ_TIME ?= 1m
+
+fuzz: test-builds ## Fuzz the request parser, the page reader and the socket, each for FUZZ_TIME
+	for package in share internal/pages internal/server; do \
+		$(GO) test -run '^$$' -fuzz . -fuzztime $(FUZZ_TIME) ./limiter/$$package || exit; \
+	done

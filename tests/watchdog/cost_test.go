@@ -1,0 +1,118 @@
+package watchdog
+
+import (
+	"fmt"
+	"math/rand/v2"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"testing"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"gpu-shared.io/gpu-shared/tests/lab"
+	"gpu-shared.io/gpu-shared/tests/probe"
+	"gpu-shared.io/gpu-shared/tests/simgpu"
+)
+
+// BenchmarkOverrunToKill times from before the allocation is asked for until the process has ended,
+// which is a little more than from the overrun to the signal.
+func BenchmarkOverrunToKill(b *testing.B) {
+	node := lab.StartNode(b, "rtx2080ti")
+	runc := node.Runc()
+	tenant := run(b, runc, "tenant", memory("1Gi"))
+	run(b, runc, "neighbour", memory("4Gi")).Context(0).Fill()
+	random := rand.New(rand.NewPCG(*seed, 0))
+	var times []float64
+	for b.Loop() {
+		rogue, pid := tenant.rogue()
+		pidfd, err := unix.PidfdOpen(pid, 0)
+		lab.Check(b, err)
+		time.Sleep(time.Duration(random.Int64N(int64(100 * time.Millisecond)))) // to any point between samples
+
+		start := time.Now()
+		_, _ = rogue.Do("alloc %d", GiB)
+		for ended := 0; ended < 1 && time.Since(start) < lab.Patience; {
+			ended, _ = unix.Poll([]unix.PollFd{{Fd: int32(pidfd), Events: unix.POLLIN}}, 1000)
+		}
+		times = append(times, time.Since(start).Seconds()*1000)
+		lab.Check(b, unix.Close(pidfd))
+		checkKilled(b, rogue)
+	}
+	slices.Sort(times)
+	b.ReportMetric(times[len(times)/2], "p50-ms")
+	b.ReportMetric(times[(len(times)*99+99)/100-1], "p99-ms")
+	b.ReportMetric(times[len(times)-1], "max-ms")
+	b.ReportMetric(0, "ns/op")
+}
+
+// sumOfThreads adds up the first figure after a label, in one of the files that each thread has.
+func sumOfThreads(t testing.TB, pid int, file, label string) (sum int64) {
+	t.Helper()
+	paths, err := filepath.Glob(fmt.Sprintf("/proc/%d/task/*/%s", pid, file))
+	lab.Check(t, err)
+	for _, path := range paths {
+		text, _ := os.ReadFile(path)
+		sum += figureAfter(t, string(text), label)
+	}
+	return sum
+}
+
+func figureAfter(t testing.TB, text, label string) (figure int64) {
+	t.Helper()
+	_, rest, _ := strings.Cut(text, label)
+	_, err := fmt.Sscan(rest, &figure)
+	lab.Check(t, err)
+	return figure
+}
+
+// BenchmarkDaemon gives all of the daemon's CPU time, that inside the simulated NVML too.
+func BenchmarkDaemon(b *testing.B) {
+	const processesEach, period = 8, 10 * time.Second
+	node := lab.NewNode(b, strings.Repeat("h100,", 7)+"h100")
+	node.Sim.Tune(func(k *simgpu.Knobs) { k.SetContextCost(16 * MiB) })
+	node.StartDaemon()
+	runc, daemon := node.Runc(), node.Daemon.HostPID()
+	script := fmt.Sprintf(`for i in $(seq %d); do probe "context 0" "alloc %d" wait >/dev/null & done; exec probe`, processesEach, 64*MiB)
+	shares := 0
+	for _, count := range []int{0, 64, 128, 256} {
+		for ; shares < count; shares++ {
+			probe.Start(b, runc.Run(lab.Container{Request: memory("2Gi"), Args: []string{"sh", "-c", script}}))
+		}
+		lab.Await(b, "every process to have allocated", func() bool {
+			var used uint64
+			for _, card := range node.Sim.Cards() {
+				used += card.Used
+			}
+			return used == uint64(count*processesEach*80*MiB)
+		})
+		b.Run(fmt.Sprintf("shares=%d/processes=%d", count, count*processesEach), func(b *testing.B) {
+			for b.Loop() {
+				before := sumOfThreads(b, daemon, "schedstat", "")
+				time.Sleep(period)
+				b.ReportMetric(100*float64(sumOfThreads(b, daemon, "schedstat", "")-before)/float64(period), "%-of-a-core")
+			}
+			status := lab.ReadFile(b, fmt.Sprintf("/proc/%d/status", daemon))
+			b.ReportMetric(float64(figureAfter(b, status, "VmHWM:"))/1024, "peak-MiB")
+			b.ReportMetric(0, "ns/op")
+		})
+	}
+	checkKills(b, node)
+}
+
+func TestDaemonWithNoSharesDoesNotPoll(t *testing.T) {
+	t.Parallel()
+	node := lab.StartNode(t, "t4,a100+mig")
+	runc := node.Runc()
+	run(t, runc, "soft", lab.Request{"memory": "1Gi", "compute-limit": "50"}).Context(0).Close()
+	run(t, runc, "mig", memory("1Gi")).Context(0).Close()
+	node.AwaitEmpty()
+	wakes := func() int64 { return sumOfThreads(t, node.Daemon.HostPID(), "status", "\nvoluntary_ctxt_switches:") }
+	lab.Await(t, "a time of two seconds in which no thread of the daemon wakes", func() bool {
+		before := wakes()
+		time.Sleep(2 * time.Second)
+		return wakes() == before
+	})
+}
