@@ -21,7 +21,7 @@ INTERCEPT_FLAGS := -std=gnu11 -D_GNU_SOURCE -I$(INTERCEPT) $(WARNINGS) -fPIC -fv
 
 # glibc before 2.34 keeps these functions in libdl and libpthread. Linked against
 # stand-ins, they get no version, and are found wherever a glibc keeps them.
-moved_from_libdl.so.2 := dladdr1 dlerror dlinfo dlopen dlsym
+moved_from_libdl.so.2 := dladdr1 dlerror dlinfo dlopen dlsym dlvsym
 moved_from_libpthread.so.0 := pthread_create pthread_mutex_trylock pthread_once pthread_sigmask
 INTERCEPT_STUBS := $(INTERCEPT_OBJ)/libdl.so.2.stub $(INTERCEPT_OBJ)/libpthread.so.0.stub
 INTERCEPT_RELEASE := -flto -Wl,-z,defs $(INTERCEPT_STUBS)

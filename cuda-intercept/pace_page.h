@@ -25,11 +25,12 @@ struct gate {
 /* In usage_account. No word is reset when the slot gets a new owner. */
 #define PAGE_PULSE_AT (offsetof(struct usage_account, spare) + 8 * sizeof(uint64_t))
 struct pulse {
-	/* Nanoseconds from the start to the end of finished work, other contexts' turns included. */
+	/* Nanoseconds from the start to the end of finished work, other contexts' turns included.
+	 */
 	uint64_t busy;
 	uint16_t state;
 	uint16_t starts; /* counts the times that it has queued work when it had none */
-	uint32_t beat; /* changes at least every 10 ms while state is not 0 */
+	uint32_t beat;   /* changes at least every 10 ms while state is not 0 */
 };
 
 #define PULSE_RUNNING 1 /* it has work on the GPU, or had a moment ago */

@@ -9,6 +9,12 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#ifdef __x86_64__
+#define FIRST_GLIBC "GLIBC_2.2.5"
+#else
+#define FIRST_GLIBC "GLIBC_2.17"
+#endif
+
 void loader_path(char path[PATH_MAX], const char *name)
 {
 	char folder[PATH_MAX] = SHARE_FOLDER;
@@ -43,6 +49,20 @@ static void withdraw(function hook)
 	mprotect(page, page_size, PROT_READ);
 }
 
+typedef void *look_up(void *library, const char *name);
+
+/*
+ * A preloaded library, such as HAMi's, may replace dlsym and answer with its own hooks.
+ * Those call ours, so we must ask the C library's dlsym, which its first version names.
+ */
+static look_up *own_dlsym(void)
+{
+	void *libdl = dlopen("libdl.so.2", RTLD_LAZY | RTLD_NOLOAD);
+	look_up *found = libdl ? (look_up *)dlvsym(libdl, "dlsym", FIRST_GLIBC) : NULL;
+
+	return found ? found : dlsym;
+}
+
 void loader_bind(const char *name, const struct binding *bindings, size_t count, function missing)
 {
 	char path[PATH_MAX];
@@ -50,9 +70,10 @@ void loader_bind(const char *name, const struct binding *bindings, size_t count,
 	loader_path(path, name);
 
 	void *library = dlopen(path, RTLD_LAZY | RTLD_NOLOAD);
+	look_up *find = own_dlsym();
 
 	for (const struct binding *binding = bindings; binding < bindings + count; binding++) {
-		function real = library ? (function)dlsym(library, binding->name) : NULL;
+		function real = library ? (function)find(library, binding->name) : NULL;
 
 		if (!library || (real && real == binding->hook)) {
 			SAY_ONCE("%s is not NVIDIA's library, so no GPU can be used. "

@@ -4,6 +4,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"strings"
 	"syscall"
 	"testing"
 
@@ -21,6 +22,18 @@ func TestAProgramLinkedAgainstOurLibrariesRunsUnderTheCap(t *testing.T) {
 		program := compile(t, append(flags, source("linked.c"), "-L"+r.Dir, "-lcuda", "-lnvidia-ml")...)
 		equal(t, "the output", lab.Output(t, r.Command(program)), linkedOutput)
 	}
+}
+
+func TestTheCapHoldsBehindAPreloadedLibraryThatReplacesDlsym(t *testing.T) {
+	t.Parallel()
+	r := newRig(t, plain, oneCard)
+	cmd := r.program("caller")
+	cmd.Env = append(cmd.Env, "LD_PRELOAD="+compile(t, "-shared", "-fPIC", source("preloaded.c"), "-ldl"))
+	c := startCaller(t, cmd)
+	c.context(0)
+	c.alloc(MiB)
+	c.refused(shareCap)
+	lab.Await(t, "the preloaded library to see both", func() bool { return strings.Count(c.Stderr(), "preloaded") == 2 })
 }
 
 func TestASymbolThatTheDriverLacksStaysMissing(t *testing.T) {

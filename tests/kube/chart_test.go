@@ -6,6 +6,7 @@ import (
 	"os/exec"
 	"path/filepath"
 	"runtime"
+	"slices"
 	"strings"
 	"testing"
 
@@ -65,7 +66,10 @@ func TestChartSetsUpANodeThatHasNoPackage(t *testing.T) {
 	if selector := s.pod("pod").Spec.NodeSelector; selector["gpu-shared.io/present"] != "true" {
 		t.Errorf("the runtime class gave the selector %v", selector)
 	}
-	if shims, _ := exec.Command("pgrep", "-f", "^"+prefix+"/bin/containerd-shim-gpu-shared-v2").Output(); len(shims) == 0 {
+	if !slices.ContainsFunc(lab.Running("containerd-shim-gpu-shared-v2"), func(pid int) bool {
+		path, _ := os.Readlink(fmt.Sprintf("/proc/%d/exe", pid))
+		return strings.HasPrefix(path, prefix)
+	}) {
 		t.Errorf("the pod does not run under the installed shim")
 	}
 
@@ -80,10 +84,12 @@ func TestChartSetsUpANodeThatHasNoPackage(t *testing.T) {
 	as := func(node string, args ...string) *exec.Cmd {
 		return cluster.Kubectl(append(args, "--kubeconfig="+kubeconfigAs(t, cluster, "gpus", node))...)
 	}
-	lab.Output(t, as(s.Name, "patch", "node", s.Name, "--subresource=status", "--type=merge", `--patch={"status":{"allocatable":{"nvidia.com/gpu":"0"}}}`))
+	_, err := coreAPI(t, kubeconfigAs(t, cluster, "gpus", s.Name)).Nodes().
+		PatchStatus(t.Context(), s.Name, []byte(`{"status":{"allocatable":{"nvidia.com/gpu":"0"}}}`))
+	lab.Check(t, err)
 	lab.Fails(t, as("another", "label", "node", s.Name, "gpu-shared.io/count=9", "--overwrite"), "only its own node")
 	lab.Fails(t, as(s.Name, "label", "node", s.Name, "team=mine"), "only its own labels")
-	lab.Fails(t, as(s.Name, "cordon", s.Name), "only its own labels")
+	lab.Fails(t, as(s.Name, "taint", "node", s.Name, "mine=true:NoSchedule"), "only its own labels")
 	lab.Fails(t, as(s.Name, "get", "secrets"), "forbidden")
 }
 

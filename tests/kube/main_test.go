@@ -83,12 +83,17 @@ func joinCluster(t *testing.T, cluster *lab.Cluster, node *lab.Node, config stri
 
 func newSite(t *testing.T, cluster *lab.Cluster, node *lab.KubeNode) *site {
 	t.Helper()
-	rest, err := clientcmd.BuildConfigFromFlags("", cluster.Kubeconfig)
+	return &site{KubeNode: node, cluster: cluster, api: coreAPI(t, cluster.Kubeconfig), t: t}
+}
+
+func coreAPI(t *testing.T, kubeconfig string) typed.CoreV1Interface {
+	t.Helper()
+	rest, err := clientcmd.BuildConfigFromFlags("", kubeconfig)
 	lab.Check(t, err)
 	rest.QPS = -1
 	api, err := typed.NewForConfig(rest)
 	lab.Check(t, err)
-	return &site{KubeNode: node, cluster: cluster, api: api, t: t}
+	return api
 }
 
 // withPlugin gives a node on which kubelet offers so many of a resource.

@@ -7,6 +7,7 @@ import (
 	"strings"
 	"syscall"
 	"testing"
+	"time"
 
 	core "k8s.io/api/core/v1"
 	meta "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -44,7 +45,7 @@ func TestFiftyPodsOfMixedSizesCompleteThroughRestarts(t *testing.T) {
 		})
 	}
 	for i, restart := range []func(){
-		func() { s.Kubelet.Restart(t) },
+		s.restartKubelet,
 		func() { s.stopPlugin(); s.awaitIdle(); s.startPlugin() },
 		func() { s.KillDaemon(); s.awaitIdle(); s.StartDaemon() },
 	} {
@@ -62,6 +63,21 @@ func TestFiftyPodsOfMixedSizesCompleteThroughRestarts(t *testing.T) {
 		}
 	}
 	s.awaitClean()
+}
+
+// restartKubelet lets the starts that are under way finish first. containerd fails a container
+// whose start its caller abandons, under any runtime, and with restartPolicy Never that is final.
+func (s *site) restartKubelet() {
+	s.t.Helper()
+	s.Kubelet.Freeze(s.t)
+	busy := time.Now()
+	lab.Await(s.t, "containerd to be at rest", func() bool {
+		if len(lab.Running("runc")) > 0 {
+			busy = time.Now()
+		}
+		return time.Since(busy) > 3*time.Second
+	})
+	s.Kubelet.Restart(s.t)
 }
 
 // completed counts the pods that have succeeded, and ends the test if one has failed.

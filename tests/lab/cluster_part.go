@@ -34,6 +34,12 @@ func (p *Part) Kill() {
 	}
 }
 
+// Freeze stops the part where it is, with its connections open.
+func (p *Part) Freeze(t TB) {
+	t.Helper()
+	Check(t, p.process.Signal(syscall.SIGSTOP))
+}
+
 // Restart is Kill, then Start.
 func (p *Part) Restart(t TB, flags ...string) {
 	t.Helper()

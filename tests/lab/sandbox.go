@@ -9,6 +9,7 @@ import (
 	"path/filepath"
 	"runtime"
 	"slices"
+	"strconv"
 	"strings"
 	"syscall"
 
@@ -61,6 +62,23 @@ func NeedSandbox(t TB) {
 	if !sandboxed() {
 		t.Fatalf("TestMain must call lab.Sandbox")
 	}
+}
+
+// Running returns the sandbox's processes of the program with that file name.
+func Running(program string) (pids []int) {
+	entries, _ := os.ReadDir("/proc")
+	for _, entry := range entries {
+		if pid, err := strconv.Atoi(entry.Name()); err == nil && Runs(pid, program) {
+			pids = append(pids, pid)
+		}
+	}
+	return pids
+}
+
+// Runs reports whether a process of the sandbox runs the program with that file name.
+func Runs(pid int, program string) bool {
+	path, _ := os.Readlink(fmt.Sprintf("/proc/%d/exe", pid))
+	return sandboxed() && filepath.Base(path) == program
 }
 
 // outside returns a command that runs with the machine's own network and files.

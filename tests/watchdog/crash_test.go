@@ -4,9 +4,7 @@ import (
 	"fmt"
 	"math/rand/v2"
 	"os"
-	"path/filepath"
 	"slices"
-	"strconv"
 	"syscall"
 	"testing"
 	"time"
@@ -16,22 +14,6 @@ import (
 )
 
 // These tests run alone: they find their victims by program, among all that the sandbox has started.
-
-func isProgram(pid int, program string) bool {
-	path, _ := os.Readlink(fmt.Sprintf("/proc/%d/exe", pid))
-	return filepath.Base(path) == program
-}
-
-// running gives the processes of a program.
-func running(program string) (pids []int) {
-	entries, _ := os.ReadDir("/proc")
-	for _, entry := range entries {
-		if pid, err := strconv.Atoi(entry.Name()); err == nil && isProgram(pid, program) {
-			pids = append(pids, pid)
-		}
-	}
-	return pids
-}
 
 // battlefield is a node with a soft and a partitioned tenant, which no crash may disturb.
 type battlefield struct {
@@ -56,7 +38,7 @@ func newBattlefield(t *testing.T) *battlefield {
 		c.Context(0)
 		b.old, b.shares = append(b.old, c), append(b.shares, shareOf(t, b.Node, isolation).Share)
 	}
-	b.spared, b.usual = running("runc"), map[string]time.Duration{}
+	b.spared, b.usual = lab.Running("runc"), map[string]time.Duration{}
 	return b
 }
 
@@ -102,11 +84,11 @@ func (b *battlefield) strike(program string, usual time.Duration, done <-chan st
 			return false
 		default:
 		}
-		for _, pid := range running(program) {
+		for _, pid := range lab.Running(program) {
 			if slices.Contains(b.spared, pid) {
 				continue
 			}
-			if pause(usual / 10); isProgram(pid, program) && syscall.Kill(pid, syscall.SIGKILL) == nil {
+			if pause(usual / 10); lab.Runs(pid, program) && syscall.Kill(pid, syscall.SIGKILL) == nil {
 				b.kills++
 				return true
 			}
@@ -194,7 +176,7 @@ func TestKillsUnderContainerdLeaveNoShareNoPartitionAndNoShim(t *testing.T) {
 				lab.Await(t, "the container and its shim to go", func() bool {
 					_ = engine.Command("tasks", "delete", "--force", name).Run()
 					_ = engine.Command("containers", "delete", name).Run()
-					return len(running(shim)) == 0
+					return len(lab.Running(shim)) == 0
 				})
 				b.settle()
 			})
