@@ -25,6 +25,8 @@ linters:
     nolintlint:
       require-explanation: true
       require-specific: true
+    modernize:
+      disable: [stringsbuilder] # our loops are short
   exclusions:
     presets: [std-error-handling]
 

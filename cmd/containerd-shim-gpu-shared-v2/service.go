@@ -84,7 +84,8 @@ func (s service) Create(ctx context.Context, request *taskapi.CreateTaskRequest)
 	return response, err
 }
 
-// RegisterTTRPC implements containerd's shim.TTRPCService.
+var _ containerdshim.TTRPCService = service{}
+
 func (s service) RegisterTTRPC(server *ttrpc.Server) error {
 	taskapi.RegisterTTRPCTaskService(server, s)
 	registerForOldDaemon(server, s)

@@ -17,6 +17,7 @@ static CUresult ask_driver(const struct request *request)
 {
 	if (request->from_current)
 		return request->from_current(request->out, request->bytes, request->stream);
+	/* NOLINTNEXTLINE(clang-analyzer-core.CallAndMessage): no function of the driver is NULL. */
 	return request->from_pool(request->out, request->bytes, request->pool, request->stream);
 }
 

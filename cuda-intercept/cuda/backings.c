@@ -35,8 +35,8 @@ AFTER_FORK(forget_backings)
 
 static void attach(struct hold *hold)
 {
-	if (hold->address) {
-		table_put(&vmm.mappings, hold->address, (union value){.pointer = hold});
+	if (hold->address || !hold->backing) {
+		table_keep(&vmm.mappings, hold->address, hold);
 	} else {
 		hold->next = hold->backing->references;
 		hold->backing->references = hold;
@@ -70,7 +70,7 @@ void backing_add(CUmemGenericAllocationHandle handle, const struct charge *charg
 		return;
 	*backing = (struct backing){.handle = handle, .charge = *charge};
 	lock(&vmm.lock);
-	table_put(&vmm.handles, handle, (union value){.pointer = backing});
+	table_keep(&vmm.handles, handle, backing);
 	unlock(&vmm.lock);
 	backing_retain(handle);
 }

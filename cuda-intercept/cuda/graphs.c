@@ -94,7 +94,7 @@ static CUresult remember(CUresult result, const CUgraphExec *out, const struct f
 	free(table_take(&graphs.footprints, (uintptr_t)*out).pointer);
 	if (copy) {
 		*copy = *need;
-		table_put(&graphs.footprints, (uintptr_t)*out, (union value){.pointer = copy});
+		table_keep(&graphs.footprints, (uintptr_t)*out, copy);
 		STORE(launch_routes.cuGraphLaunch, launch);
 		STORE(launch_routes.cuGraphLaunch_ptsz, launch_ptsz);
 	}

@@ -34,7 +34,7 @@ static struct pool *know(CUmemoryPool handle, struct pool place)
 
 	if (!pool && (pool = malloc(sizeof(*pool)))) {
 		*pool = place;
-		table_put(&pools.known, (uintptr_t)handle, (union value){.pointer = pool});
+		table_keep(&pools.known, (uintptr_t)handle, pool);
 	}
 	return pool;
 }
@@ -84,7 +84,7 @@ CUresult pool_find(CUmemoryPool handle, CUstream stream, struct reservoir **rese
 static void put_loan(struct reservoir *reservoir, CUdeviceptr address)
 {
 	lock(&pools.lock);
-	table_put(&pools.loans, address, (union value){.pointer = reservoir});
+	table_keep(&pools.loans, address, reservoir);
 	unlock(&pools.lock);
 }
 

@@ -8,7 +8,7 @@
  * Finds a pool's reservoir, which is NULL for a pool of host memory. A pool that
  * no hook has seen is taken to be on the stream's device.
  */
-CUresult pool_find(CUmemoryPool pool, CUstream stream, struct reservoir **reservoir);
+CUresult pool_find(CUmemoryPool handle, CUstream stream, struct reservoir **reservoir);
 
 /* The caller is drawing on the reservoir. */
 void pool_lend(struct reservoir *reservoir, CUdeviceptr address);

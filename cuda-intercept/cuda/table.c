@@ -64,6 +64,11 @@ union value table_get(const struct table *table, uint64_t key)
 	return table->count ? find(table, key)->value : none;
 }
 
+void table_keep(struct table *table, uint64_t key, void *pointer)
+{
+	table_put(table, key, (union value){.pointer = pointer});
+}
+
 void table_prefetch(const struct table *table, uint64_t key)
 {
 	if (table->count)

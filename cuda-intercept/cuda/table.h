@@ -25,6 +25,9 @@ union value table_get(const struct table *table, uint64_t key);
  */
 union value table_put(struct table *table, uint64_t key, union value value);
 
+/* The same for a pointer, under a key that has none. */
+void table_keep(struct table *table, uint64_t key, void *pointer);
+
 /* Hints that a key will soon be looked for. */
 void table_prefetch(const struct table *table, uint64_t key);
 

@@ -64,7 +64,7 @@ func TestDoctorPassesASoundNodeAndAllocatesUnderACap(t *testing.T) {
 	slow(t)
 	node := soundNode(t)
 	report := examine(t, node.CLI("doctor", "--json"))
-	for _, check := range strings.Fields("config files kernel driver daemon cards mig docker containerd allocation") {
+	for check := range strings.FieldsSeq("config files kernel driver daemon cards mig docker containerd allocation") {
 		i := slices.IndexFunc(report.Findings, func(f doctor.Finding) bool { return f.Check == check })
 		if i < 0 || report.Findings[i].Result != doctor.Pass {
 			t.Errorf("%s did not pass in %+v", check, report.Findings)
@@ -104,7 +104,7 @@ func TestDoctorNamesEachFaultAndItsFix(t *testing.T) {
 		"no driver": {"driver", fail, "libnvidia-ml.so.1", "install NVIDIA's driver", func(t *testing.T, _ *lab.Node, doctor *exec.Cmd) {
 			doctor.Env = append(doctor.Env, "GPU_SHARED_DRIVER_ROOT="+lab.TempDir(t))
 		}},
-		"no UVM node": {"driver", fail, "nvidia-uvm", "nvidia-modprobe", func(t *testing.T, node *lab.Node, doctor *exec.Cmd) {
+		"no UVM node": {"driver", fail, "nvidia-uvm", "nvidia-modprobe", func(t *testing.T, node *lab.Node, _ *exec.Cmd) {
 			lab.Check(t, os.Remove(node.Sim.Root()+"/dev/nvidia-uvm"))
 			if _, err := exec.LookPath("nvidia-modprobe"); err == nil {
 				t.Skip("this machine's own driver would make it")

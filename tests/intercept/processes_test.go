@@ -92,15 +92,14 @@ func TestAProcessStoppedWhileClearingASlotHoldsNobodyUp(t *testing.T) {
 	r.process().alloc(2 * MiB)
 }
 
-// lockSlots holds a lock on the slots in [from, to) until the file is closed or the test ends.
-func (r *rig) lockSlots(kind int16, from, to int) *os.File {
+// lockSlots holds a lock on the slots in [from, to) until the test ends.
+func (r *rig) lockSlots(kind int16, from, to int) {
 	file, err := os.OpenFile(r.path("usage"), os.O_RDWR, 0)
 	lab.Check(r.t, err)
 	r.t.Cleanup(func() { file.Close() })
 	lab.Check(r.t, unix.FcntlFlock(file.Fd(), unix.F_OFD_SETLK, &unix.Flock_t{
 		Type: kind, Start: int64(r.slotOffset(from)), Len: int64(r.slotOffset(to) - r.slotOffset(from)),
 	}))
-	return file
 }
 
 func TestPastTheLastSlotAProcessIsRefusedAndToldWhy(t *testing.T) {
@@ -167,14 +166,12 @@ func (r *rig) churn(threads, calls, seed int) *churner {
 	return &churner{Process: p, pid: cmd.Process.Pid, lines: bufio.NewReader(output), input: input}
 }
 
-func (c *churner) expect(t *testing.T, word string) (rest string) {
+func (c *churner) expect(t *testing.T, word string) {
 	t.Helper()
 	line, _ := c.lines.ReadString('\n')
-	rest, found := strings.CutPrefix(strings.TrimSpace(line), word)
-	if !found {
+	if !strings.HasPrefix(line, word) {
 		t.Fatalf("got %q, want %q; status %d: %s", line, word, c.Wait(), c.Stderr())
 	}
-	return strings.TrimSpace(rest)
 }
 
 func TestAMillionMixedCallsOnSixteenThreadsEndAtTheBaseline(t *testing.T) {

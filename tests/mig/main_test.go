@@ -34,18 +34,18 @@ func refused(t *testing.T, engine lab.Engine, request lab.Request, words ...stri
 	lab.Fails(t, engine.Run(lab.Container{Request: request, Args: []string{"true"}}), words...)
 }
 
-// layout gives the simulator's own record of a card, as in "3g.20gb@0 1g.5gb@6".
-func layout(node *lab.Node, card int) string {
+// layout gives the simulator's own record of the first card, as in "3g.20gb@0 1g.5gb@6".
+func layout(node *lab.Node) string {
 	var bySlice [8]string
-	for _, i := range node.Sim.Cards()[card].Instances {
+	for _, i := range node.Sim.Cards()[0].Instances {
 		bySlice[i.Start] = fmt.Sprintf("%s@%d", i.Profile, i.Start)
 	}
 	return strings.Join(strings.Fields(strings.Join(bySlice[:], " ")), " ")
 }
 
-func awaitLayout(t *testing.T, node *lab.Node, card int, want string) {
+func awaitLayout(t *testing.T, node *lab.Node, want string) {
 	t.Helper()
-	lab.Await(t, fmt.Sprintf("the layout %q", want), func() bool { return layout(node, card) == want })
+	lab.Await(t, fmt.Sprintf("the layout %q", want), func() bool { return layout(node) == want })
 }
 
 // heldAs gives a container's GPU and its partition's profile, or "soft".

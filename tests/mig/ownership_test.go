@@ -44,7 +44,7 @@ func TestSomeoneElsesFreePartitionIsUsedButNeverDestroyed(t *testing.T) {
 
 	refused(t, runc, memory("30Gi"), "room for a 3g.20gb partition at most")
 	lab.Fails(t, node.CLI("mig", "disable", "0"), "not ours to destroy")
-	equal(t, "the layout", layout(node, 0), "3g.20gb@0 3g.20gb@4")
+	equal(t, "the layout", layout(node), "3g.20gb@0 3g.20gb@4")
 }
 
 func TestBusyPartitionIsNeverTouchedWhileOthersComeAndGo(t *testing.T) {
@@ -52,7 +52,7 @@ func TestBusyPartitionIsNeverTouchedWhileOthersComeAndGo(t *testing.T) {
 	node := lab.StartNode(t, "a100+mig")
 	runc := node.Runc()
 	busy := run(t, runc, "busy", lab.Request{"memory": "8Gi", "compute": "20"})
-	held, place, uuid := busy.Alloc(8*GiB), layout(node, 0), busy.UUIDs()[0]
+	held, place, uuid := busy.Alloc(8*GiB), layout(node), busy.UUIDs()[0]
 	for i, size := range []string{"1Gi", "15Gi", "8Gi", "1Gi", "15Gi", "8Gi"} {
 		p := run(t, runc, fmt.Sprint("job", i), memory(size))
 		refused(t, runc, memory("100%"), "room for")
@@ -61,7 +61,7 @@ func TestBusyPartitionIsNeverTouchedWhileOthersComeAndGo(t *testing.T) {
 			node.StartDaemon()
 		}
 		p.Close()
-		awaitLayout(t, node, 0, place)
+		awaitLayout(t, node, place)
 	}
 	busy.Free(held)
 	equal(t, "its device", probe.Start(t, runc.Exec("busy", lab.ProbePath)).UUIDs()[0], uuid)
@@ -78,7 +78,7 @@ func TestOurPartitionIsDestroyedOnlyOnceAnOutsiderHasLeftIt(t *testing.T) {
 	refused(t, runc, memory("1Gi"), "no more partitions")
 	squatter.Alloc(GiB)
 	squatter.Close()
-	awaitLayout(t, node, 0, "")
+	awaitLayout(t, node, "")
 }
 
 // A crash can fall after the record of a partition is written, and before it has the UUID.
@@ -92,7 +92,7 @@ func TestPartitionThatACrashLeftHalfRecordedIsReclaimed(t *testing.T) {
 	lab.Check(t, os.Remove(filepath.Join(node.StateDir(), "ledger", string(s.ID)+".json")))
 	rewriteLedger(t, node, s.GPUs[0].Partition.UUID, "")
 	node.StartDaemon()
-	awaitLayout(t, node, 0, "")
+	awaitLayout(t, node, "")
 }
 
 func rewriteLedger(t *testing.T, node *lab.Node, old, with string) {
@@ -130,7 +130,7 @@ func TestAfterARebootStaleRecordsGoAndAContainerGetsANewPartition(t *testing.T) 
 	}
 	busy.Close()
 	tenant.Close()
-	awaitLayout(t, node, 0, fmt.Sprintf("%s@%d", before.Profile, before.Start))
+	awaitLayout(t, node, fmt.Sprintf("%s@%d", before.Profile, before.Start))
 	run(t, runc, "later", memory("1Gi")).Close()
-	awaitLayout(t, node, 0, fmt.Sprintf("%s@%d", before.Profile, before.Start))
+	awaitLayout(t, node, fmt.Sprintf("%s@%d", before.Profile, before.Start))
 }

@@ -44,7 +44,7 @@ func TestOneDockerRunGetsAPartitionWhereItCanAndASoftShareElsewhere(t *testing.T
 				p.Close()
 			}
 			node.AwaitEmpty()
-			awaitLayout(t, node, 0, "")
+			awaitLayout(t, node, "")
 		})
 	}
 }
@@ -65,7 +65,7 @@ func TestSevenSmallContainersFillAnA100AndThenAFullOneFits(t *testing.T) {
 		p.Close()
 	}
 	equal(t, "the total", run(t, runc, "full", memory("100%")).MemInfo().Total, 40192*MiB)
-	equal(t, "the layout", layout(node, 0), "7g.40gb@0")
+	equal(t, "the layout", layout(node), "7g.40gb@0")
 }
 
 func TestRequestGetsTheSmallestProfileThatCoversIt(t *testing.T) {
@@ -138,7 +138,7 @@ func TestExecGetsAPartitionThroughTheDaemonAndNeverWithout(t *testing.T) {
 	t.Parallel()
 	node := lab.NewNode(t, "a100+mig")
 	lab.Fails(t, node.Exec(memory("4Gi")), "MIG mode", "daemon")
-	equal(t, "the layout", layout(node, 0), "")
+	equal(t, "the layout", layout(node), "")
 
 	node.StartDaemon()
 	other := probe.Start(t, node.Exec(memory("4Gi"))).Context(0)
@@ -146,5 +146,5 @@ func TestExecGetsAPartitionThroughTheDaemonAndNeverWithout(t *testing.T) {
 	equal(t, "the total", p.MemInfo().Total, 19968*MiB)
 	p.Close()
 	other.Close()
-	awaitLayout(t, node, 0, "")
+	awaitLayout(t, node, "")
 }

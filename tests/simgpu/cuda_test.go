@@ -148,7 +148,7 @@ func TestPythonClientsRun(t *testing.T) {
 	if testing.Short() {
 		t.Skip("slow")
 	}
-	lab.Output(t, command(start(t, simgpu.Config{Models: "rtx2080ti"}), lab.Python(t), "testdata/clients.py"))
+	lab.Output(t, command(start(t, simgpu.Config{Models: "rtx2080ti"}), lab.Python(t), "testdata/real_clients.py"))
 }
 
 func TestAMissingSymbolIsMissingByEveryRoute(t *testing.T) {

@@ -38,7 +38,7 @@ func TestTenantThatRuinsItsUsagePageHarmsNobodyElse(t *testing.T) {
 			}
 			return unix.FcntlFlock(uintptr(fd), unix.F_OFD_SETLK, &unix.Flock_t{Type: unix.F_WRLCK})
 		}),
-		"lease": outside(func(t *testing.T, node *lab.Node, fd int) error {
+		"lease": outside(func(_ *testing.T, node *lab.Node, fd int) error {
 			node.KillDaemon()
 			_, err := unix.FcntlInt(uintptr(fd), unix.F_SETLEASE, unix.F_WRLCK)
 			node.StartDaemon()

@@ -19,7 +19,7 @@ import (
 func coverFile(root *os.File, name string, ours *os.File) (exists bool, err error) {
 	target, err := pathrs.OpenatInRoot(root, name)
 	if err != nil {
-		return false, nil //nolint:nilerr // what we cannot open, nor can the loader
+		return false, nil // what we cannot open, nor can the loader
 	}
 	defer target.Close()
 	have, errHave := target.Stat()

@@ -81,7 +81,7 @@ func Run(ctx context.Context, o Options) error {
 	p := &publisher{Options: o, fail: fail}
 	wait.UntilWithContext(running, p.poll, pollPeriod)
 	if ctx.Err() != nil {
-		return nil //nolint:nilerr // It was asked to stop.
+		return nil // It was asked to stop.
 	}
 	return context.Cause(running)
 }

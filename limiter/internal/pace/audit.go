@@ -14,8 +14,8 @@ const (
 	auditPeriod = time.Second
 	// NVML's figures are up to a second late and several points off, so only a wide
 	// gap that lasts counts as evidence.
-	auditMargin  share.Percent = 20
-	auditStrikes               = 3
+	auditMargin  = share.Percent(20)
+	auditStrikes = 3
 	// auditPardon is how many clean periods end an offence, so that the next is reported.
 	auditPardon = 60
 )

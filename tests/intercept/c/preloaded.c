@@ -19,7 +19,7 @@ static int hook(void *out, size_t size)
 	                                                                                   size);
 }
 
-void *dlsym(void *library, const char *name)
+void *dlsym(void *handle, const char *name)
 {
-	return strcmp(name, "cuMemAlloc_v2") == 0 ? (void *)hook : next_dlsym(library, name);
+	return strcmp(name, "cuMemAlloc_v2") == 0 ? (void *)hook : next_dlsym(handle, name);
 }
