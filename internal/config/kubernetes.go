@@ -9,6 +9,7 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"sync"
 
 	"gpu-shared.io/gpu-shared/internal/handover"
 )
@@ -32,7 +33,10 @@ const (
 	maxSlices            = 100 // a slice is at least 1% of a card's time
 )
 
-var resourceName = regexp.MustCompile(`^[a-z0-9]([a-z0-9.-]{0,240}[a-z0-9])?/[A-Za-z0-9]([\w.-]{0,61}[A-Za-z0-9])?$`)
+// A counted repeat is slow to compile, and each container's start runs four programs that hold this one.
+var resourceName = sync.OnceValue(func() *regexp.Regexp {
+	return regexp.MustCompile(`^[a-z0-9]([a-z0-9.-]{0,240}[a-z0-9])?/[A-Za-z0-9]([\w.-]{0,61}[A-Za-z0-9])?$`)
+})
 
 // Kubernetes is the settings of gpu-shared-kubelet.
 type Kubernetes struct {
@@ -103,7 +107,7 @@ func (f kubernetesFile) read(cards map[string]Card) (k Kubernetes, err error) {
 	if f.SliceResource != nil {
 		k.SliceResource = strings.TrimSpace(*f.SliceResource)
 	}
-	if name := k.SliceResource; !resourceName.MatchString(name) || strings.Contains(name, "kubernetes.io/") ||
+	if name := k.SliceResource; !resourceName().MatchString(name) || strings.Contains(name, "kubernetes.io/") ||
 		strings.HasPrefix(name, "requests.") || name == MemoryResource {
 		return k, fmt.Errorf("kubernetes.slice-resource: %.64q: write a name that is free for a device, like %q", name, defaultSliceResource)
 	}

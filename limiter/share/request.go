@@ -201,9 +201,11 @@ func oneOf[T ~string](choices ...T) func(string) (T, error) {
 	}
 }
 
+const maxUUID, maxContainerName = 40, 63
+
 var (
-	uuidPattern      = regexp.MustCompile(`^gpu-[0-9a-f][0-9a-f-]{0,35}$`)
-	containerPattern = regexp.MustCompile(`^[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?$`)
+	uuidPattern      = regexp.MustCompile(`^gpu-[0-9a-f][0-9a-f-]*$`)
+	containerPattern = regexp.MustCompile(`^[a-z0-9]([a-z0-9-]*[a-z0-9])?$`)
 )
 
 // ParseDevices reads a list of GPUs, such as "0,2" or "GPU-5e1c…", or "all".
@@ -219,7 +221,7 @@ func ParseDevices(s string) ([]string, error) {
 		if index, err := strconv.ParseUint(item, 10, 16); err == nil {
 			return strconv.FormatUint(index, 10), nil
 		}
-		if uuidPattern.MatchString(item) {
+		if len(item) <= maxUUID && uuidPattern.MatchString(item) {
 			return "GPU" + item[len("gpu"):], nil
 		}
 		return "", fmt.Errorf("%.64q is not a GPU's index or UUID; `nvidia-smi -L` lists both", item)
@@ -228,7 +230,7 @@ func ParseDevices(s string) ([]string, error) {
 
 func parseContainers(s string) ([]string, error) {
 	return parseList(s, func(item string) (string, error) {
-		if !containerPattern.MatchString(item) {
+		if len(item) > maxContainerName || !containerPattern.MatchString(item) {
 			return "", fmt.Errorf("%.64q is not a container's name; write a list like train,eval", item)
 		}
 		return item, nil
