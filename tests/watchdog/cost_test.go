@@ -76,10 +76,24 @@ func BenchmarkDaemon(b *testing.B) {
 	node.StartDaemon()
 	runc, daemon := node.Runc(), node.Daemon.HostPID()
 	script := fmt.Sprintf(`for i in $(seq %d); do probe "context 0" "alloc %d" wait >/dev/null & done; exec probe`, processesEach, 64*MiB)
-	shares := 0
+	measure := func(name string, meanwhile func()) {
+		b.Run(name, func(b *testing.B) {
+			for b.Loop() {
+				start, before := time.Now(), sumOfThreads(b, daemon, "schedstat", "")
+				for time.Since(start) < period {
+					meanwhile()
+				}
+				b.ReportMetric(100*float64(sumOfThreads(b, daemon, "schedstat", "")-before)/float64(time.Since(start)), "%-of-a-core")
+			}
+			status := lab.ReadFile(b, fmt.Sprintf("/proc/%d/status", daemon))
+			b.ReportMetric(float64(figureAfter(b, status, "VmHWM:"))/1024, "peak-MiB")
+			b.ReportMetric(0, "ns/op")
+		})
+	}
+	var shells []*probe.Probe
 	for _, count := range []int{0, 64, 128, 256} {
-		for ; shares < count; shares++ {
-			probe.Start(b, runc.Run(lab.Container{Request: memory("2Gi"), Args: []string{"sh", "-c", script}}))
+		for len(shells) < count {
+			shells = append(shells, probe.Start(b, runc.Run(lab.Container{Request: memory("2Gi"), Args: []string{"sh", "-c", script}})))
 		}
 		lab.Await(b, "every process to have allocated", func() bool {
 			var used uint64
@@ -88,17 +102,20 @@ func BenchmarkDaemon(b *testing.B) {
 			}
 			return used == uint64(count*processesEach*80*MiB)
 		})
-		b.Run(fmt.Sprintf("shares=%d/processes=%d", count, count*processesEach), func(b *testing.B) {
-			for b.Loop() {
-				before := sumOfThreads(b, daemon, "schedstat", "")
-				time.Sleep(period)
-				b.ReportMetric(100*float64(sumOfThreads(b, daemon, "schedstat", "")-before)/float64(period), "%-of-a-core")
-			}
-			status := lab.ReadFile(b, fmt.Sprintf("/proc/%d/status", daemon))
-			b.ReportMetric(float64(figureAfter(b, status, "VmHWM:"))/1024, "peak-MiB")
-			b.ReportMetric(0, "ns/op")
-		})
+		measure(fmt.Sprintf("shares=%d/processes=%d", count, count*processesEach), func() { time.Sleep(period) })
 	}
+
+	// Shares are spread, so the first are one to a card.
+	growers := shells[:len(node.Sim.Cards())]
+	for _, p := range growers {
+		p.Context(0)
+	}
+	measure("shares=256/every-card-changing", func() {
+		for _, p := range growers {
+			p.Alloc(2 * MiB)
+		}
+		time.Sleep(40 * time.Millisecond)
+	})
 	checkKills(b, node)
 }
 

@@ -125,10 +125,27 @@ func (c *Card) Used() (share.Bytes, error) {
 	return share.Bytes(memory.Used), nil
 }
 
-// Processes replaces the contents of held with the memory of each process on
-// the card, by pid. The driver goes on listing a process for a while after its end.
-func (c *Card) Processes(held map[int]share.Bytes) error {
-	clear(held)
+// Listing is NVML's lists of processes, one after the other.
+type Listing []holding
+
+type holding struct {
+	pid    int
+	memory share.Bytes
+}
+
+// ByPID gives the memory of each process.
+func (l Listing) ByPID() map[int]share.Bytes {
+	held := make(map[int]share.Bytes, len(l))
+	for _, h := range l {
+		// A process that both computes and draws is in two lists, with its whole figure in each.
+		held[h.pid] = max(held[h.pid], h.memory)
+	}
+	return held
+}
+
+// Processes appends the card's processes to dst. The driver goes on listing a
+// process for a while after its end.
+func (c *Card) Processes(dst Listing) (Listing, error) {
 	answered := false
 	for i, list := range c.lists {
 		processes, ret := list()
@@ -136,21 +153,20 @@ func (c *Card) Processes(held map[int]share.Bytes) error {
 			continue
 		}
 		if ret != nvml.SUCCESS {
-			return ret
+			return nil, ret
 		}
 		answered = answered || i == 0
 		for _, p := range processes {
 			if p.UsedGpuMemory == math.MaxUint64 {
-				return ErrBlind
+				return nil, ErrBlind
 			}
-			// A process that both computes and draws is in two lists, with its whole figure in each.
-			held[int(p.Pid)] = max(held[int(p.Pid)], share.Bytes(p.UsedGpuMemory))
+			dst = append(dst, holding{int(p.Pid), share.Bytes(p.UsedGpuMemory)})
 		}
 	}
 	if !answered {
-		return ErrBlind
+		return nil, ErrBlind
 	}
-	return nil
+	return dst, nil
 }
 
 // LimitCgroup has the driver itself hold a cgroup v2 to a cap. It gives

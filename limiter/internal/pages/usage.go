@@ -63,7 +63,7 @@ func (r *Reader) Accounts(dst []Account, p *Pages, gpu int) []Account {
 		return dst
 	}
 	// Most shares have few processes, and then one read brings all their slots.
-	const guess = 16
+	const guess = 8
 	size := slotSize(p.gpus)
 	page := r.read(p, usageSlots+guess*size)
 	if len(page) < usageSlots {

@@ -3,6 +3,7 @@ package proc
 import (
 	"errors"
 	"io"
+	"maps"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -93,5 +94,29 @@ func TestFullPipeDoesNotHoldTellUp(t *testing.T) {
 	sleeper(t, "sh", w).Tell("hello", time.Minute)
 	if len(tellers) != 0 {
 		t.Error("the write is still waiting")
+	}
+}
+
+func TestDeathsTellsOfEachEndOnce(t *testing.T) {
+	deaths, err := NewDeaths()
+	check(t, err)
+	defer deaths.Close()
+	want := map[int]int{}
+	for i := range len(deaths.events) + 2 {
+		p, err := deaths.Open(sleeper(t, "sh", os.Stderr).PID)
+		check(t, err)
+		defer p.Close()
+		if i > 0 {
+			check(t, p.Signal(unix.SIGKILL))
+			check(t, p.Wait(t.Context()))
+			want[p.PID] = 1
+		}
+	}
+	got := map[int]int{}
+	for range 2 {
+		deaths.Each(func(pid int) { got[pid]++ })
+		if !maps.Equal(got, want) {
+			t.Errorf("told of %v, want %v", got, want)
+		}
 	}
 }

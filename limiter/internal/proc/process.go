@@ -130,26 +130,10 @@ func (p *Process) Close() {
 
 // Alive is false once the process has ended, even if it is not yet reaped.
 func (p *Process) Alive() bool {
-	alive := true
-	EachEnded([]*Process{p}, func(int) { alive = false })
-	return alive
-}
-
-// EachEnded calls ended with the index of each process that is not alive, at
-// the cost of one system call for all.
-func EachEnded(processes []*Process, ended func(i int)) {
-	fds := make([]unix.PollFd, len(processes))
-	for i, p := range processes {
-		fds[i] = unix.PollFd{Fd: int32(p.fd), Events: unix.POLLIN}
-	}
+	fds := []unix.PollFd{{Fd: int32(p.fd), Events: unix.POLLIN}}
 	for {
 		if _, err := unix.Poll(fds, 0); !errors.Is(err, unix.EINTR) {
-			break
-		}
-	}
-	for i, fd := range fds {
-		if fd.Revents != 0 {
-			ended(i)
+			return fds[0].Revents == 0
 		}
 	}
 }

@@ -36,14 +36,17 @@ func (w *Watcher) enforce() error {
 	if len(over) == 0 {
 		return nil
 	}
+	w.census.settled = false // what follows changes its members
 	for range confirmations {
 		time.Sleep(confirmAfter)
-		if err := w.Card.Processes(w.held); err != nil {
+		listing, err := w.Card.Processes(nil)
+		if err != nil {
 			return err
 		}
+		held := listing.ByPID()
 		for _, list := range over {
 			for i, s := range list {
-				list[i].held = min(s.held, w.held[s.pid])
+				list[i].held = min(s.held, held[s.pid])
 			}
 		}
 	}

@@ -19,7 +19,9 @@ type meter struct {
 	before, after []pages.Account
 	// idle means that the page has stood still, so that the last sample's after
 	// can serve as this one's before.
-	idle    bool
+	idle bool
+	// steady means that it was idle in the last sample too.
+	steady  bool
 	members []*member
 
 	held    share.Bytes // by live processes, as NVML says
@@ -50,7 +52,8 @@ func (m *meter) readAfter(reader *pages.Reader) (missed bool) {
 	m.after = reader.Accounts(m.after[:0], m.tenant.Pages, m.gpu)
 	wasIdle := m.idle
 	m.idle = slices.Equal(m.before, m.after)
-	return wasIdle && !slices.EqualFunc(m.before, m.after, func(a, b pages.Account) bool { return a.Estimate == b.Estimate })
+	m.steady = wasIdle && m.idle
+	return wasIdle && !m.idle && !slices.EqualFunc(m.before, m.after, func(a, b pages.Account) bool { return a.Estimate == b.Estimate })
 }
 
 // add counts a process that NVML lists.
@@ -61,8 +64,8 @@ func (m *meter) add(p *member) {
 	}
 }
 
-// publish tells the library of the memory that it cannot see.
-func (m *meter) publish(costs *contextCosts) {
+// reckon works out the memory that the library cannot see.
+func (m *meter) reckon(costs *contextCosts) {
 	m.sample = pages.Sample{Unseen: m.sample.Unseen[:0]}
 	m.owners = append(m.owners[:0], make([]*member, len(m.after))...)
 	m.managed = 0
@@ -82,14 +85,18 @@ func (m *meter) publish(costs *contextCosts) {
 			m.measure(m.before[j], after, m.owners[i], costs)
 		}
 	}
+	m.managed = min(m.managed, m.tenant.Share.GPUs[m.gpu].Cap)
+	m.peak = max(m.peak, m.held+m.managed)
+}
+
+// publish tells the library what was last reckoned.
+func (m *meter) publish(costs *contextCosts) {
 	cost := costs.typical
 	if m.knowsCost {
 		cost = m.contextCost
 	}
 	m.tenant.Pages.SetContextCost(m.gpu, cost)
 	m.tenant.Pages.Publish(m.gpu, m.sample)
-	m.managed = min(m.managed, m.tenant.Share.GPUs[m.gpu].Cap)
-	m.peak = max(m.peak, m.held+m.managed)
 }
 
 // measure works out the unseen memory of one slot. p is nil if NVML does not list its process.

@@ -9,14 +9,12 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"os"
 	"sync"
 	"time"
 
 	"gpu-shared.io/gpu-shared/limiter/client"
 	"gpu-shared.io/gpu-shared/limiter/internal/gpu"
 	"gpu-shared.io/gpu-shared/limiter/internal/pages"
-	"gpu-shared.io/gpu-shared/limiter/internal/proc"
 	"gpu-shared.io/gpu-shared/limiter/internal/tenant"
 	"gpu-shared.io/gpu-shared/limiter/share"
 )
@@ -46,7 +44,7 @@ type Watcher struct {
 
 	// The rest belongs to the goroutine in Run.
 	noPidfd bool
-	held    map[int]share.Bytes
+	listing gpu.Listing // scratch
 	census  census
 	tenants *tenant.Set
 	meters  map[share.ID]*meter
@@ -57,22 +55,14 @@ type Watcher struct {
 
 // New gives a watcher, which does nothing until Run.
 func New(card *gpu.Card, options Options) *Watcher {
-	w := &Watcher{
+	return &Watcher{
 		Card:    card,
 		options: options,
 		wake:    make(chan struct{}, 1),
 		view:    View{Err: card.Err, ContextCost: pages.DefaultContextCost},
-		held:    map[int]share.Bytes{},
-		census:  census{members: map[int]*member{}},
 		meters:  map[share.ID]*meter{},
 		costs:   contextCosts{typical: pages.DefaultContextCost},
 	}
-	if self, err := proc.Open(os.Getpid()); err == nil {
-		self.Close()
-	} else {
-		w.noPidfd = true // before Linux 5.3 no process can be signalled safely
-	}
-	return w
 }
 
 // Wake has the watcher look at its tenants again. With none, it sleeps until then.
@@ -88,7 +78,9 @@ func (w *Watcher) Run(ctx context.Context) {
 	if w.Card.Err != nil {
 		return
 	}
-	defer w.census.close()
+	if w.noPidfd = w.census.open() != nil; !w.noPidfd {
+		defer w.census.close()
+	}
 	hung := time.AfterFunc(gpu.Patience, func() { w.setHealth(gpu.ErrHung) })
 	defer hung.Stop()
 	for ctx.Err() == nil {
@@ -147,36 +139,49 @@ func (w *Watcher) sample() error {
 func (w *Watcher) measure() (missed bool, err error) {
 	w.follow(w.options.Tenants())
 	for _, m := range w.meters {
-		m.members, m.held = m.members[:0], 0
 		if m.gpu >= 0 {
 			m.readBefore(&w.reader)
 		}
 	}
-	err = w.Card.Processes(w.held)
+	w.listing, err = w.Card.Processes(w.listing[:0])
 	for _, m := range w.meters {
 		if m.gpu >= 0 && m.readAfter(&w.reader) {
 			missed = true
 		}
 	}
 	if err != nil {
+		w.census.settled = false // the pages were read, and nothing was made of them
 		return false, err
 	}
 
 	// A process that NVML lists was granted its share before it started, but
 	// perhaps after this sample did.
 	w.follow(w.options.Tenants())
-	w.census.update(w.held, w.tenants, time.Now())
+	changed := w.census.update(w.listing, w.tenants, time.Now())
+	if changed {
+		w.regroup()
+	}
+	for _, m := range w.meters {
+		if m.gpu >= 0 {
+			if changed || !m.steady {
+				m.reckon(&w.costs)
+			}
+			m.publish(&w.costs)
+		}
+	}
+	return missed, nil
+}
+
+// regroup gives each meter its tenant's processes.
+func (w *Watcher) regroup() {
+	for _, m := range w.meters {
+		m.members, m.held = m.members[:0], 0
+	}
 	for _, p := range w.census.members {
 		if m := w.meterOf(p.share); m != nil {
 			m.add(p)
 		}
 	}
-	for _, m := range w.meters {
-		if m.gpu >= 0 {
-			m.publish(&w.costs)
-		}
-	}
-	return missed, nil
 }
 
 // follow keeps a meter for each tenant of the card.
@@ -184,7 +189,7 @@ func (w *Watcher) follow(tenants *tenant.Set) {
 	if tenants == w.tenants {
 		return
 	}
-	w.tenants = tenants
+	w.tenants, w.census.settled = tenants, false
 	for id, m := range w.meters {
 		if m.tenant = tenants.Get(id); m.tenant == nil {
 			delete(w.meters, id)
