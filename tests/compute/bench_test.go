@@ -190,7 +190,8 @@ func BenchmarkNeighbourGoesIdle(b *testing.B) {
 }
 
 // BenchmarkLightService gives the p99 latency of a service's bursts beside a busy tenant, and
-// what that tenant gets done, both against the same with no pacing.
+// what that tenant gets done, both against the same with no pacing. A stall of the machine
+// decides one run's p99, so each figure is the median of five pairs of runs.
 func BenchmarkLightService(b *testing.B) {
 	for _, service := range []spec{
 		{30, 0, 200 * us, "--burst 1 --pause 10000000"},
@@ -208,10 +209,17 @@ func BenchmarkLightService(b *testing.B) {
 				return float64(latencies[len(latencies)*99/100]), totalOf(samples)
 			}
 			specs := []spec{service, {70, 0, ms, ""}}
-			p99, neighbour := try(specs)
-			plainP99, plainNeighbour := try(unpaced(specs))
-			b.ReportMetric(p99/plainP99, "x-unpaced-p99")
-			b.ReportMetric(100*neighbour/plainNeighbour, "%-of-neighbour's-unpaced-work")
+			var slower, work []float64
+			for range 5 {
+				p99, neighbour := try(specs)
+				plainP99, plainNeighbour := try(unpaced(specs))
+				slower, work = append(slower, p99/plainP99), append(work, 100*neighbour/plainNeighbour)
+			}
+			slices.Sort(slower)
+			slices.Sort(work)
+			b.ReportMetric(slower[len(slower)/2], "x-unpaced-p99")
+			b.ReportMetric(slower[len(slower)-1], "x-at-worst")
+			b.ReportMetric(work[len(work)/2], "%-of-neighbour's-unpaced-work")
 		})
 	}
 }
