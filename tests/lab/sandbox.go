@@ -82,9 +82,10 @@ func Runs(pid int, program string) bool {
 }
 
 // outside returns a command that runs with the machine's own network and files.
+// The sandbox's TMPDIR is not there.
 func outside(args ...string) *exec.Cmd {
 	if sandboxed() {
-		args = append([]string{"nsenter", "--mount=/proc/1/fd/3", "--net=/proc/1/fd/4"}, args...)
+		args = append([]string{"nsenter", "--mount=/proc/1/fd/3", "--net=/proc/1/fd/4", "env", "--unset=TMPDIR"}, args...)
 	}
 	return exec.Command(args[0], args[1:]...)
 }

@@ -5,6 +5,7 @@ import (
 	"strings"
 
 	"gpu-shared.io/gpu-shared/limiter/client"
+	"gpu-shared.io/gpu-shared/limiter/internal/inject"
 	"gpu-shared.io/gpu-shared/limiter/internal/tenant"
 	"gpu-shared.io/gpu-shared/limiter/share"
 )
@@ -62,6 +63,9 @@ func (n *Node) deliver(t *tenant.Tenant) (grant client.Grant, err error) {
 		grant.Edits, err = n.partitionEdits(t)
 	default:
 		grant.Edits, err = n.injector.Container(t.Record, dir)
+	}
+	if err := inject.NameForSystemd(grant.Edits.DeviceNodes); err != nil {
+		n.log(&t.Share).WithError(err).Warn("`systemctl daemon-reload` may take the tenant's GPUs away; use runc 1.1.7 and systemd 240, or later")
 	}
 	return grant, err
 }
