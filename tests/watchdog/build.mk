@@ -13,7 +13,8 @@ test-soak: test-builds ## Run the watchdog's soak and the crash tests for longer
 
 FUZZ_TIME ?= 1m
 
+# Left unbounded, shrinking one large page would take the whole time.
 fuzz: test-builds ## Fuzz the request parser, the page reader and the socket, each for FUZZ_TIME
 	for package in share internal/pages internal/server; do \
-		$(GO) test -run '^$$' -fuzz . -fuzztime $(FUZZ_TIME) ./limiter/$$package || exit; \
+		$(GO) test -run '^$$' -fuzz . -fuzztime $(FUZZ_TIME) -fuzzminimizetime 20x ./limiter/$$package || exit; \
 	done
