@@ -97,19 +97,3 @@ func (r *Reader) Pulses(dst []Pulse, p *Pages, gpu int) (pulses []Pulse, read in
 	}
 	return dst, len(slots)
 }
-
-// slots gives the bytes of the slots that have ever been used. It needs p.mu held.
-func (r *Reader) slots(p *Pages) []byte {
-	// Most shares have few processes, and then one read brings all their slots.
-	const guess = 8
-	size := slotSize(p.gpus)
-	page := r.read(p, usageSlots+guess*size)
-	if len(page) < usageSlots {
-		return nil
-	}
-	used := int(min(binary.NativeEndian.Uint32(page[usageSlotsUsed:]), maxSlots))
-	if used > guess {
-		page = r.read(p, usageSlots+used*size)
-	}
-	return page[min(usageSlots, len(page)):min(usageSlots+used*size, len(page))]
-}

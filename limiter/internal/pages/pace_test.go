@@ -1,9 +1,7 @@
 package pages
 
 import (
-	"fmt"
 	"os"
-	"os/exec"
 	"path/filepath"
 	"strings"
 	"testing"
@@ -12,8 +10,7 @@ import (
 )
 
 func TestPacingLayoutIsThatOfTheLibraryAndOfVersion1(t *testing.T) {
-	source := "#include \"pace_page.h\"\n"
-	for expression, pair := range map[string][2]int{
+	checkLayout(t, "pace_page.h", map[string][2]uint64{
 		"PAGE_PACED_AT": {limitsPaced, 32},
 		"PAGE_GATE_AT + offsetof(struct gate, closed)":   {gpuGateClosed, 120},
 		"PAGE_GATE_AT + offsetof(struct gate, beat)":     {gpuGateBeat, 124},
@@ -24,17 +21,7 @@ func TestPacingLayoutIsThatOfTheLibraryAndOfVersion1(t *testing.T) {
 		"PULSE_RUNNING": {pulseRunning, 1},
 		"PULSE_WAITING": {pulseWaiting, 2},
 		"PULSE_STUCK":   {pulseStuck, 4},
-	} {
-		if pair[0] != pair[1] {
-			t.Errorf("%s is %d here, and %d in version 1", expression, pair[0], pair[1])
-		}
-		source += fmt.Sprintf("_Static_assert(%s == %d, %[1]q);\n", expression, pair[1])
-	}
-	compile := exec.Command("cc", "-fsyntax-only", "-I../../../cuda-intercept", "-xc", "-")
-	compile.Stdin = strings.NewReader(source)
-	if out, err := compile.CombinedOutput(); err != nil {
-		t.Errorf("%v: %s", err, out)
-	}
+	})
 }
 
 func TestPulsesOfAScribbledPageAreItsWholeSlots(t *testing.T) {

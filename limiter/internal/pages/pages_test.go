@@ -13,12 +13,27 @@ import (
 	"gpu-shared.io/gpu-shared/limiter/share"
 )
 
-// The figures are those of version 1, which running containers map. Both sides
-// are held to them, so that neither can move a field, even together.
+// checkLayout takes each C expression with our figure for it, and that of version 1, which running
+// containers map. Both sides are held to that, so that neither can move a field, even together.
+func checkLayout(t *testing.T, header string, figures map[string][2]uint64) {
+	t.Helper()
+	source := fmt.Sprintf("#include <stddef.h>\n#include %q\n", header)
+	for expression, pair := range figures {
+		if pair[0] != pair[1] {
+			t.Errorf("%s is %d here, and %d in version 1", expression, pair[0], pair[1])
+		}
+		source += fmt.Sprintf("_Static_assert(%s == %dULL, %[1]q);\n", expression, pair[1])
+	}
+	compile := exec.Command("cc", "-fsyntax-only", "-I../../../cuda-intercept", "-xc", "-")
+	compile.Stdin = strings.NewReader(source)
+	if out, err := compile.CombinedOutput(); err != nil {
+		t.Errorf("%v: %s", err, out)
+	}
+}
+
 func TestLayoutIsThatOfTheLibraryAndOfVersion1(t *testing.T) {
-	source := "#include <stddef.h>\n#include \"page.h\"\n"
 	at := func(kind, field string) string { return fmt.Sprintf("offsetof(struct %s, %s)", kind, field) }
-	for expression, pair := range map[string][2]uint64{
+	checkLayout(t, "page.h", map[string][2]uint64{
 		"PAGE_LIMITS_MAGIC":               {limitsMagic, 0x53544d494c534755},
 		"PAGE_USAGE_MAGIC":                {usageMagic, 0x4547415355534755},
 		"PAGE_VERSION":                    {version, 1},
@@ -50,17 +65,7 @@ func TestLayoutIsThatOfTheLibraryAndOfVersion1(t *testing.T) {
 		at("usage_account", "estimate"):   {accountEstimate, 24},
 		at("usage_account", "busy"):       {accountBusy, 32},
 		"sizeof(struct usage_account)":    {accountSize, 128},
-	} {
-		if pair[0] != pair[1] {
-			t.Errorf("%s is %d here, and %d in version 1", expression, pair[0], pair[1])
-		}
-		source += fmt.Sprintf("_Static_assert(%s == %dULL, %[1]q);\n", expression, pair[1])
-	}
-	compile := exec.Command("cc", "-fsyntax-only", "-I../../../cuda-intercept", "-xc", "-")
-	compile.Stdin = strings.NewReader(source)
-	if out, err := compile.CombinedOutput(); err != nil {
-		t.Errorf("%v: %s", err, out)
-	}
+	})
 }
 
 // A process takes and frees memory while NVML reads it at a random moment.

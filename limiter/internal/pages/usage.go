@@ -62,19 +62,9 @@ func (r *Reader) Accounts(dst []Account, p *Pages, gpu int) []Account {
 	if p.usage == nil {
 		return dst
 	}
-	// Most shares have few processes, and then one read brings all their slots.
-	const guess = 8
-	size := slotSize(p.gpus)
-	page := r.read(p, usageSlots+guess*size)
-	if len(page) < usageSlots {
-		return dst
-	}
-	used := int(min(binary.NativeEndian.Uint32(page[usageSlotsUsed:]), maxSlots))
-	if used > guess {
-		page = r.read(p, usageSlots+used*size)
-	}
-	for slot := 0; slot < used && usageSlots+(slot+1)*size <= len(page); slot++ {
-		data := page[usageSlots+slot*size:]
+	slots, size := r.slots(p), slotSize(p.gpus)
+	for slot := range len(slots) / size {
+		data := slots[slot*size:]
 		pid := binary.NativeEndian.Uint32(data[slotPID:])
 		if pid == 0 {
 			continue
@@ -94,6 +84,22 @@ func (r *Reader) Accounts(dst []Account, p *Pages, gpu int) []Account {
 		})
 	}
 	return dst
+}
+
+// slots gives the bytes of the slots that have ever been used. It needs p.mu held.
+func (r *Reader) slots(p *Pages) []byte {
+	// Most shares have few processes, and then one read brings all their slots.
+	const guess = 8
+	size := slotSize(p.gpus)
+	page := r.read(p, usageSlots+guess*size)
+	if len(page) < usageSlots {
+		return nil
+	}
+	used := int(min(binary.NativeEndian.Uint32(page[usageSlotsUsed:]), maxSlots))
+	if used > guess {
+		page = r.read(p, usageSlots+used*size)
+	}
+	return page[min(usageSlots, len(page)):min(usageSlots+used*size, len(page))]
 }
 
 func (r *Reader) read(p *Pages, size int) []byte {

@@ -43,7 +43,6 @@ type Watcher struct {
 	asked chan struct{} // closed when a sample has renewed view; nil if nobody waits; guarded by mu
 
 	// The rest belongs to the goroutine in Run.
-	noPidfd bool
 	listing gpu.Listing // scratch
 	census  census
 	tenants *tenant.Set
@@ -78,7 +77,7 @@ func (w *Watcher) Run(ctx context.Context) {
 	if w.Card.Err != nil {
 		return
 	}
-	if w.noPidfd = w.census.open() != nil; !w.noPidfd {
+	if w.census.open() == nil {
 		defer w.census.close()
 	}
 	hung := time.AfterFunc(gpu.Patience, func() { w.setHealth(gpu.ErrHung) })
@@ -122,7 +121,7 @@ func untilNextPeriod() time.Duration {
 }
 
 func (w *Watcher) sample() error {
-	if w.noPidfd {
+	if w.census.deaths == nil { // it could not be opened
 		return gpu.ErrBlind
 	}
 	missed, err := w.measure()
