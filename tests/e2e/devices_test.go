@@ -49,7 +49,7 @@ func checkDevices(t *testing.T, node *lab.Node, engine lab.Engine, container str
 }
 
 func TestOnlyTheGrantedCardsDevicesOpen(t *testing.T) {
-	slow(t)
+	lab.Slow(t)
 	onEach(t, lab.Engines, func(t *testing.T, name string) {
 		node := lab.StartNode(t, "t4,t4,t4")
 		engine := node.Engine(name)

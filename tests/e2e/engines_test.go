@@ -11,7 +11,7 @@ import (
 )
 
 func TestContainerGetsACappedSlice(t *testing.T) {
-	slow(t)
+	lab.Slow(t)
 	onEach(t, lab.Engines, func(t *testing.T, name string) {
 		node := lab.StartNode(t, "rtx2080ti")
 		engine := node.Engine(name)
@@ -41,7 +41,7 @@ func TestContainerGetsACappedSlice(t *testing.T) {
 }
 
 func TestNvidiaSMIShowsTheCap(t *testing.T) {
-	slow(t)
+	lab.Slow(t)
 	onEach(t, lab.Engines, func(t *testing.T, name string) {
 		node := lab.StartNode(t, "rtx2080ti", func(c *simgpu.Config) { c.NvidiaSMI = lab.NvidiaSMI(t) })
 		table := lab.Output(t, node.Engine(name).Run(lab.Container{
@@ -57,7 +57,7 @@ func TestNvidiaSMIShowsTheCap(t *testing.T) {
 }
 
 func TestPythonClientsAreHeldToTheCap(t *testing.T) {
-	slow(t)
+	lab.Slow(t)
 	onEach(t, lab.Engines, func(t *testing.T, name string) {
 		mounts := map[string]string{"/python": lab.Tool(t, "python"), "/testdata": lab.Source("tests/e2e/testdata")}
 		engine := lab.StartNode(t, "rtx2080ti").Engine(name)
@@ -79,7 +79,7 @@ func TestPythonClientsAreHeldToTheCap(t *testing.T) {
 }
 
 func TestContainerStatusReachesTheUser(t *testing.T) {
-	slow(t)
+	lab.Slow(t)
 	onEach(t, []string{"docker-26", "containerd-2"}, func(t *testing.T, name string) {
 		node := lab.StartNode(t, "t4")
 		run := node.Engine(name).Run(lab.Container{Request: memory("1Gi"), Args: []string{lab.ProbePath, "context 0", "exit 7"}})
@@ -91,7 +91,7 @@ func TestContainerStatusReachesTheUser(t *testing.T) {
 }
 
 func TestRestartedContainerGetsItsShareAgain(t *testing.T) {
-	slow(t)
+	lab.Slow(t)
 	t.Parallel()
 	node := lab.StartNode(t, "rtx2080ti")
 	docker := node.Docker("26")

@@ -71,7 +71,7 @@ func TestContainerDoesNotStartWithoutOurLibrary(t *testing.T) {
 }
 
 func TestImageThatAsksForAllGPUsSeesOnlyItsOwn(t *testing.T) {
-	slow(t)
+	lab.Slow(t)
 	onEach(t, []string{"docker-20.10", "containerd-1.7"}, func(t *testing.T, name string) {
 		image := lab.NewImage(t)
 		image.Env = append(image.Env, "NVIDIA_VISIBLE_DEVICES=all", "NVIDIA_DRIVER_CAPABILITIES=compute,utility")

@@ -12,7 +12,7 @@ import (
 
 // It runs alone, as it keeps every core busy.
 func TestConcurrentCreatesNeverOverbook(t *testing.T) {
-	slow(t)
+	lab.Slow(t)
 	const creates, size = 200, share.Bytes(512 * MiB)
 	node := lab.StartNode(t, "rtx2080ti,t4,p4")
 	runc := node.Runc()

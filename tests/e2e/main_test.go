@@ -29,13 +29,6 @@ func onEach(t *testing.T, names []string, test func(t *testing.T, name string)) 
 	}
 }
 
-// slow keeps a test out of `make test-quick`.
-func slow(t *testing.T) {
-	if testing.Short() {
-		t.Skip("left to `make test`")
-	}
-}
-
 func memory(size string) lab.Request { return lab.Request{"memory": size} }
 
 // checkCap checks that a probe, whose tenant holds no more than two contexts and little else, is

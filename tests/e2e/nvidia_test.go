@@ -48,7 +48,7 @@ func nvidiaCDIDevice(t testing.TB, node *lab.Node, names ...string) func(*specs.
 }
 
 func TestDockersGPUsFlagChoosesCardsAndKeepsTheCap(t *testing.T) {
-	slow(t)
+	lab.Slow(t)
 	onEach(t, []string{"20.10", "26"}, func(t *testing.T, version string) {
 		node := lab.NewNode(t, "t4,t4,t4")
 		// dockerd accepts --gpus only if it finds this program when it starts.
@@ -70,7 +70,7 @@ func TestDockersGPUsFlagChoosesCardsAndKeepsTheCap(t *testing.T) {
 }
 
 func TestDockersCDIDeviceChoosesTheCardAndKeepsTheCap(t *testing.T) {
-	slow(t)
+	lab.Slow(t)
 	t.Parallel()
 	node := lab.StartNode(t, "t4,t4,t4")
 	lab.WriteFile(t, filepath.Join(node.CDIDir(), "nvidia.json"), nvidiaCDISpec(t, node), 0o644)
@@ -111,7 +111,7 @@ func TestNvidiasHookInTheSpecDoesNotUndoTheCap(t *testing.T) {
 }
 
 func TestCtrsGPUsFlagChoosesTheCardAndKeepsTheCap(t *testing.T) {
-	slow(t)
+	lab.Slow(t)
 	t.Parallel()
 	node := lab.StartNode(t, "t4,t4,t4")
 	// ctr looks for this program, and has a hook run it.

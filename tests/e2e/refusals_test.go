@@ -16,7 +16,7 @@ func refused(request lab.Request, env ...string) lab.Container {
 }
 
 func TestEnginesShowWhyAContainerWasRefused(t *testing.T) {
-	slow(t)
+	lab.Slow(t)
 	onEach(t, lab.Engines, func(t *testing.T, name string) {
 		node := lab.StartNode(t, "rtx2080ti")
 		engine := node.Engine(name)

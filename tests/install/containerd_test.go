@@ -85,7 +85,7 @@ version = %d
 }
 
 func TestEveryKindOfContainerdConfigGetsAHandlerLikeItsOwn(t *testing.T) {
-	slow(t)
+	lab.Slow(t)
 	t.Parallel()
 	const builtIn, runcShim = "(its own default)", `runtime_type = "io.containerd.runc.v2"`
 	nvidia := fmt.Sprintf("version = 2\n[%s]\ndefault_runtime_name = \"nvidia\"\n[%[1]s.runtimes.nvidia]\n%s\noptions.SystemdCgroup = true\n", criV2, runcShim)
@@ -133,9 +133,9 @@ func TestEveryKindOfContainerdConfigGetsAHandlerLikeItsOwn(t *testing.T) {
 				}
 				once := contentOf(t, containerd.path)
 				if strings.Contains(text, "# Ours") {
-					checkHas(t, once, "# Ours", "# as kubeadm says")
+					lab.CheckHas(t, once, "# Ours", "# as kubeadm says")
 				}
-				checkHas(t, lab.Output(t, containerd.setUp()), "up to date")
+				lab.CheckHas(t, lab.Output(t, containerd.setUp()), "up to date")
 				checkContent(t, "after a second run", containerd.path, once)
 
 				lab.Output(t, containerd.setUp("--default-runtime"))
@@ -151,7 +151,7 @@ func TestEveryKindOfContainerdConfigGetsAHandlerLikeItsOwn(t *testing.T) {
 }
 
 func TestAConfigThatContainerdRejectsIsRolledBack(t *testing.T) {
-	slow(t)
+	lab.Slow(t)
 	t.Parallel()
 	containerd, text := newContainerdAt(t, "1.7"), customised(3, criV3)
 	put(t, containerd.path, text)
@@ -160,17 +160,17 @@ func TestAConfigThatContainerdRejectsIsRolledBack(t *testing.T) {
 }
 
 func TestContainerdWithNoCRIIsLeftAlone(t *testing.T) {
-	slow(t)
+	lab.Slow(t)
 	t.Parallel()
 	containerd, text := newContainerdAt(t, "1.7"), "disabled_plugins = [\"cri\"]\n"
 	put(t, containerd.path, text)
-	checkHas(t, lab.Output(t, containerd.setUp()), "nothing to do")
+	lab.CheckHas(t, lab.Output(t, containerd.setUp()), "nothing to do")
 	lab.Fails(t, containerd.setUp("--default-runtime"), "disabled_plugins")
 	checkContent(t, "afterwards", containerd.path, text)
 }
 
 func TestUndoTakesOnlyOursOutOfAContainerdConfigThatHasChanged(t *testing.T) {
-	slow(t)
+	lab.Slow(t)
 	t.Parallel()
 	containerd := newContainerdAt(t, "1.7")
 	put(t, containerd.path, customised(2, criV2))
@@ -181,5 +181,5 @@ func TestUndoTakesOnlyOursOutOfAContainerdConfigThatHasChanged(t *testing.T) {
 	if cri := containerd.loaded(); cri.Default != "runc" || len(cri.Runtimes) != 2 || cri.Runtimes["kata"].Type == "" {
 		t.Errorf("containerd now has %+v", cri)
 	}
-	checkHas(t, contentOf(t, containerd.path), customised(2, criV2), "# Added later.")
+	lab.CheckHas(t, contentOf(t, containerd.path), customised(2, criV2), "# Added later.")
 }

@@ -114,7 +114,7 @@ func TestDebianPackageFromInstallToPurgeUnderSystemd(t *testing.T) {
 		}
 	})
 	d.sh("systemctl enable --now simgpu && docker load --input /opt/image.tar")
-	checkHas(t, d.sh("docker info --format '{{.CgroupDriver}}'"), "systemd")
+	lab.CheckHas(t, d.sh("docker info --format '{{.CgroupDriver}}'"), "systemd")
 	const engines = "systemctl show --property=MainPID docker containerd"
 	enginesBefore := d.sh(engines)
 	run := func(flags string) *probe.Probe {

@@ -39,7 +39,7 @@ func (d stockDocker) command(args ...string) *exec.Cmd {
 }
 
 func TestSetupTakesARunningDockerToACappedContainerAndBack(t *testing.T) {
-	slow(t)
+	lab.Slow(t)
 	for version, original := range map[string]string{
 		"20.10": missing,
 		"26":    `{"runtimes": {"nvidia": {"path": "runc"}}, "default-runtime": "nvidia"}`,
@@ -61,7 +61,7 @@ func TestSetupTakesARunningDockerToACappedContainerAndBack(t *testing.T) {
 			before, _, _ := strings.Cut(lab.Output(t, docker.command("info", runtimes)), " ")
 			bystander := run()
 
-			checkHas(t, cli("setup", "docker", "--dry-run"), "+++ "+daemonJSON, `+    "gpu-shared": {`)
+			lab.CheckHas(t, cli("setup", "docker", "--dry-run"), "+++ "+daemonJSON, `+    "gpu-shared": {`)
 			checkContent(t, "after a dry run", daemonJSON, original)
 			cli("setup", "docker")
 			p := run("--runtime=gpu-shared", "--env=GPU_SHARED_MEMORY=2Gi")
@@ -86,7 +86,7 @@ func TestSetupTakesARunningDockerToACappedContainerAndBack(t *testing.T) {
 }
 
 func TestSetupLeavesADockerWithRuntimesInFlagsAbleToStart(t *testing.T) {
-	slow(t)
+	lab.Slow(t)
 	forgetSetUp(t)
 	node := lab.NewNode(t, "t4")
 	startStockDocker(t, node, "20.10", "--add-runtime", "nvidia=runc")
@@ -114,7 +114,7 @@ func parseJSON(t *testing.T, text string) (value map[string]any) {
 }
 
 func TestVariantsOfDaemonJSONGiveOneResult(t *testing.T) {
-	slow(t)
+	lab.Slow(t)
 	t.Parallel()
 	const clean = "{\n  \"mtu\": 1400,\n  \"runtimes\": {\n    \"nvidia\": {\"path\": \"nvidia-container-runtime\"}\n  }\n}\n"
 	const settings = `"mtu": 1400, "runtimes": {"nvidia": {"path": "nvidia-container-runtime"}, `
@@ -138,7 +138,7 @@ func TestVariantsOfDaemonJSONGiveOneResult(t *testing.T) {
 			if !reflect.DeepEqual(parseJSON(t, once), parseJSON(t, want)) {
 				t.Errorf("the result is\n%s\nwant\n%s", once, want)
 			}
-			checkHas(t, lab.Output(t, setUp()), "up to date")
+			lab.CheckHas(t, lab.Output(t, setUp()), "up to date")
 			checkContent(t, "after a second run", path, once)
 			lab.Output(t, setUp("--undo"))
 			checkContent(t, "after the undo", path, c.text)
@@ -147,7 +147,7 @@ func TestVariantsOfDaemonJSONGiveOneResult(t *testing.T) {
 }
 
 func TestABadDaemonJSONIsNamedAndLeftAsItWas(t *testing.T) {
-	slow(t)
+	lab.Slow(t)
 	t.Parallel()
 	for text, words := range map[string]string{
 		"\n{\n  \"mtu\": 1400,\n}":         "line 4",
@@ -163,7 +163,7 @@ func TestABadDaemonJSONIsNamedAndLeftAsItWas(t *testing.T) {
 }
 
 func TestUndoKeepsWhatTheOperatorChangedSince(t *testing.T) {
-	slow(t)
+	lab.Slow(t)
 	t.Parallel()
 	path, setUp := dockerAt(t, missing)
 	// As a tool for keeping configs might have it.

@@ -46,7 +46,7 @@ const containerdConfig = "/etc/containerd/config.toml"
 func replaceIn(t *testing.T, path, old, replacement string) {
 	t.Helper()
 	text := lab.ReadFile(t, path)
-	checkHas(t, text, old)
+	lab.CheckHas(t, text, old)
 	put(t, path, strings.Replace(text, old, replacement, 1))
 }
 
@@ -61,7 +61,7 @@ func hold(t *testing.T, node *lab.Node, name string, size uint64) {
 }
 
 func TestDoctorPassesASoundNodeAndAllocatesUnderACap(t *testing.T) {
-	slow(t)
+	lab.Slow(t)
 	node := soundNode(t)
 	report := examine(t, node.CLI("doctor", "--json"))
 	for check := range strings.FieldsSeq("config files kernel driver daemon cards mig docker containerd allocation") {
@@ -70,12 +70,12 @@ func TestDoctorPassesASoundNodeAndAllocatesUnderACap(t *testing.T) {
 			t.Errorf("%s did not pass in %+v", check, report.Findings)
 		}
 	}
-	checkHas(t, lab.Output(t, node.CLI("doctor")), "CUDA gave 2Mi and refused 1Gi more")
+	lab.CheckHas(t, lab.Output(t, node.CLI("doctor")), "CUDA gave 2Mi and refused 1Gi more")
 	node.AwaitEmpty()
 }
 
 func TestDoctorNamesEachFaultAndItsFix(t *testing.T) {
-	slow(t)
+	lab.Slow(t)
 	type plant func(t *testing.T, node *lab.Node, doctor *exec.Cmd)
 	// via runs the doctor after a shell's command, in a mount namespace of its own.
 	via := func(script string) plant {

@@ -5,7 +5,6 @@ package install
 import (
 	"os"
 	"os/exec"
-	"strings"
 	"testing"
 
 	"gpu-shared.io/gpu-shared/tests/lab"
@@ -19,13 +18,6 @@ func TestMain(m *testing.M) {
 	m.Run()
 }
 
-// slow keeps a test out of `make test-quick`.
-func slow(t *testing.T) {
-	if testing.Short() {
-		t.Skip("left to `make test`")
-	}
-}
-
 func memory(size string) lab.Request { return lab.Request{"memory": size} }
 
 // checkCap checks that a probe is told of its cap, and is held to it.
@@ -36,15 +28,6 @@ func checkCap(t *testing.T, p *probe.Probe, size uint64) {
 	}
 	p.Refused(size)
 	p.Free(p.Alloc(size / 4))
-}
-
-func checkHas(t *testing.T, text string, words ...string) {
-	t.Helper()
-	for _, word := range words {
-		if !strings.Contains(text, word) {
-			t.Errorf("%q is not in:\n%s", word, text)
-		}
-	}
 }
 
 // missing stands for the content of a file that does not exist.

@@ -74,7 +74,7 @@ func oursIn(t *testing.T, dir string) (paths []string) {
 }
 
 func TestRPMPackageInstallsUpgradesAndErases(t *testing.T) {
-	slow(t)
+	lab.Slow(t)
 	t.Parallel()
 	lab.NeedSandbox(t)
 	older, newer := twoVersions(t, "rpm")
@@ -102,8 +102,8 @@ func TestRPMPackageInstallsUpgradesAndErases(t *testing.T) {
 
 	// The root has no rpm of glibc's.
 	rpm("--install", "--nodeps", older.file(t, "rpm"))
-	checkHas(t, contentOf(t, system.Path("/etc/group")), "\ngpu-shared:")
-	checkHas(t, contentOf(t, system.Path("/usr/lib/systemd/system/gpu-shared.service")), "ExecStart=/usr/bin/gpu-shared daemon")
+	lab.CheckHas(t, contentOf(t, system.Path("/etc/group")), "\ngpu-shared:")
+	lab.CheckHas(t, contentOf(t, system.Path("/usr/lib/systemd/system/gpu-shared.service")), "ExecStart=/usr/bin/gpu-shared daemon")
 	for path := range strings.FieldsSeq(rpm("--query", "--list", "gpu-shared")) {
 		if !strings.Contains(path, "gpu-shared") || strings.Contains(path, "simgpu") || strings.Contains(path, "kubelet") {
 			t.Errorf("the rpm owns %s", path)
@@ -111,7 +111,7 @@ func TestRPMPackageInstallsUpgradesAndErases(t *testing.T) {
 	}
 	lab.Output(t, exec.Command("chroot", system.Root, "/usr/bin/gpu-shared", "setup", "docker"))
 	setUp := contentOf(t, system.Path(daemonJSON))
-	checkHas(t, setUp, "/usr/bin/gpu-shared-runtime")
+	lab.CheckHas(t, setUp, "/usr/bin/gpu-shared-runtime")
 
 	held, err := os.Open(system.Path("/usr/" + libcuda))
 	lab.Check(t, err)
@@ -136,7 +136,7 @@ func TestCompletionOffersVerbsAndFlagsAndManPagesAreWritten(t *testing.T) {
 	t.Parallel()
 	dir := t.TempDir()
 	lab.Output(t, exec.Command(lab.Built(t, "bin/gpu-shared"), "write-manual", dir))
-	checkHas(t, contentOf(t, dir+"/man/man1/gpu-shared-setup.1"), "--dry-run", "Nothing is restarted")
+	lab.CheckHas(t, contentOf(t, dir+"/man/man1/gpu-shared-setup.1"), "--dry-run", "Nothing is restarted")
 	for line, want := range map[string]string{
 		"gpu-shared do":               "doctor",
 		"gpu-shared setup pod":        "podman",
@@ -160,7 +160,7 @@ func TestPackagedProgramsRunOnGlibc228(t *testing.T) {
 		lab.Check(t, os.MkdirAll(root+dir, 0o755))
 		lab.Output(t, exec.Command("mount", "--bind", dir, root+dir))
 	}
-	checkHas(t, lab.Output(t, exec.Command("chroot", root, "/lib64/libc.so.6")), "version 2.28")
+	lab.CheckHas(t, lab.Output(t, exec.Command("chroot", root, "/lib64/libc.so.6")), "version 2.28")
 	const ours = "/deb/usr/bin/gpu-shared"
 	lab.Output(t, node.Command("chroot", root, ours, "exec", "--memory=1Gi", "--", ours, "doctor", "--trial"))
 	lab.Output(t, exec.Command("chroot", root, "/deb/usr/libexec/gpu-shared/nvidia-cdi-hook", "--version"))
@@ -174,7 +174,7 @@ func TestPackagedProgramsForArmStartUnderEmulation(t *testing.T) {
 		return exec.Command(lab.Tool(t, "qemu", "usr/bin/qemu-aarch64-static"),
 			append([]string{"-L", lab.Tool(t, "gcc-arm64", "aarch64-conda-linux-gnu/sysroot")}, args...)...)
 	}
-	checkHas(t, lab.Output(t, emulated(root+"/usr/bin/gpu-shared", "version")), "gpu-shared version")
+	lab.CheckHas(t, lab.Output(t, emulated(root+"/usr/bin/gpu-shared", "version")), "gpu-shared version")
 	lab.Output(t, emulated(root+"/usr/bin/containerd-shim-gpu-shared-v2", "-v"))
 	lab.Output(t, emulated(root+"/usr/libexec/gpu-shared/nvidia-cdi-hook", "--version"))
 	lab.Fails(t, emulated(root+"/usr/bin/gpu-shared-hook"), "a container runtime runs this")

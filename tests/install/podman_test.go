@@ -12,7 +12,7 @@ import (
 )
 
 func TestPodmanRunsACappedContainerByTheWrapper(t *testing.T) {
-	slow(t)
+	lab.Slow(t)
 	forgetSetUp(t)
 	node := lab.StartNode(t, "t4")
 	podman := node.Podman()
@@ -38,7 +38,7 @@ func TestPodmanRunsACappedContainerByTheWrapper(t *testing.T) {
 }
 
 func TestPodmanRunsACappedContainerByTheHookAlone(t *testing.T) {
-	slow(t)
+	lab.Slow(t)
 	forgetSetUp(t)
 	node := lab.StartNode(t, "t4")
 	podman := node.Podman()
@@ -71,7 +71,7 @@ func TestPodmanRunsACappedContainerByTheHookAlone(t *testing.T) {
 	if refused.Close() == 0 {
 		t.Errorf("a container ran with more than the card has")
 	}
-	checkHas(t, refused.Stderr(), "99Gi")
+	lab.CheckHas(t, refused.Stderr(), "99Gi")
 
 	// With the wrapper too, the card has room for that share only once.
 	lab.Output(t, node.CLI("setup", "podman"))

@@ -133,7 +133,7 @@ func TestMetricsShowEachTenantItsOwnAndPromtoolAcceptsThem(t *testing.T) {
 			}
 		}
 	}
-	checkHas(t, lab.ReadFile(t, lab.Source("docs/monitoring.md")), names.FindAllString(metrics, -1)...)
+	lab.CheckHas(t, lab.ReadFile(t, lab.Source("docs/monitoring.md")), names.FindAllString(metrics, -1)...)
 }
 
 func TestAlertsFireAndTheDashboardsQueriesParse(t *testing.T) {
@@ -149,11 +149,11 @@ func TestAlertsFireAndTheDashboardsQueriesParse(t *testing.T) {
 	}
 	path := filepath.Join(t.TempDir(), "rules.yml")
 	put(t, path, rules)
-	checkHas(t, lab.Output(t, promtool(t, "check", "rules", path)), "12 rules")
+	lab.CheckHas(t, lab.Output(t, promtool(t, "check", "rules", path)), "12 rules")
 }
 
 func TestNamesWithControlCharactersStayText(t *testing.T) {
-	slow(t)
+	lab.Slow(t)
 	t.Parallel()
 	const name = "a\x1b[2J\r\nb\u009b\u202e"
 	node, held := watchedNode(t)
@@ -169,7 +169,7 @@ func TestNamesWithControlCharactersStayText(t *testing.T) {
 		if strings.Contains(text, "\nb") || strings.ContainsFunc(text, func(r rune) bool { return r != '\n' && !unicode.IsPrint(r) }) {
 			t.Errorf("the name acts on %s: %q", where, text)
 		}
-		checkHas(t, text, `x1b[2J`)
+		lab.CheckHas(t, text, `x1b[2J`)
 	}
 	check := promtool(t, "check", "metrics")
 	check.Stdin = strings.NewReader(outputs["the metrics"])
@@ -182,7 +182,7 @@ func TestTopDrawsLiveOnATerminalAndPlainInAPipe(t *testing.T) {
 	tenant := startNamed(t, node, "train", memory("4Gi"))
 	overrun(t, node, "greedy")
 	piped := lab.Output(t, node.CLI("top", "--interval", "100ms"))
-	checkHas(t, piped, "GPU 1  Tesla T4", "train", "/ 4Gi", "Recent kills", "greedy")
+	lab.CheckHas(t, piped, "GPU 1  Tesla T4", "train", "/ 4Gi", "Recent kills", "greedy")
 	if strings.Contains(piped, "\x1b") {
 		t.Errorf("a pipe got %q", piped)
 	}
@@ -222,7 +222,7 @@ func TestTopDrawsLiveOnATerminalAndPlainInAPipe(t *testing.T) {
 }
 
 func TestSystemdHearsOfLifeWithACardHungButNotWithTheSocketDead(t *testing.T) {
-	slow(t)
+	lab.Slow(t)
 	t.Parallel()
 	lab.NeedSandbox(t)
 	node, socket := lab.NewNode(t, "t4,t4"), filepath.Join(lab.TempDir(t), "notify")

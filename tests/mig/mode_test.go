@@ -23,12 +23,12 @@ func TestH100SwitchesAtOnceButOnlyWhenIdleAndOnlyWhenTold(t *testing.T) {
 	equal(t, "MIG", node.Sim.Cards()[0].MIG, false)
 	lab.Await(t, "the card to be idle", func() bool { return len(node.Sim.Cards()[0].Processes) == 0 })
 
-	checkHas(t, lab.Output(t, node.CLI("mig", "enable", "0")), "MIG on")
+	lab.CheckHas(t, lab.Output(t, node.CLI("mig", "enable", "0")), "MIG on")
 	tenant := run(t, runc, "tenant", insists)
 	lab.Fails(t, node.CLI("mig", "disable", "0"), "in use")
 	tenant.Close()
 	node.AwaitEmpty()
-	checkHas(t, lab.Output(t, node.CLI("mig", "disable", node.Sim.Cards()[0].UUID)), "MIG off")
+	lab.CheckHas(t, lab.Output(t, node.CLI("mig", "disable", node.Sim.Cards()[0].UUID)), "MIG off")
 	equal(t, "the changes on record", len(node.Events(client.EventMIGMode)), 2)
 }
 
@@ -37,7 +37,7 @@ func TestPendingSwitchIsLeftToTheOperatorAndSharesAreSoftMeanwhile(t *testing.T)
 	node := lab.StartNode(t, "a100")
 	runc := node.Runc()
 	lab.Fails(t, node.CLI("mig", "enable", "0"), "nvidia-smi --gpu-reset -i 0", "never")
-	checkHas(t, lab.Output(t, node.CLI("mig", "list")), "MIG off, and on from its next reset")
+	lab.CheckHas(t, lab.Output(t, node.CLI("mig", "list")), "MIG off, and on from its next reset")
 	refused(t, runc, lab.Request{"memory": "4Gi", "isolation": "mig"}, "only at its next reset", "isolation=auto")
 	soft := run(t, runc, "soft", memory("4Gi"))
 	equal(t, "the share", heldAs(t, node, "soft"), "0 soft")
@@ -62,7 +62,7 @@ func TestDaemonEnablesOnlyTheListedCardsThatAreIdle(t *testing.T) {
 	for i, card := range node.Sim.Cards() {
 		equal(t, "MIG on "+card.Name, card.MIG || card.MIGPending, i == 0)
 	}
-	checkHas(t, node.Daemon.Stderr(), "GPU 1 (H100 80GB HBM3) is in use", "GPU 3 (Tesla T4) has no MIG")
+	lab.CheckHas(t, node.Daemon.Stderr(), "GPU 1 (H100 80GB HBM3) is in use", "GPU 3 (Tesla T4) has no MIG")
 	busy.Alloc(GiB)
 }
 

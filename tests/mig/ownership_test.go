@@ -36,7 +36,7 @@ func TestSomeoneElsesFreePartitionIsUsedButNeverDestroyed(t *testing.T) {
 	tenant := run(t, runc, "tenant", memory("10Gi"))
 	equal(t, "its partition", node.Status().Shares[0].GPUs[0].Partition.UUID, free)
 	refused(t, runc, memory("10Gi"), "no more partitions")
-	checkHas(t, lab.Output(t, node.CLI("mig", "list")), "someone else", "a process with no share", `container "tenant"`)
+	lab.CheckHas(t, lab.Output(t, node.CLI("mig", "list")), "someone else", "a process with no share", `container "tenant"`)
 	node.KillDaemon()
 	tenant.Close()
 	busy.Close()
@@ -101,7 +101,7 @@ func rewriteLedger(t *testing.T, node *lab.Node, old, with string) {
 	lab.Check(t, err)
 	for _, path := range records {
 		text := lab.ReadFile(t, path)
-		checkHas(t, text, old)
+		lab.CheckHas(t, text, old)
 		lab.WriteFile(t, path, strings.ReplaceAll(text, old, with), 0o600)
 	}
 }

@@ -59,7 +59,7 @@ func TestSevenSmallContainersFillAnA100AndThenAFullOneFits(t *testing.T) {
 		small[i].Fill()
 	}
 	refused(t, runc, memory("2Gi"), "A100", "room for no more partitions", "gpu-shared status")
-	checkHas(t, lab.Output(t, node.CLI("mig", "list")), "MIG on", strings.Repeat("| 1g.5gb ", 7)+"|   .    |", `container "small6"`)
+	lab.CheckHas(t, lab.Output(t, node.CLI("mig", "list")), "MIG on", strings.Repeat("| 1g.5gb ", 7)+"|   .    |", `container "small6"`)
 
 	for _, p := range small {
 		p.Close()
@@ -96,7 +96,7 @@ func TestWhatNoPartitionCanServeGoesSoftUnlessItInsists(t *testing.T) {
 	runc := node.Runc()
 	for key, value := range map[string]string{"compute-limit": "50", "gpus": "2", "isolation": "soft"} {
 		p := run(t, runc, key, lab.Request{"memory": "1Gi", key: value})
-		checkHas(t, heldAs(t, node, key), "soft")
+		lab.CheckHas(t, heldAs(t, node, key), "soft")
 		p.Close()
 	}
 	refused(t, runc, lab.Request{"memory": "1Gi", "isolation": "mig", "compute-limit": "50"}, "compute-limit")

@@ -30,7 +30,7 @@ type battlefield struct {
 }
 
 func newBattlefield(t *testing.T) *battlefield {
-	slow(t)
+	lab.Slow(t)
 	b := &battlefield{Node: lab.StartNode(t, "t4,a100+mig"), t: t, random: rand.New(rand.NewPCG(*seed, 4))}
 	b.runc = b.Runc()
 	for _, isolation := range []string{"soft", "mig"} {

@@ -20,7 +20,7 @@ func TestLostOrHungCardTakesNoSharesAndTheOthersStayUsableAndWatched(t *testing.
 			onSick.Context(0)
 			node.Sim.Tune(func(k *simgpu.Knobs) { k.Cards[0].Health = health })
 			lab.Await(t, "the card to be unhealthy", func() bool { return !node.Status().GPUs[0].Healthy })
-			checkHas(t, node.Events(client.EventUnhealthy)[0].Message, "GPU 0", "dmesg")
+			lab.CheckHas(t, node.Events(client.EventUnhealthy)[0].Message, "GPU 0", "dmesg")
 
 			lab.Fails(t, runc.Run(lab.Container{Request: lab.Request{"memory": "1Gi", "devices": "0"}}), "GPU 0", "unhealthy")
 			rogue, pid := run(t, runc, "on-sound", memory("1Gi")).rogue()

@@ -95,7 +95,7 @@ func TestProcessInACgroupBelowTheContainersIsItsTenant(t *testing.T) {
 }
 
 func TestIdentityHoldsUnderCgroupV2Alone(t *testing.T) {
-	slow(t)
+	lab.Slow(t)
 	t.Parallel()
 	lab.NeedSandbox(t)
 	if _, err := os.Stat("/sys/fs/cgroup/cgroup.controllers"); err == nil {
@@ -103,7 +103,7 @@ func TestIdentityHoldsUnderCgroupV2Alone(t *testing.T) {
 	}
 	again := lab.Again("-test.run=OnlyTheOffender|CgroupBelow|DriversOwnLimit|WholeCap", "-test.v")
 	again.Env = append(again.Env, "LAB_CGROUPS=v2")
-	checkHas(t, lab.Output(t, again), "--- PASS: TestOnlyTheOffender")
+	lab.CheckHas(t, lab.Output(t, again), "--- PASS: TestOnlyTheOffender")
 }
 
 // startWithPID starts an outsider that has a dead process's pid, unless another takes that first.

@@ -31,15 +31,15 @@ func TestOverrunIsKilledAndExplainedAndItsNeighbourGetsItsWholeCap(t *testing.T)
 		t.Errorf("the event is %+v", kill)
 	}
 	story := []string{"killed pid " + fmt.Sprint(pid), "greedy", "GPU 0 (RTX 2080 Ti)", "9.3Gi", "cap of 2Gi"}
-	checkHas(t, rogue.Stderr(), story...)
-	checkHas(t, node.Daemon.Stderr(), story...)
+	lab.CheckHas(t, rogue.Stderr(), story...)
+	lab.CheckHas(t, node.Daemon.Stderr(), story...)
 	node.KillDaemon()
 	node.StartDaemon()
-	checkHas(t, lab.Output(t, node.CLI("events")), story...)
+	lab.CheckHas(t, lab.Output(t, node.CLI("events")), story...)
 }
 
 func TestOverrunIsKilledUnderEachEngine(t *testing.T) {
-	slow(t)
+	lab.Slow(t)
 	t.Parallel()
 	for _, name := range []string{"docker-26", "containerd-2"} {
 		t.Run(name, func(t *testing.T) {
@@ -47,7 +47,7 @@ func TestOverrunIsKilledUnderEachEngine(t *testing.T) {
 			rogue := probe.Start(t, node.Engine(name).Run(lab.Container{Name: "greedy", Request: memory("1Gi")}))
 			rogue.Must("driver %s", realDriver)
 			overrun(t, rogue.Context(0), GiB)
-			checkHas(t, rogue.Stderr(), "gpu-shared: killed", "greedy", "cap of 1Gi")
+			lab.CheckHas(t, rogue.Stderr(), "gpu-shared: killed", "greedy", "cap of 1Gi")
 			node.AwaitEmpty()
 		})
 	}
@@ -116,7 +116,7 @@ func TestUseOfACardThatWasNotGrantedIsKilled(t *testing.T) {
 	stray, pid := tenant.enter()
 	hold(t, node, 1, pid, 100*MiB, simgpu.Compute)
 	checkKilled(t, stray)
-	checkHas(t, checkKills(t, node, pid)[0].Message, "GPU 1", "not granted")
+	lab.CheckHas(t, checkKills(t, node, pid)[0].Message, "GPU 1", "not granted")
 	tenant.Alloc(GiB)
 }
 
@@ -139,7 +139,7 @@ func TestExecIsWatchedWithADaemonAndWithout(t *testing.T) {
 				if status := p.Wait(); strings.Contains(p.Stdout(), "after") != wantAfter || (status == killed) == wantAfter {
 					t.Errorf("it printed %q and ended with status %d", p.Stdout(), status)
 				}
-				checkHas(t, p.Stderr(), "killed pid", "cap of 1Gi")
+				lab.CheckHas(t, p.Stderr(), "killed pid", "cap of 1Gi")
 				outsider.Alloc(GiB)
 			})
 		}

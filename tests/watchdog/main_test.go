@@ -4,7 +4,6 @@ package watchdog
 
 import (
 	"flag"
-	"strings"
 	"testing"
 
 	"gpu-shared.io/gpu-shared/limiter/client"
@@ -29,13 +28,6 @@ var (
 func TestMain(m *testing.M) {
 	lab.Sandbox()
 	m.Run()
-}
-
-// slow keeps a test out of `make test-quick`.
-func slow(t *testing.T) {
-	if testing.Short() {
-		t.Skip("left to `make test`")
-	}
 }
 
 func memory(size string) lab.Request { return lab.Request{"memory": size} }
@@ -114,13 +106,4 @@ func checkKills(t testing.TB, node *lab.Node, pids ...int) []client.Event {
 		t.Fatalf("the kills are %+v, want those of pids %v", kills, pids)
 	}
 	return kills
-}
-
-func checkHas(t testing.TB, text string, words ...string) {
-	t.Helper()
-	for _, word := range words {
-		if !strings.Contains(text, word) {
-			t.Errorf("%q is missing from: %s", word, text)
-		}
-	}
 }

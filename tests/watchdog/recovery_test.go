@@ -45,7 +45,7 @@ func TestTornRecordHarmsNoOtherShareAndItsTenantsMemoryIsNotPromised(t *testing.
 	if gpu := node.Status().GPUs[0]; gpu.Booked != 2*GiB || gpu.Others < 3*GiB {
 		t.Errorf("%v is booked, and others hold %v", gpu.Booked, gpu.Others)
 	}
-	checkHas(t, node.Events(client.EventLostShare)[0].Message, record, "restart it")
+	lab.CheckHas(t, node.Events(client.EventLostShare)[0].Message, record, "restart it")
 	torn.Refused(GiB)
 	rogue, pid := sound.rogue()
 	overrun(t, rogue, 2*GiB)
@@ -93,7 +93,7 @@ func TestNewContainersGetAnUpgradedDriverAndOldOnesGoOn(t *testing.T) {
 	lab.Check(t, node.Sim.UpgradeDriver("600.10.01"))
 
 	fresh := run(t, runc, "fresh", memory("2Gi"))
-	checkHas(t, lab.Output(t, runc.Exec("fresh", "cat", "/proc/mounts")), "libcuda.so.600.10.01")
+	lab.CheckHas(t, lab.Output(t, runc.Exec("fresh", "cat", "/proc/mounts")), "libcuda.so.600.10.01")
 	for _, c := range []container{old, fresh} {
 		c.Context(0).Alloc(GiB)
 		c.Refused(GiB)

@@ -16,7 +16,7 @@ func TestSetGrowsIntoRoomAndShrinksOnlyToWhatIsUsed(t *testing.T) {
 	run(t, runc, "eval", memory("4Gi"))
 	train.Context(0).Refused(3 * GiB)
 
-	checkHas(t, lab.Output(t, node.CLI("set", "train", "--memory", "5Gi")), "5Gi", "until the container stops")
+	lab.CheckHas(t, lab.Output(t, node.CLI("set", "train", "--memory", "5Gi")), "5Gi", "until the container stops")
 	train.Alloc(3 * GiB)
 	lab.Fails(t, node.CLI("set", "train", "--memory", "8Gi"), "cannot grow", "6.74Gi", "gpu-shared status")
 	lab.Fails(t, node.CLI("set", "train", "--memory", "2Gi"), "uses 3.15Gi", "--force")
@@ -70,7 +70,7 @@ func TestAnyoneReadsAndAMemberChangesOnlyItsOwn(t *testing.T) {
 	own := probe.Start(t, lab.AsUser(node.Exec(memory("1Gi")), member, gid))
 	id := string(node.AwaitShares(2).Shares[1].ID)
 
-	checkHas(t, lab.Output(t, lab.AsUser(node.CLI("status"), stranger)), "roots", id)
+	lab.CheckHas(t, lab.Output(t, lab.AsUser(node.CLI("status"), stranger)), "roots", id)
 	lab.Fails(t, lab.AsUser(node.CLI("set", id, "--memory", "2Gi"), stranger), "not yours")
 	lab.Fails(t, lab.AsUser(node.CLI("set", id, "--memory", "2Gi"), other, gid), "not yours")
 	lab.Fails(t, lab.AsUser(node.CLI("set", "roots", "--memory", "2Gi"), member, gid), "not yours")

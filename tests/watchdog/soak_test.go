@@ -34,7 +34,7 @@ type soak struct {
 
 // It runs alone, as it sets the next pid.
 func TestSoakKillsNobodyWhoKeepsToTheLibraryAndNobodyOutside(t *testing.T) {
-	slow(t)
+	lab.Slow(t)
 	node := lab.StartNode(t, "rtx6000")
 	node.Sim.Tune(func(k *simgpu.Knobs) {
 		k.ModuleCost, k.ReturnDelay = moduleCost, 300*time.Millisecond
