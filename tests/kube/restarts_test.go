@@ -16,9 +16,18 @@ import (
 	"gpu-shared.io/gpu-shared/tests/lab"
 )
 
+// withStockKubelet gives two T4s under a kubelet that reports as seldom as it does by default.
+func withStockKubelet(t *testing.T) *site {
+	t.Helper()
+	s := join(t, newNode(t, "t4,t4"), offerMemory, lab.KubeOptions{ReportEvery: 10 * time.Second})
+	s.startPlugin()
+	s.awaitAllocatable(memoryGiB, 30)
+	return s
+}
+
 func TestFiftyPodsOfMixedSizesCompleteThroughRestarts(t *testing.T) {
 	const count = 50
-	s := withPlugin(t, "t4,t4", offerMemory, memoryGiB, 30)
+	s := withStockKubelet(t)
 	random := rand.New(rand.NewPCG(1, 2))
 	sizes := map[string]int64{}
 	// On a card that is overbooked, one of them could not fill its share.

@@ -10,6 +10,7 @@ import (
 	"slices"
 	"strings"
 	"sync/atomic"
+	"time"
 )
 
 // PodImage is on every node of a cluster. It holds what NewImage does.
@@ -28,6 +29,8 @@ type KubeOptions struct {
 	PodAnnotations []string
 	// KubeletDir is a new folder by default. Only one node at a time can have /var/lib/kubelet.
 	KubeletDir string
+	// ReportEvery is kubelet's nodeStatusUpdateFrequency. It is 1 s by default, to save waiting.
+	ReportEvery time.Duration
 }
 
 // KubeNode is a node with a containerd and a kubelet of its own.
@@ -55,7 +58,7 @@ func (c *Cluster) Join(n *Node, options KubeOptions) *KubeNode {
 	k.Name = fmt.Sprint("node", k.number)
 	k.KubeletDir = cmp.Or(options.KubeletDir, k.dir+"/kubelet")
 	k.CRISocket = k.dir + "/containerd.sock"
-	k.Containerd, k.Kubelet = k.containerd(options), k.kubelet()
+	k.Containerd, k.Kubelet = k.containerd(options), k.kubelet(options)
 	t.Cleanup(k.leave)
 
 	k.Containerd.Start(t)
@@ -178,7 +181,7 @@ kubeAPIQPS: 1000
 kubeAPIBurst: 1000
 eventRecordQPS: 1000
 eventBurst: 1000
-nodeStatusUpdateFrequency: 1s
+nodeStatusUpdateFrequency: %[4]v
 syncFrequency: 3s
 `
 
@@ -201,11 +204,11 @@ const kubeletStart = `
 	fi
 	exec "$@"`
 
-func (k *KubeNode) kubelet() *Part {
+func (k *KubeNode) kubelet(options KubeOptions) *Part {
 	t := k.t
 	t.Helper()
 	config, port := k.dir+"/kubelet.yaml", 20000+k.number
-	WriteFile(t, config, fmt.Sprintf(kubeletConfig, k.dir, k.Name, port), 0o644)
+	WriteFile(t, config, fmt.Sprintf(kubeletConfig, k.dir, k.Name, port, cmp.Or(options.ReportEvery, time.Second)), 0o644)
 	Check(t, os.MkdirAll(k.KubeletDir+"/device-plugins", 0o755))
 	k.makeCgroup()
 	args := []string{

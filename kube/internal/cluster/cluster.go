@@ -6,6 +6,7 @@ import (
 	"crypto/sha256"
 	"encoding/json"
 	"fmt"
+	"strconv"
 	"time"
 
 	"github.com/sirupsen/logrus"
@@ -109,6 +110,24 @@ func (n *Node) Patch(ctx context.Context, change any, subresource ...string) err
 	defer cancel()
 	_, err = n.api.Nodes().Patch(ctx, n.Name, types.MergePatchType, data, meta.PatchOptions{FieldManager: component}, subresource...)
 	return err
+}
+
+// Allocatable reads how much of a resource the scheduler may hand out. Unlike Get's, its answer is never stale.
+func (n *Node) Allocatable(ctx context.Context, resource string) (int, error) {
+	ctx, cancel := context.WithTimeout(ctx, timeout)
+	defer cancel()
+	node, err := n.api.Nodes().Get(ctx, n.Name, meta.GetOptions{})
+	if err != nil {
+		return 0, err
+	}
+	count := node.Status.Allocatable[core.ResourceName(resource)]
+	return int(count.Value()), nil
+}
+
+// SetAllocatable changes that figure until kubelet's next report.
+func (n *Node) SetAllocatable(ctx context.Context, resource string, count int) error {
+	type object = map[string]any
+	return n.Patch(ctx, object{"status": object{"allocatable": object{resource: strconv.Itoa(count)}}}, "status")
 }
 
 // Warning is an event that `kubectl describe` shows.

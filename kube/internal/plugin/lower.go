@@ -3,7 +3,6 @@ package plugin
 import (
 	"context"
 	"slices"
-	"strconv"
 	"time"
 
 	core "k8s.io/api/core/v1"
@@ -13,40 +12,47 @@ import (
 //
 // From then on kubelet ends each new pod that does not fit, yet it may take 10 s
 // to tell the scheduler. So the scheduler is told first, and the pods that it
-// has already bound are let in. kubelet undoes that figure at its next report,
+// has already bound are let in. Each report of kubelet's overwrites that figure,
 // so nothing is left to clean up.
 func (p *Plugin) lower(ctx context.Context, to int, tell func()) {
-	const most = 10 * time.Second
+	const most = 25 * time.Second // a pod has 30 s to stop
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), most)
 	defer cancel()
-	err := p.holdDown(ctx, to)
-	tell()
-	if err == nil {
-		err = p.holdDown(ctx, to) // kubelet may have had a report under way
-	}
-	if err != nil {
+	if err := p.holdDown(ctx, to); err != nil {
 		p.Log.WithError(err).Warn("the scheduler was not told first; kubelet may reject a pod that it binds now")
 	}
+	tell()
 }
 
 // holdDown returns once the node's allocatable has stayed down for long enough
 // that the scheduler has seen it, and no pod is on its way in.
+//
+// A report that is under way then would bring the old figure back. So holdDown
+// waits for one to land: kubelet starts the next a whole period later.
 func (p *Plugin) holdDown(ctx context.Context, to int) error {
-	const settle, pause = 500 * time.Millisecond, 20 * time.Millisecond
-	type object = map[string]any
-	for since := time.Now(); time.Since(since) < settle || slices.ContainsFunc(p.Node.Pods(), p.arriving); time.Sleep(pause) {
-		node, err := p.Node.Get(ctx)
-		if err != nil {
+	const settle, pause = 500 * time.Millisecond, 100 * time.Millisecond
+	var reported time.Time
+	for first := true; ; first = false {
+		told, err := p.Node.Allocatable(ctx, p.Resource)
+		switch {
+		case err != nil:
 			return err
-		}
-		if told := node.Status.Allocatable[core.ResourceName(p.Resource)]; told.Value() > int64(to) {
-			if err := p.Node.Patch(ctx, object{"status": object{"allocatable": object{p.Resource: strconv.Itoa(to)}}}, "status"); err != nil {
+		case told > to:
+			if err := p.Node.SetAllocatable(ctx, p.Resource, to); err != nil {
 				return err
 			}
-			since = time.Now()
+			if !first {
+				reported = time.Now()
+			}
+		case !reported.IsZero() && time.Since(reported) > settle && !slices.ContainsFunc(p.Node.Pods(), p.arriving):
+			return nil
+		}
+		select {
+		case <-p.session.lost:
+			return nil // no report will come, and the next kubelet must not wait for us
+		case <-time.After(pause):
 		}
 	}
-	return nil
 }
 
 // arriving reports whether kubelet has yet to admit a pod that needs the resource.

@@ -71,7 +71,7 @@ func (p *Plugin) Run(ctx context.Context) error {
 		}
 		select {
 		case <-ctx.Done():
-			if p.session != nil && !p.displaced {
+			if p.session != nil && !p.displaced && p.stock.healthy > 0 {
 				p.lower(ctx, 0, p.hangUp)
 			}
 			p.hangUp()
