@@ -13,9 +13,7 @@ import (
 
 // start starts the demo, and checks when the test ends that nothing of it is left.
 func start(t *testing.T) *lab.Process {
-	if testing.Short() {
-		t.Skip("left to `make test`")
-	}
+	lab.Slow(t)
 	lab.NeedRoot(t)
 	lab.Tool(t, "docker-26")
 	tmp := t.TempDir()

@@ -101,9 +101,7 @@ func TestBundleIsUnder60MiB(t *testing.T) {
 }
 
 func TestChecksThatNeedNoFrameworkPassOnTheSimulator(t *testing.T) {
-	if testing.Short() {
-		t.Skip("runs every check")
-	}
+	lab.Slow(t)
 	t.Parallel()
 	for _, groups := range []string{"stand_in reports watchdog contexts processes", "routes", "card"} {
 		t.Run(groups, func(t *testing.T) {

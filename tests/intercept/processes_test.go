@@ -117,9 +117,7 @@ func TestPastTheLastSlotAProcessIsRefusedAndToldWhy(t *testing.T) {
 }
 
 func TestAThousandProcessesThatStartAtOnceShareOneCap(t *testing.T) {
-	if testing.Short() {
-		t.Skip("starts 1,024 processes")
-	}
+	lab.Slow(t)
 	const processes, each = 1024, 2 * MiB
 	r := newRig(t, plain, oneCard)
 	r.sim.Tune(func(k *simgpu.Knobs) { k.SetContextCost(0) })

@@ -33,9 +33,7 @@ type draCluster struct {
 
 func newDRACluster(t testing.TB) *draCluster {
 	t.Helper()
-	if testing.Short() {
-		t.Skip("starts a cluster")
-	}
+	lab.Slow(t)
 	c := &draCluster{Cluster: lab.SharedCluster(t), t: t}
 	rest, err := clientcmd.BuildConfigFromFlags("", c.Kubeconfig)
 	lab.Check(t, err)

@@ -23,7 +23,7 @@ import (
 func TestLateReportOfKubeletFailsNoPodWhenThePluginStops(t *testing.T) {
 	t.Parallel()
 	s := withStockKubelet(t)
-	underWay, landed := s.delayNextReport(2 * time.Second)
+	underWay := s.delayNextReport(2 * time.Second)
 	// kubelet reports only when it has something to put right.
 	lab.Await(t, "kubelet to send a report", func() bool {
 		_, err := s.api.Nodes().Patch(context.Background(), s.Name, types.MergePatchType,
@@ -35,7 +35,6 @@ func TestLateReportOfKubeletFailsNoPodWhenThePluginStops(t *testing.T) {
 	s.plugin.Signal(syscall.SIGTERM)
 	s.awaitAllocatable(memoryGiB, 0)
 	s.create(newPod("late", container("main", reportGPUs).limit(memoryGiB, 4)))
-	<-landed.Done()
 	if status := s.plugin.Wait(); status != 0 {
 		t.Errorf("the plugin ended with status %d", status)
 	}
@@ -60,11 +59,10 @@ webhooks:
 `
 
 // delayNextReport holds up, inside the API server, the next report that offers 30 GiB.
-func (s *site) delayNextReport(delay time.Duration) (underWay, landed context.Context) {
+func (s *site) delayNextReport(delay time.Duration) (underWay context.Context) {
 	s.t.Helper()
 	underWay, begin := context.WithCancel(s.t.Context())
-	landed, end := context.WithCancel(s.t.Context())
-	hold := sync.OnceFunc(func() { begin(); time.Sleep(delay); end() })
+	hold := sync.OnceFunc(func() { begin(); time.Sleep(delay) })
 	server := httptest.NewTLSServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		var review admission.AdmissionReview
 		if err := json.NewDecoder(r.Body).Decode(&review); err != nil {
@@ -78,9 +76,7 @@ func (s *site) delayNextReport(delay time.Duration) (underWay, landed context.Co
 	s.t.Cleanup(server.Close)
 	authority, err := json.Marshal(pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: server.Certificate().Raw}))
 	lab.Check(s.t, err)
-	manifest := lab.TempDir(s.t) + "/webhook.yaml"
-	lab.WriteFile(s.t, manifest, fmt.Sprintf(reportWebhook, s.Name, server.URL, authority, memoryGiB), 0o644)
-	lab.Output(s.t, s.cluster.Kubectl("create", "--filename", manifest))
-	s.t.Cleanup(func() { lab.Output(s.t, s.cluster.Kubectl("delete", "--filename", manifest)) })
-	return underWay, landed
+	s.cluster.Apply(fmt.Sprintf(reportWebhook, s.Name, server.URL, authority, memoryGiB))
+	s.t.Cleanup(func() { lab.Output(s.t, s.cluster.Kubectl("delete", "validatingwebhookconfiguration", s.Name)) })
+	return underWay
 }

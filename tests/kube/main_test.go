@@ -60,9 +60,7 @@ type site struct {
 // newCluster has the RuntimeClass, without the node selector that the chart gives it.
 func newCluster(t *testing.T) *lab.Cluster {
 	t.Helper()
-	if testing.Short() {
-		t.Skip("starts a cluster")
-	}
+	lab.Slow(t)
 	cluster := lab.SharedCluster(t)
 	cluster.Apply("{apiVersion: node.k8s.io/v1, kind: RuntimeClass, metadata: {name: gpu-shared}, handler: gpu-shared}")
 	return cluster

@@ -14,9 +14,7 @@ import (
 )
 
 func TestOneDockerRunGetsAPartitionWhereItCanAndASoftShareElsewhere(t *testing.T) {
-	if testing.Short() {
-		t.Skip("left to `make test`")
-	}
+	lab.Slow(t)
 	t.Parallel()
 	type got struct {
 		as    string

@@ -61,9 +61,7 @@ func TestCUDA(t *testing.T) {
 }
 
 func TestSanitizedClientsRun(t *testing.T) {
-	if testing.Short() {
-		t.Skip("slow")
-	}
+	lab.Slow(t)
 	for _, sanitizers := range []string{"address,undefined", "thread"} {
 		t.Run(sanitizers, func(t *testing.T) {
 			runScenarios(t, buildScenarios(t, "-fsanitize="+sanitizers, "-fno-sanitize-recover=all"))
@@ -145,9 +143,7 @@ func TestEntryPointsAreThoseOfARealDriver(t *testing.T) {
 }
 
 func TestPythonClientsRun(t *testing.T) {
-	if testing.Short() {
-		t.Skip("slow")
-	}
+	lab.Slow(t)
 	lab.Output(t, command(start(t, simgpu.Config{Models: "rtx2080ti"}), lab.Python(t), "testdata/real_clients.py"))
 }
 

@@ -77,9 +77,7 @@ func TestADeadProcessIsListedUnlessHidden(t *testing.T) {
 }
 
 func TestThousandsOfProcessesShareACard(t *testing.T) {
-	if testing.Short() {
-		t.Skip("slow")
-	}
+	lab.Slow(t)
 	lab.Headers(t, "13") // to skip here, and not out of sight
 	withNVML(t, simgpu.Config{Models: "t4", Instant: true}, func(n *simgpu.Node, library nvml.Interface) {
 		const count = 2100
