@@ -192,6 +192,19 @@ func TestADeadProcessKeepsItsMemoryForTheDelay(t *testing.T) {
 	}
 }
 
+func TestANewDelayLeavesEarlierDeathsAlone(t *testing.T) {
+	n := start(t, simgpu.Config{Models: "t4", Instant: true})
+	for range 10 {
+		p := startProbe(t, n).Context(0)
+		// The node is locked during a change, so it has yet to notice this death at the next one.
+		n.Tune(func(k *simgpu.Knobs) { k.ReturnDelay = 0; p.Stop(syscall.SIGKILL) })
+		n.Tune(func(k *simgpu.Knobs) { k.ReturnDelay = time.Hour })
+		if used := n.Cards()[0].Used; used != 0 {
+			t.Fatalf("a process that died with no delay set still holds %d bytes", used)
+		}
+	}
+}
+
 func TestWhatOneProcessFreesAnotherCanTake(t *testing.T) {
 	n := start(t, simgpu.Config{Models: "t4", Instant: true})
 	a, b := startProbe(t, n).Context(0), startProbe(t, n).Context(0)

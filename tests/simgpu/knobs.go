@@ -74,8 +74,10 @@ func (k *Knobs) SetContextCost(bytes uint64) {
 }
 
 // Tune calls change on the node's knobs, and every process sees the result at once.
+// A process that ended before the call ended under the old knobs.
 func (n *Node) Tune(change func(*Knobs)) {
 	n.locked(func() {
+		n.settle()
 		change(&n.knobs)
 		n.publishKnobs()
 	})
