@@ -155,7 +155,8 @@ func TestAlertsFireAndTheDashboardsQueriesParse(t *testing.T) {
 func TestNamesWithControlCharactersStayText(t *testing.T) {
 	lab.Slow(t)
 	t.Parallel()
-	const name = "a\x1b[2J\r\nb\u009b\u202e"
+	// What follows the newline must not pass for a share's ID, which also starts a line.
+	const name = "a\x1b[2J\r\nforged\u009b\u202e"
 	node, held := watchedNode(t)
 	startNamed(t, node, name, memory("2Gi"))
 	hold(t, node, name, GiB)
@@ -166,7 +167,7 @@ func TestNamesWithControlCharactersStayText(t *testing.T) {
 		outputs[verb] = lab.Output(t, node.CLI(verb))
 	}
 	for where, text := range outputs {
-		if strings.Contains(text, "\nb") || strings.ContainsFunc(text, func(r rune) bool { return r != '\n' && !unicode.IsPrint(r) }) {
+		if strings.Contains(text, "\nforged") || strings.ContainsFunc(text, func(r rune) bool { return r != '\n' && !unicode.IsPrint(r) }) {
 			t.Errorf("the name acts on %s: %q", where, text)
 		}
 		lab.CheckHas(t, text, `x1b[2J`)
