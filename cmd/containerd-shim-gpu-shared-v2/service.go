@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"os"
 	"time"
 
 	taskapi "github.com/containerd/containerd/api/runtime/task/v3"
@@ -26,11 +27,15 @@ type service struct {
 }
 
 func registerTaskService() {
+	// Before it loads any plugin, the shim waits for a reader of the bundle's log pipe. A containerd
+	// that has given up on us reads no more, so we stand in until endIfForgotten can run.
+	standIn, _ := os.OpenFile("log", os.O_RDONLY|unix.O_NONBLOCK, 0) // the shim reports a missing log itself
 	registry.Register(&plugin.Registration{
 		Type:     plugins.TTRPCPlugin,
 		ID:       "task",
 		Requires: []plugin.Type{plugins.EventPlugin, plugins.InternalPlugin},
 		InitFn: func(ic *plugin.InitContext) (any, error) {
+			_ = standIn.Close()
 			publisher, errPublisher := dependency[containerdshim.Publisher](ic, plugins.EventPlugin, "publisher")
 			stopper, errStopper := dependency[shutdown.Service](ic, plugins.InternalPlugin, "shutdown")
 			if err := errors.Join(errPublisher, errStopper); err != nil {
@@ -47,8 +52,8 @@ func registerTaskService() {
 	})
 }
 
-// endIfForgotten is for a containerd that dies before it has noted our address.
-// Its successor cannot reach us, and only removes the bundle that we run in.
+// endIfForgotten is for when containerd, or our `start`, dies before containerd has noted
+// our address. It then cannot reach us, and only removes the bundle that we run in.
 func endIfForgotten(unclaimed context.Context, runc taskapi.TTRPCTaskService) {
 	for {
 		select {

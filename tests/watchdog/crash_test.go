@@ -4,6 +4,8 @@ import (
 	"fmt"
 	"math/rand/v2"
 	"os"
+	"os/exec"
+	"path/filepath"
 	"slices"
 	"syscall"
 	"testing"
@@ -14,6 +16,8 @@ import (
 )
 
 // These tests run alone: they find their victims by program, among all that the sandbox has started.
+
+const shim = "containerd-shim-gpu-shared-v2"
 
 // battlefield is a node with a soft and a partitioned tenant, which no crash may disturb.
 type battlefield struct {
@@ -156,7 +160,6 @@ func TestKillsUnderRuncLoseLeakAndDoubleNothing(t *testing.T) {
 }
 
 func TestKillsUnderContainerdLeaveNoShareNoPartitionAndNoShim(t *testing.T) {
-	const shim = "containerd-shim-gpu-shared-v2"
 	for program, kills := range map[string]int{shim: 100, "containerd": 20} {
 		t.Run(program, func(t *testing.T) {
 			b := newBattlefield(t)
@@ -182,4 +185,31 @@ func TestKillsUnderContainerdLeaveNoShareNoPartitionAndNoShim(t *testing.T) {
 			})
 		})
 	}
+}
+
+// When `start` is killed just after it has forked, containerd closes the log and removes the
+// bundle. Random kills seldom fall so that the new shim comes to the log between the two.
+func TestAShimEndsThoughNobodyEverReadsItsLog(t *testing.T) {
+	lab.NeedSandbox(t)
+	bundle := lab.TempDir(t)
+	log := filepath.Join(bundle, "log")
+	lab.WriteFile(t, filepath.Join(bundle, "config.json"), "{}", 0o644)
+	lab.Check(t, syscall.Mkfifo(log, 0o600))
+	start := exec.Command(lab.Built(t, "bin/"+shim), "-namespace", "lab", "-id", "unread", "-address", bundle+"/containerd.sock", "start")
+	start.Dir = bundle
+	lab.Output(t, start)
+
+	pids := lab.Running(shim)
+	if len(pids) != 1 {
+		t.Fatalf("the shims are %v, want one", pids)
+	}
+	lab.Await(t, "the shim to come to its log", func() bool {
+		descriptors, _ := filepath.Glob(fmt.Sprintf("/proc/%d/fd/*", pids[0]))
+		return slices.ContainsFunc(descriptors, func(path string) bool {
+			target, _ := os.Readlink(path)
+			return target == log
+		})
+	})
+	lab.Check(t, os.RemoveAll(bundle))
+	lab.Await(t, "the shim to go", func() bool { return !lab.Runs(pids[0], shim) })
 }
