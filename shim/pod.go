@@ -9,7 +9,7 @@ import (
 	"github.com/opencontainers/runtime-spec/specs-go"
 	cdispec "tags.cncf.io/container-device-interface/specs-go"
 
-	"gpu-shared.io/gpu-shared/internal/allotment"
+	"gpu-shared.io/gpu-shared/internal/allocation"
 	"gpu-shared.io/gpu-shared/internal/config"
 	"gpu-shared.io/gpu-shared/internal/layout"
 	"gpu-shared.io/gpu-shared/limiter/client"
@@ -61,11 +61,11 @@ func hasShare(spec *specs.Spec) bool {
 func (c *container) drawOnAllotment(ctx context.Context, settings config.Config, budget, own share.Request) (*client.Grant, error) {
 	switch {
 	case c.pod.isSandbox:
-		return nil, allotment.Admit(ctx, layout.StateDir(), c.pod.uid)
+		return nil, allocation.Admit(ctx, layout.StateDir(), c.pod.uid)
 	case slices.Contains(budget.Containers, c.pod.container):
-		return c.grant(ctx, client.Ask{Owner: allotment.Joint(c.pod.uid), Existing: true})
+		return c.grant(ctx, client.Ask{Owner: allocation.Joint(c.pod.uid), Existing: true})
 	case budget.IsZero() && !own.IsZero():
-		return nil, allotment.Missing(settings, own)
+		return nil, allocation.Missing(settings, own)
 	default:
 		return nil, nil
 	}

@@ -8,7 +8,7 @@ import (
 
 	"github.com/urfave/cli/v2"
 
-	"gpu-shared.io/gpu-shared/internal/doctor"
+	"gpu-shared.io/gpu-shared/cmd/gpu-shared/internal/doctor"
 	"gpu-shared.io/gpu-shared/internal/text"
 )
 

@@ -10,7 +10,7 @@ import (
 	"github.com/cpuguy83/go-md2man/v2/md2man"
 	"github.com/urfave/cli/v2"
 
-	"gpu-shared.io/gpu-shared/internal/setup"
+	"gpu-shared.io/gpu-shared/cmd/gpu-shared/internal/setup"
 )
 
 // manualCommand lets `make install` make the man pages and the completions from

@@ -10,7 +10,7 @@ import (
 	"github.com/urfave/cli/v2"
 	"golang.org/x/sys/unix"
 
-	"gpu-shared.io/gpu-shared/internal/setup"
+	"gpu-shared.io/gpu-shared/cmd/gpu-shared/internal/setup"
 )
 
 var setupCommand = &cli.Command{

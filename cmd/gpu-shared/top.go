@@ -6,7 +6,7 @@ import (
 
 	"github.com/urfave/cli/v2"
 
-	"gpu-shared.io/gpu-shared/internal/top"
+	"gpu-shared.io/gpu-shared/cmd/gpu-shared/internal/top"
 )
 
 var topCommand = &cli.Command{

@@ -39,7 +39,7 @@ type Config struct {
 	Cards map[string]Card
 
 	Kubernetes Kubernetes
-	// Schedulers names those whose hand-overs are enforced, as in handover.Names.
+	// Schedulers names those whose hand-overs are enforced, as in schedulers.Names.
 	Schedulers []string
 }
 
@@ -133,7 +133,7 @@ func parse(r io.Reader) (Config, error) {
 	if errs[5] == nil {
 		c.Kubernetes, errs[8] = f.Kubernetes.read(c.Cards)
 	}
-	c.Schedulers, errs[9] = schedulers(f.Schedulers.Enforce)
+	c.Schedulers, errs[9] = enforced(f.Schedulers.Enforce)
 	return c, errors.Join(errs[:]...)
 }
 

@@ -11,7 +11,7 @@ import (
 	"strings"
 	"sync"
 
-	"gpu-shared.io/gpu-shared/internal/handover"
+	"gpu-shared.io/gpu-shared/internal/schedulers"
 )
 
 // Offer is the one way in which Kubernetes hands out a card.
@@ -125,17 +125,17 @@ func offer(name string, value *string) (Offer, error) {
 	return way, nil
 }
 
-func schedulers(list any) ([]string, error) {
+func enforced(list any) ([]string, error) {
 	if list == nil {
 		return nil, nil
 	}
 	var names []string
 	for name := range strings.SplitSeq(strings.ToLower(asText(list)), ",") {
 		switch name = strings.TrimSpace(name); {
-		case slices.Contains(handover.Names(), name):
+		case slices.Contains(schedulers.Names(), name):
 			names = append(names, name)
 		case name != "":
-			return nil, fmt.Errorf("schedulers.enforce: %.64q: write any of %s", name, strings.Join(handover.Names(), ", "))
+			return nil, fmt.Errorf("schedulers.enforce: %.64q: write any of %s", name, strings.Join(schedulers.Names(), ", "))
 		}
 	}
 	return names, nil

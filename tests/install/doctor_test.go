@@ -9,7 +9,7 @@ import (
 	"strings"
 	"testing"
 
-	"gpu-shared.io/gpu-shared/internal/doctor"
+	"gpu-shared.io/gpu-shared/cmd/gpu-shared/internal/doctor"
 	"gpu-shared.io/gpu-shared/tests/lab"
 	"gpu-shared.io/gpu-shared/tests/probe"
 	"gpu-shared.io/gpu-shared/tests/simgpu"

@@ -8,7 +8,7 @@ import (
 
 	core "k8s.io/api/core/v1"
 
-	"gpu-shared.io/gpu-shared/internal/handover"
+	"gpu-shared.io/gpu-shared/internal/schedulers"
 	"gpu-shared.io/gpu-shared/tests/lab"
 )
 
@@ -66,7 +66,7 @@ func (s *site) taskPID(id string) string {
 func TestOtherSchedulersHandOversAreEnforced(t *testing.T) {
 	t.Parallel()
 	s := join(t, newNode(t, "t4,t4"), "[schedulers]\nenforce = [\"volcano\", \"kai\", \"alibaba\", \"clearml\"]\n",
-		lab.KubeOptions{DefaultRuntime: true, PodAnnotations: handover.PodAnnotations})
+		lab.KubeOptions{DefaultRuntime: true, PodAnnotations: schedulers.PodAnnotations})
 	cards := s.Status().GPUs
 	given := func(cards string, env ...string) box {
 		return container("main", reportGPUs).env("NVIDIA_VISIBLE_DEVICES=" + cards).env(env...)

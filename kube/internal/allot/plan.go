@@ -8,7 +8,7 @@ import (
 
 	core "k8s.io/api/core/v1"
 
-	"gpu-shared.io/gpu-shared/internal/allotment"
+	"gpu-shared.io/gpu-shared/internal/allocation"
 	"gpu-shared.io/gpu-shared/limiter/share"
 )
 
@@ -84,7 +84,7 @@ func planFor(pod *core.Pod, uid string, entries []entry) (p plan, err error) {
 	if len(p.annotations.Containers) == 0 || len(p.lots) == 0 {
 		return p, nil
 	}
-	p.lots[0].owner = allotment.Joint(uid)
+	p.lots[0].owner = allocation.Joint(uid)
 	p.lots[0].owner.Name = name
 	return p, p.checkJoint(containers)
 }

@@ -10,12 +10,12 @@ import (
 	"os"
 	"time"
 
-	"gpu-shared.io/gpu-shared/internal/allotment"
+	"gpu-shared.io/gpu-shared/internal/allocation"
 )
 
-// ServeShim answers the shim's allotment.Admit, until ctx ends.
+// ServeShim answers the shim's allocation.Admit, until ctx ends.
 func (a *Allotter) ServeShim(ctx context.Context, stateDir string) error {
-	socket := allotment.Socket(stateDir)
+	socket := allocation.Socket(stateDir)
 	if err := os.Remove(socket); err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return err
 	}
@@ -27,7 +27,7 @@ func (a *Allotter) ServeShim(ctx context.Context, stateDir string) error {
 		return fmt.Errorf("listening for the shim: %w", err)
 	}
 	routes := http.NewServeMux()
-	routes.HandleFunc("POST "+allotment.Route+"{uid}", func(w http.ResponseWriter, r *http.Request) {
+	routes.HandleFunc("POST "+allocation.Route+"{uid}", func(w http.ResponseWriter, r *http.Request) {
 		if err := a.admit(r.Context(), r.PathValue("uid")); err != nil {
 			http.Error(w, err.Error(), http.StatusConflict)
 		}
@@ -51,7 +51,7 @@ func (a *Allotter) admit(ctx context.Context, uid string) error {
 		case !underClass(j.pod):
 			return j, fmt.Errorf("gpu-shared.io annotations act only with `runtimeClassName: %s`; add that, or remove them", runtimeClass)
 		case len(j.lots) == 0:
-			return j, allotment.Missing(a.Config, j.annotations)
+			return j, allocation.Missing(a.Config, j.annotations)
 		case len(j.annotations.Containers) > 0:
 			j.due = &j.lots[0]
 		}

@@ -5,9 +5,8 @@ import (
 	"cmp"
 	"fmt"
 	"slices"
-	"strconv"
-	"strings"
 
+	"gpu-shared.io/gpu-shared/internal/devices"
 	"gpu-shared.io/gpu-shared/limiter/client"
 	"gpu-shared.io/gpu-shared/limiter/internal/mig"
 	"gpu-shared.io/gpu-shared/limiter/share"
@@ -126,7 +125,7 @@ func Place(ask client.Ask, cards []Card, policy Policy) ([]share.GPU, error) {
 func narrow(ask client.Ask, cards []Card) ([]Card, int, error) {
 	candidates := slices.Clone(cards)
 	for _, list := range [][]string{ask.Request.Devices, ask.Visible} {
-		if !explicit(list) {
+		if !devices.Explicit(list) {
 			continue
 		}
 		var named []int
@@ -146,7 +145,7 @@ func narrow(ask client.Ask, cards []Card) ([]Card, int, error) {
 		return nil, 0, invalid("no GPU is both in the devices of %v and among those that its engine or environment names; name them in one place", ask.Owner)
 	}
 	count := max(ask.Request.GPUs, 1)
-	if ask.Request.GPUs == 0 && explicit(ask.Visible) {
+	if ask.Request.GPUs == 0 && devices.Explicit(ask.Visible) {
 		count = len(candidates)
 	}
 	if most := min(len(candidates), share.MaxGPUs); count > most {
@@ -155,14 +154,10 @@ func narrow(ask client.Ask, cards []Card) ([]Card, int, error) {
 	return candidates, count, nil
 }
 
-func explicit(devices []string) bool {
-	return len(devices) > 0 && devices[0] != "all"
-}
-
 // Find gives the card that has an index, a UUID, or a unique prefix of one.
 func Find(cards []Card, name string) (Card, error) {
 	matches := slices.DeleteFunc(slices.Clone(cards), func(c Card) bool {
-		return name != strconv.Itoa(c.Index) && !strings.HasPrefix(c.UUID, name)
+		return !devices.Matches(name, c.Index, c.UUID)
 	})
 	switch len(matches) {
 	case 0:

@@ -9,9 +9,9 @@ import (
 	"slices"
 	"strings"
 
+	"gpu-shared.io/gpu-shared/cmd/gpu-shared/internal/setup"
 	"gpu-shared.io/gpu-shared/internal/config"
 	"gpu-shared.io/gpu-shared/internal/layout"
-	"gpu-shared.io/gpu-shared/internal/setup"
 	"gpu-shared.io/gpu-shared/limiter"
 	"gpu-shared.io/gpu-shared/limiter/client"
 )

@@ -12,7 +12,7 @@ import (
 
 	"github.com/pelletier/go-toml/v2"
 
-	"gpu-shared.io/gpu-shared/internal/handover"
+	"gpu-shared.io/gpu-shared/internal/schedulers"
 )
 
 const (
@@ -21,7 +21,7 @@ const (
 )
 
 // podAnnotations are ours, and those in which other schedulers hand a share over.
-var podAnnotations = append([]string{ourAnnotations}, handover.PodAnnotations...)
+var podAnnotations = append([]string{ourAnnotations}, schedulers.PodAnnotations...)
 
 // criPlugins name the plugin that holds the runtimes, in config versions 1, 2, and 3 and later.
 var criPlugins = []string{"cri", "io.containerd.grpc.v1.cri", "io.containerd.cri.v1.runtime"}

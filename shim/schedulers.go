@@ -7,8 +7,8 @@ import (
 	"strings"
 
 	"gpu-shared.io/gpu-shared/internal/config"
-	"gpu-shared.io/gpu-shared/internal/handover"
 	"gpu-shared.io/gpu-shared/internal/layout"
+	"gpu-shared.io/gpu-shared/internal/schedulers"
 	"gpu-shared.io/gpu-shared/limiter/client"
 	"gpu-shared.io/gpu-shared/limiter/share"
 )
@@ -16,21 +16,21 @@ import (
 // handedOver gives the limits that another scheduler set for the GPUs that a
 // container was given, if the config says to enforce them.
 func (c *container) handedOver(ask client.Ask) (share.Request, error) {
-	given := handover.Container{Annotations: c.spec.Annotations, Env: c.spec.Process.Env, Cards: len(ask.Minors)}
+	given := schedulers.Container{Annotations: c.spec.Annotations, Env: c.spec.Process.Env, Cards: len(ask.Minors)}
 	if namesCards(ask.Visible) {
 		given.Cards = len(ask.Visible)
 	}
 	if c.pod != nil {
 		given.Name = c.pod.container
 	}
-	if !handover.Given(given) {
+	if !schedulers.Given(given) {
 		return share.Request{}, nil
 	}
 	settings, err := config.Load(layout.Config())
 	if err != nil {
 		return share.Request{}, err
 	}
-	request, err := handover.Read(settings.Schedulers, given)
+	request, err := schedulers.Read(settings.Schedulers, given)
 	if !request.IsZero() && request.GPUs == 0 {
 		request.GPUs = given.Cards
 	}

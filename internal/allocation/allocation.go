@@ -1,7 +1,7 @@
-// Package allotment is what the shim and gpu-shared-kubelet agree on. Only the
+// Package allocation is what the shim and gpu-shared-kubelet agree on. Only the
 // latter can see a pod's limits, so the shim asks it before it makes the sandbox
 // of a pod that has our annotations.
-package allotment
+package allocation
 
 import (
 	"context"

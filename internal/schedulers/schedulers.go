@@ -1,5 +1,5 @@
-// Package handover reads the limits that other schedulers hand to a container.
-package handover
+// Package schedulers reads the limits that other schedulers hand to a container.
+package schedulers
 
 import (
 	"fmt"
