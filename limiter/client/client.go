@@ -84,6 +84,12 @@ func (c *Client) Events(ctx context.Context, after uint64) ([]Event, error) {
 	return call[[]Event](ctx, c, http.MethodGet, fmt.Sprintf("/v1/events?after=%d", after), nil)
 }
 
+// Notify records a notice as an event. The daemon records its own refusals itself.
+func (c *Client) Notify(ctx context.Context, notice Notice) error {
+	_, err := call[struct{}](ctx, c, http.MethodPost, "/v1/events", notice)
+	return err
+}
+
 // Follow passes each event whose Seq is above after to handle, until ctx ends.
 // It waits out a daemon that is down.
 func (c *Client) Follow(ctx context.Context, after uint64, handle func(Event)) {

@@ -33,6 +33,9 @@ type Ask struct {
 	// Bare is for a container whose spec can no longer change. It gets no
 	// edits, and only the watchdog and the driver hold its cap.
 	Bare bool `json:"bare,omitempty"`
+	// Restarts is for a container that its engine starts again when it ends. Its
+	// room then stays booked for a short time, unless the share is released.
+	Restarts bool `json:"restarts,omitempty"`
 }
 
 // Grant is a share, and the edits that give it to its owner. An exec's edits
@@ -61,6 +64,14 @@ type MIGMode struct {
 	Enabled bool `json:"enabled"`
 }
 
+// Notice is a refusal or a warning that a runtime or a hook gave by itself.
+type Notice struct {
+	// Kind is EventRefused or EventWarning.
+	Kind    EventKind   `json:"kind"`
+	Owner   share.Owner `json:"owner"`
+	Message string      `json:"message"`
+}
+
 // Status is the state of a node.
 type Status struct {
 	Version string        `json:"version"`
@@ -69,6 +80,15 @@ type Status struct {
 	Shares  []ShareStatus `json:"shares"`
 	// LargestFit is the most memory that a request for one GPU can get now.
 	LargestFit share.Bytes `json:"largestFit"`
+	// Config is the file that the daemon read when it started.
+	Config ConfigFile `json:"config,omitzero"`
+}
+
+// ConfigFile names one version of a config file.
+type ConfigFile struct {
+	Path string `json:"path"`
+	// SHA256 is of its content, in hexadecimal. A missing file counts as empty.
+	SHA256 string `json:"sha256"`
 }
 
 // GPUStatus is the state of a card.
@@ -78,14 +98,20 @@ type GPUStatus struct {
 	Name    string `json:"name"`
 	Healthy bool   `json:"healthy"`
 	// Problem says why the card takes no new shares.
-	Problem string      `json:"problem,omitempty"`
-	Total   share.Bytes `json:"total"`
+	Problem string `json:"problem,omitempty"`
+	// Unwatched says why the watchdog gets no figures by process from the card.
+	Unwatched string `json:"unwatched,omitempty"`
+	// Exclusive means that the card's compute mode allows one context at a time.
+	Exclusive bool        `json:"exclusive,omitempty"`
+	Total     share.Bytes `json:"total"`
 	// Usable is Total less the driver's own memory and the config's reserve.
 	Usable share.Bytes `json:"usable"`
 	// Booked is the sum of the caps on the card.
 	Booked share.Bytes `json:"booked"`
 	// Others is the memory held outside any share.
 	Others share.Bytes `json:"others"`
+	// Unlisted is the part of Others that NVML gives to no process.
+	Unlisted share.Bytes `json:"unlisted,omitempty"`
 	// Free is what can still be booked.
 	Free share.Bytes `json:"free"`
 	// Outsiders use the card without a share.
@@ -187,6 +213,11 @@ const (
 	EventLostShare EventKind = "lost-share"
 	EventUngated   EventKind = "ungated" // a tenant computes while its gate is closed
 	EventMIGMode   EventKind = "mig-mode"
+	EventUnwatched EventKind = "unwatched" // the watchdog gets no figures by process from a card
+	EventWatched   EventKind = "watched"   // it gets them again
+	EventUnlisted  EventKind = "unlisted"  // much of a card's memory belongs to no listed process
+	EventRefused   EventKind = "refused"   // a request got no share, or its container did not start
+	EventWarning   EventKind = "warning"   // a tenant started, but may not work as its user expects
 )
 
 // Event is something that an operator may have to explain.

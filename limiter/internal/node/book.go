@@ -84,7 +84,7 @@ func (n *Node) makePages(t *tenant.Tenant) (err error) {
 	for i, g := range t.Share.GPUs {
 		view := n.card(g.UUID).View()
 		t.Pages.SetContextCost(i, view.ContextCost)
-		if !view.Blind {
+		if view.Blind == nil {
 			t.Pages.Publish(i, pages.Sample{}) // tells the library that measurements will come
 		}
 	}

@@ -116,12 +116,17 @@ func (n *Node) room(c *card, view watchdog.View, tenants *tenant.Set) place.Card
 	for _, p := range view.Outsiders {
 		room.Others += p.Memory
 	}
-	if view.Blind {
+	room.Others += view.Unlisted
+	if view.Blind != nil {
 		room.Others = max(view.Used-room.Booked, 0)
 	}
 	switch {
 	case view.Err != nil:
 		room.Problem = "unhealthy: " + view.Err.Error()
+	case view.Withheld != nil:
+		room.Problem = view.Withheld.Error()
+	case view.Exclusive && len(tenants.On(c.Card.UUID))+len(view.Outsiders) > 0:
+		room.Problem = fmt.Sprintf("it is in use, and its compute mode allows one process; run `nvidia-smi -i %d -c DEFAULT`", c.Card.Index)
 	case c.total == 0:
 		room.Problem = "NVML cannot tell its memory; set capacity in the config"
 	case view.MIG == nil:
@@ -147,7 +152,7 @@ func (n *Node) use(id share.ID, uuid string) (use client.Use, watched bool) {
 	view := c.View()
 	use = view.Shares[id]
 	use.GPUSeconds, use.HeldSeconds = c.pacer.Use(id)
-	return use, view.Err == nil && !view.Blind
+	return use, view.Err == nil && view.Blind == nil
 }
 
 // guarded reports whether the watchdog holds a share on all of its cards.

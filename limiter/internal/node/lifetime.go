@@ -7,6 +7,7 @@ import (
 
 	"gpu-shared.io/gpu-shared/limiter/internal/ledger"
 	"gpu-shared.io/gpu-shared/limiter/internal/pages"
+	"gpu-shared.io/gpu-shared/limiter/internal/proc"
 	"gpu-shared.io/gpu-shared/limiter/internal/tenant"
 	"gpu-shared.io/gpu-shared/limiter/share"
 )
@@ -48,15 +49,9 @@ func (n *Node) keepUnbound(ctx context.Context, t *tenant.Tenant) {
 }
 
 func (n *Node) keepBound(ctx context.Context, t *tenant.Tenant) {
-	// A wait that fails only leaves more to the loop below.
-	if t.Share.Owner.Kind == share.KindExec {
-		_ = t.Caller.Wait(ctx)
-	}
-	for _, b := range t.Bindings {
-		_ = b.Init.Wait(ctx)
-	}
+	t.Await(ctx)
 	for delay := firstRecheck; ctx.Err() == nil; delay = min(2*delay, lastRecheck) {
-		if (t.Share.Owner.Kind != share.KindExec || t.Caller.Gone()) && n.vacant(t) {
+		if t.Gone(proc.ID{}) && n.vacant(t) {
 			n.end(t, "its processes have gone")
 			return
 		}
@@ -100,8 +95,7 @@ func (n *Node) Release(caller Caller, id share.ID) error {
 	if err := mayChange(caller, t); err != nil {
 		return err
 	}
-	stillRuns := t.Share.Owner.Kind == share.KindExec && caller.Process != t.Caller && !t.Caller.Gone()
-	if !stillRuns && n.vacant(t) {
+	if t.Gone(caller.Process) && n.vacant(t) {
 		n.end(t, "it was released")
 	}
 	return nil

@@ -7,6 +7,7 @@ import (
 	"gpu-shared.io/gpu-shared/limiter/client"
 	"gpu-shared.io/gpu-shared/limiter/internal/ledger"
 	"gpu-shared.io/gpu-shared/limiter/internal/pages"
+	"gpu-shared.io/gpu-shared/limiter/internal/proc"
 	"gpu-shared.io/gpu-shared/limiter/internal/tenant"
 	"gpu-shared.io/gpu-shared/limiter/share"
 )
@@ -65,10 +66,10 @@ func ended(r ledger.Record) bool {
 	switch {
 	case r.Held():
 		return false
-	case len(r.Bindings) == 0:
+	case len(r.Bindings) == 0 && r.Share.Owner.Kind != share.KindExec:
 		return !r.Detached && r.Caller.Gone()
 	default:
-		return allEmpty(r.Bindings)
+		return (&tenant.Tenant{Record: r}).Gone(proc.ID{})
 	}
 }
 

@@ -17,9 +17,14 @@ func (n *Node) Status() client.Status {
 	for _, c := range n.cards {
 		view := c.View()
 		room := n.room(c, view, tenants)
+		unwatched := ""
+		if view.Blind != nil {
+			unwatched = view.Blind.Error()
+		}
 		status.GPUs = append(status.GPUs, client.GPUStatus{
 			Index: c.Card.Index, UUID: c.Card.UUID, Name: c.Card.Name,
-			Healthy: view.Err == nil, Problem: room.Problem,
+			Healthy: view.Err == nil && view.Withheld == nil, Problem: room.Problem,
+			Unwatched: unwatched, Exclusive: view.Exclusive, Unlisted: view.Unlisted,
 			Total: c.total, Usable: room.Usable, Booked: room.Booked, Others: room.Others, Free: room.Free(),
 			Compute: room.Compute, Kills: view.Kills, MIG: n.migStatus(c, view.MIG, tenants),
 			Outsiders: append([]client.Process{}, view.Outsiders...),

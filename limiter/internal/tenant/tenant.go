@@ -3,6 +3,7 @@ package tenant
 
 import (
 	"cmp"
+	"context"
 	"maps"
 	"path/filepath"
 	"slices"
@@ -22,6 +23,25 @@ type Tenant struct {
 // Bound reports whether the share's processes are known.
 func (t *Tenant) Bound() bool {
 	return t.Share.Owner.Kind == share.KindExec || len(t.Bindings) > 0
+}
+
+// Gone reports whether the tenant has no process left. An exec that releases its
+// own share names itself as but, and does not count.
+func (t *Tenant) Gone(but proc.ID) bool {
+	if t.Share.Owner.Kind == share.KindExec {
+		return t.execGone(but)
+	}
+	return !slices.ContainsFunc(t.Bindings, func(b ledger.Binding) bool { return !b.Cgroup.Empty() })
+}
+
+// Await returns when Gone may have become true, or ctx ends. It does not poll.
+func (t *Tenant) Await(ctx context.Context) {
+	if t.Share.Owner.Kind == share.KindExec {
+		t.awaitExec(ctx)
+	}
+	for _, b := range t.Bindings {
+		_ = b.Init.Wait(ctx) // the caller checks again
+	}
 }
 
 // BindingOf gives the container that a process is in, if it is one of the tenant's.
@@ -114,10 +134,8 @@ func (s *Set) Of(pid int) share.ID {
 	if t := s.inCgroup(pid); t != nil {
 		return t.Share.ID
 	}
-	if len(s.byExec) > 0 {
-		if exec, ok := proc.Ancestor(pid, func(id proc.ID) bool { return s.byExec[id] != nil }); ok {
-			return s.byExec[exec].Share.ID
-		}
+	if t := s.underExec(pid); t != nil {
+		return t.Share.ID
 	}
 	return ""
 }

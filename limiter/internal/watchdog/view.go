@@ -16,9 +16,18 @@ import (
 type View struct {
 	// Err is why the card is unhealthy. The rest is then out of date.
 	Err error
-	// Blind means that nothing is known by process. Used is then all there is.
-	Blind bool
+	// Withheld is why the card takes no new shares, though NVML answers and its tenants are watched.
+	Withheld error
+	// Exclusive means that the card's compute mode allows one context at a time.
+	Exclusive bool
+	// Blind says why nothing is known by process. Used is then all there is.
+	Blind error
 	Used  share.Bytes
+	// Unlisted is the used memory that NVML gives to no process.
+	Unlisted share.Bytes
+	// Returning is the memory that the driver still holds for processes that have
+	// ended, by their share. The key is "" for those that had none.
+	Returning map[share.ID]share.Bytes
 	// MIG is nil for a card that cannot be partitioned.
 	MIG *mig.Layout
 	// ContextCost is what a context is expected to cost.
@@ -75,7 +84,7 @@ func (w *Watcher) takeAsked() chan struct{} {
 	return asked
 }
 
-func (w *Watcher) renewView(blind bool) (err error) {
+func (w *Watcher) renewView(blind error) (err error) {
 	view := View{
 		Blind: blind, ContextCost: w.costs.typical, Kills: w.kills,
 		Shares: map[share.ID]client.Use{},
@@ -83,7 +92,7 @@ func (w *Watcher) renewView(blind bool) (err error) {
 	if view.MIG, err = w.Card.Layout(); err != nil {
 		return err
 	}
-	if blind {
+	if blind != nil {
 		if view.Used, err = w.Card.Used(); err != nil {
 			return err
 		}

@@ -86,9 +86,9 @@ func (w *Watcher) Run(ctx context.Context) {
 		hung.Reset(gpu.Patience)
 		asked := w.takeAsked()
 		err := w.sample()
-		blind := errors.Is(err, gpu.ErrBlind)
-		if blind {
-			err = nil
+		var blind error
+		if errors.Is(err, gpu.ErrBlind) {
+			blind, err = err, nil
 		}
 		if asked != nil && err == nil {
 			err = w.renewView(blind)
