@@ -1,6 +1,7 @@
 /*
  * Modules and libraries. Any image loads and has any kernel. Code takes its memory lazily, in each
- * context, at the first launch there. A library belongs to no context.
+ * context, at the first launch there: N bytes if the image is the text "code=N". A library belongs
+ * to no context.
  */
 #include "work.h"
 
@@ -14,7 +15,14 @@ struct module {
 	struct function *functions;
 	struct load *loads;
 	size_t load_count;
+	uint64_t code_bytes; /* 0 for the node's default */
 };
+
+/* The N of a text that begins with `key`, such as "code=", or else 0. */
+static uint64_t number_after(const char *key, const char *text)
+{
+	return strncmp(text, key, strlen(key)) ? 0 : strtoull(text + strlen(key), NULL, 10);
+}
 
 static CUresult load(CUmodule *out, const void *image, bool library)
 {
@@ -23,6 +31,7 @@ static CUresult load(CUmodule *out, const void *image, bool library)
 		TRY(context_check(current_context));
 	REQUIRE(out && image, INVALID_VALUE);
 	*out = object_new(KIND_MODULE, sizeof(**out), library ? NULL : current_context);
+	(*out)->code_bytes = number_after("code=", image);
 	return CUDA_SUCCESS;
 }
 
@@ -128,7 +137,7 @@ CUresult function_load(struct function *function, struct context *context)
 	while (i < module->load_count && module->loads[i].id != context->id)
 		i++;
 	if (i == module->load_count) {
-		uint64_t bytes = LOAD(node->knobs.module_cost);
+		uint64_t bytes = module->code_bytes ?: LOAD(node->knobs.module_cost);
 
 		TRY(context_take(context, bytes));
 		module->loads = host_grow(module->loads, ++module->load_count, sizeof(struct load));
