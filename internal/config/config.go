@@ -2,6 +2,8 @@
 package config
 
 import (
+	"bytes"
+	"crypto/sha256"
 	"errors"
 	"fmt"
 	"io"
@@ -9,6 +11,7 @@ import (
 	"maps"
 	"net"
 	"os"
+	"path/filepath"
 	"slices"
 	"strings"
 
@@ -41,6 +44,10 @@ type Config struct {
 	Kubernetes Kubernetes
 	// Schedulers names those whose hand-overs are enforced, as in schedulers.Names.
 	Schedulers []string
+
+	// Path is the absolute path of the file that was read, and SHA256 the digest
+	// of its bytes in hexadecimal. A missing file counts as empty.
+	Path, SHA256 string
 }
 
 // Card is the settings of a card. A nil field is not set.
@@ -87,31 +94,41 @@ type cardFile struct {
 
 // Load reads a config. Only the file at the default path may be missing.
 func Load(path string) (Config, error) {
-	f, err := os.Open(path)
-	if errors.Is(err, fs.ErrNotExist) && path == layout.DefaultConfig {
-		return Config{}, nil
-	}
+	data, err := read(path)
 	if err != nil {
 		return Config{}, fmt.Errorf("reading the config: %w", err)
 	}
-	defer f.Close()
-	c, err := parse(f)
+	c, err := parse(data)
 	if err != nil {
 		return Config{}, fmt.Errorf("%s: %w", path, err)
 	}
-	return c, nil
+	c.SHA256 = fmt.Sprintf("%x", sha256.Sum256(data))
+	c.Path, err = filepath.Abs(path)
+	return c, err
 }
 
-func parse(r io.Reader) (Config, error) {
-	data, err := io.ReadAll(io.LimitReader(transform.NewReader(r, unicode.BOMOverride(transform.Nop)), maxFileSize+1))
-	if err != nil {
-		return Config{}, err
+func read(path string) ([]byte, error) {
+	f, err := os.Open(path)
+	if errors.Is(err, fs.ErrNotExist) && path == layout.DefaultConfig {
+		return nil, nil
 	}
+	if err != nil {
+		return nil, err
+	}
+	defer f.Close()
+	return io.ReadAll(io.LimitReader(f, maxFileSize+1))
+}
+
+func parse(data []byte) (Config, error) {
 	if len(data) > maxFileSize {
 		return Config{}, errors.New("a config may be 1Mi at most; is this the right file?")
 	}
+	data, _, err := transform.Bytes(unicode.BOMOverride(transform.Nop), data)
+	if err != nil {
+		return Config{}, err
+	}
 	var f file
-	if err := toml.NewDecoder(strings.NewReader(string(data))).DisallowUnknownFields().Decode(&f); err != nil {
+	if err := toml.NewDecoder(bytes.NewReader(data)).DisallowUnknownFields().Decode(&f); err != nil {
 		return Config{}, locate(err)
 	}
 

@@ -1,6 +1,8 @@
 package config_test
 
 import (
+	"crypto/sha256"
+	"fmt"
 	"os"
 	"path/filepath"
 	"reflect"
@@ -17,7 +19,12 @@ func loadText(t *testing.T, text string) (config.Config, error) {
 	if err := os.WriteFile(path, []byte(text), 0o600); err != nil {
 		t.Fatal(err)
 	}
-	return config.Load(path)
+	c, err := config.Load(path)
+	if want := fmt.Sprintf("%x", sha256.Sum256([]byte(text))); err == nil && (c.Path != path || c.SHA256 != want) {
+		t.Errorf("it read %s with digest %s, want %s with %s", c.Path, c.SHA256, path, want)
+	}
+	c.Path, c.SHA256 = "", ""
+	return c, err
 }
 
 // Operators have files like this one. It must load in every release.
