@@ -18,6 +18,7 @@ import (
 	"gpu-shared.io/gpu-shared/internal/config"
 	"gpu-shared.io/gpu-shared/internal/layout"
 	"gpu-shared.io/gpu-shared/limiter/client"
+	"gpu-shared.io/gpu-shared/limiter/internal/events"
 	"gpu-shared.io/gpu-shared/limiter/internal/metrics"
 	"gpu-shared.io/gpu-shared/limiter/internal/node"
 	"gpu-shared.io/gpu-shared/limiter/internal/server"
@@ -55,7 +56,11 @@ func Serve(ctx context.Context, paths Paths, log logrus.FieldLogger) error {
 		return err
 	}
 
-	n, err := node.Open(options)
+	if options.Events, err = events.Open(events.Path(options.StateDir), log); err != nil {
+		return err
+	}
+	defer options.Events.Close()
+	n, err := node.Open(ctx, options)
 	if err != nil {
 		return err
 	}
@@ -66,13 +71,13 @@ func Serve(ctx context.Context, paths Paths, log logrus.FieldLogger) error {
 	}
 	defer os.Remove(socket)
 
-	status := n.Status()
+	status := n.Status(ctx)
 	for _, card := range status.GPUs {
 		log.WithFields(logrus.Fields{"index": card.Index, "uuid": card.UUID, "usable": card.Usable, "problem": card.Problem}).Info(card.Name)
 	}
 	log.WithFields(logrus.Fields{"socket": socket, "driver": status.Driver, "shares": len(status.Shares)}).Info("ready")
 	if address := options.Config.MetricsAddress; address != "" {
-		go metrics.Serve(ctx, address, n.Status, log)
+		go metrics.Serve(ctx, address, func() client.Status { return n.Status(ctx) }, log)
 	}
 	go tellSystemd(ctx, n, client.New(options.StateDir), log)
 	return server.Serve(ctx, listener, n)

@@ -56,7 +56,7 @@ func Exec(ctx context.Context, paths Paths, request share.Request, args []string
 			fmt.Fprintf(os.Stderr, "gpu-shared: warning: the cap will hold, but is not booked with the daemon at %s: %v\n",
 				layout.Socket(paths.StateDir), err)
 		}
-		alone, openErr := openLone(paths)
+		alone, openErr := openLone(ctx, paths)
 		if openErr != nil {
 			return StatusFailed, openErr
 		}

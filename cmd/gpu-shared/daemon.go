@@ -3,7 +3,6 @@ package main
 import (
 	"os/signal"
 
-	"github.com/sirupsen/logrus"
 	"github.com/urfave/cli/v2"
 	"golang.org/x/sys/unix"
 
@@ -19,8 +18,10 @@ var daemonCommand = &cli.Command{
 		ctx, stop := signal.NotifyContext(c.Context, unix.SIGTERM, unix.SIGINT)
 		defer stop()
 		signal.Ignore(unix.SIGPIPE) // a log reader that dies must not take the watchdog with it
-		log := logrus.New()
-		log.SetFormatter(&logrus.TextFormatter{DisableColors: true, FullTimestamp: true})
+		log, err := logger(c)
+		if err != nil {
+			return err
+		}
 		return limiter.Serve(ctx, paths(c), log)
 	},
 }

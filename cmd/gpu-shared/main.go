@@ -7,7 +7,9 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"strings"
 
+	"github.com/sirupsen/logrus"
 	"github.com/urfave/cli/v2"
 
 	"gpu-shared.io/gpu-shared/internal/layout"
@@ -38,6 +40,7 @@ func newApp() *cli.App {
 			&cli.StringFlag{Name: "config", Usage: "read settings from `FILE`", Value: layout.DefaultConfig, EnvVars: []string{layout.ConfigVariable}},
 			&cli.StringFlag{Name: "state-dir", Usage: "keep the socket, ledger and pages in `DIR`", Value: layout.DefaultStateDir, EnvVars: []string{layout.StateDirVariable}},
 			&cli.StringFlag{Name: "driver-root", Usage: "find NVIDIA's driver under `DIR`", Value: layout.DefaultDriverRoot, EnvVars: []string{layout.DriverRootVariable}},
+			&cli.StringFlag{Name: "log-level", Usage: "log at `LEVEL`: error, warn, info, or debug, which tells what was decided and why", Value: "info", EnvVars: []string{layout.LogLevelVariable}},
 		},
 		Commands: []*cli.Command{
 			daemonCommand,
@@ -91,6 +94,19 @@ func paths(c *cli.Context) limiter.Paths {
 		StateDir:   cmp.Or(c.String("state-dir"), layout.DefaultStateDir),
 		DriverRoot: cmp.Or(c.String("driver-root"), layout.DefaultDriverRoot),
 	}
+}
+
+// logger gives a log on stderr, at the level of the global flag.
+func logger(c *cli.Context) (*logrus.Logger, error) {
+	name := cmp.Or(strings.TrimSpace(c.String("log-level")), "info")
+	level, err := logrus.ParseLevel(name)
+	if err != nil {
+		return nil, fmt.Errorf("%.64q is not a log level; write error, warn, info or debug", name)
+	}
+	log := logrus.New()
+	log.SetLevel(level)
+	log.SetFormatter(&logrus.TextFormatter{DisableColors: true, FullTimestamp: true})
+	return log, nil
 }
 
 func daemon(c *cli.Context) *client.Client {

@@ -12,6 +12,7 @@ const (
 	ConfigVariable     = "GPU_SHARED_CONFIG"
 	StateDirVariable   = "GPU_SHARED_STATE_DIR"
 	DriverRootVariable = "GPU_SHARED_DRIVER_ROOT"
+	LogLevelVariable   = "GPU_SHARED_LOG_LEVEL"
 
 	DefaultConfig     = "/etc/gpu-shared/config.toml"
 	DefaultStateDir   = "/run/gpu-shared"

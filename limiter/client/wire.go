@@ -175,9 +175,22 @@ const (
 	LayerWatchdog Layer = "watchdog"
 )
 
+// State is where a share is in its life. Readers must expect states that they don't know.
+type State string
+
+// The states of a share. Its room is booked in each of them.
+const (
+	StatePreparing  State = "preparing"  // its pages or its partition are being made
+	StateBooked     State = "booked"     // it waits for its container to be created
+	StateRunning    State = "running"    // its processes are known
+	StateDraining   State = "draining"   // they have ended, and the driver still holds their memory
+	StateRestarting State = "restarting" // its room waits for the engine to start the container again
+)
+
 // ShareStatus is a share, and what its tenant does with it.
 type ShareStatus struct {
 	share.Share
+	State State `json:"state"`
 	// Bound is false until the owner's processes exist.
 	Bound  bool    `json:"bound"`
 	Layers []Layer `json:"layers"`
@@ -249,7 +262,9 @@ const (
 	CodeNoRoom    Code = "no-room"
 	// CodeNoRequest answers an empty request on a node that has no defaults.
 	CodeNoRequest Code = "no-request"
-	CodeInternal  Code = "internal"
+	// CodeNotReady means that the daemon is still waiting for NVIDIA's driver.
+	CodeNotReady Code = "not-ready"
+	CodeInternal Code = "internal"
 )
 
 // Error is the daemon's refusal. Message names the cause and the fix.

@@ -8,6 +8,7 @@ import (
 	"errors"
 	"io/fs"
 	"os"
+	"path/filepath"
 	"slices"
 	"sync"
 	"time"
@@ -29,6 +30,11 @@ type Journal struct {
 	changed chan struct{}  // closed and replaced at each event; guarded by mu
 
 	stop func()
+}
+
+// Path gives the journal's file in a state folder.
+func Path(stateDir string) string {
+	return filepath.Join(stateDir, "events.jsonl")
 }
 
 // Open reads the journal at path, a JSON object a line, and goes on writing it

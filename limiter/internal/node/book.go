@@ -95,7 +95,7 @@ func (n *Node) makePages(t *tenant.Tenant) (err error) {
 func (n *Node) access(t *tenant.Tenant) pages.Access {
 	confine := os.Geteuid() == 0
 	switch {
-	case n.options.Lone: // nobody else can learn the folder's name
+	case n.options.Standalone: // nobody else can learn the folder's name
 		return pages.Access{DirMode: 0o755, UsageMode: 0o666, UID: t.UID}
 	case t.Share.Owner.Kind == share.KindExec:
 		return pages.Access{DirMode: 0o755, UsageMode: 0o600, UID: t.UID, Confine: confine}

@@ -132,7 +132,7 @@ func (n *Node) room(c *card, view watchdog.View, tenants *tenant.Set) place.Card
 	case view.MIG == nil:
 	case !view.MIG.Enabled:
 		room.MIGPending = view.MIG.Pending
-	case n.options.Lone || len(view.MIG.Profiles) == 0:
+	case n.options.Standalone || len(view.MIG.Profiles) == 0:
 		room.Problem = "it is in MIG mode, and only a daemon that runs as root makes partitions"
 	default:
 		room.MIG, room.Usable = view.MIG, view.MIG.Whole().Memory

@@ -1,6 +1,7 @@
 package node
 
 import (
+	"context"
 	"slices"
 	"strings"
 
@@ -13,7 +14,7 @@ import (
 const maxOwnerText = 1024
 
 // Grant books a share and gives the edits that deliver it, or books nothing.
-func (n *Node) Grant(caller Caller, ask client.Ask) (client.Grant, error) {
+func (n *Node) Grant(_ context.Context, caller Caller, ask client.Ask) (client.Grant, error) {
 	if err := mayAsk(caller, ask); err != nil {
 		return client.Grant{}, err
 	}
@@ -105,11 +106,11 @@ func (n *Node) complete(ask client.Ask) (share.Request, error) {
 	if r.Memory == (share.Memory{}) {
 		r.Memory.Percent = r.Compute
 	}
-	if n.options.Lone {
+	if n.options.Standalone {
 		r.Compute = 0 // a default of the node's, which is for shares that it books
 	}
 	switch {
-	case n.options.Lone && ask.Request.Compute != 0:
+	case n.options.Standalone && ask.Request.Compute != 0:
 		return r, refuse(client.CodeInvalid, "compute is a guarantee against other tenants, which takes the daemon; start it, or use compute-limit")
 	case ask.Bare && (r.Compute != 0 || r.ComputeLimit != 0):
 		return r, refuse(client.CodeInvalid, "%v has no intercept library to pace it; leave compute and compute-limit out, or run it through gpu-shared-runtime", ask.Owner)

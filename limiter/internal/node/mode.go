@@ -26,7 +26,7 @@ func (n *Node) SetMIGMode(caller Caller, name string, enabled bool) (client.GPUS
 	if err := n.setMIGMode(n.cards[found.Index], enabled); err != nil {
 		return client.GPUStatus{}, err
 	}
-	return n.Status().GPUs[found.Index], nil
+	return n.Status(n.ctx).GPUs[found.Index], nil
 }
 
 func (n *Node) setMIGMode(c *card, enabled bool) error {

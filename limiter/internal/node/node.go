@@ -34,9 +34,10 @@ type Options struct {
 	// StateDir is an absolute path that no other node uses.
 	StateDir   string
 	DriverRoot string
-	// Lone is for a node that lives inside one exec, and knows of no other share.
-	Lone bool
-	Log  logrus.FieldLogger
+	// Standalone is for a node that lives inside one exec, and knows of no other share.
+	Standalone bool
+	Events     *events.Journal
+	Log        logrus.FieldLogger
 }
 
 // Caller is who makes a call.
@@ -75,7 +76,7 @@ type Node struct {
 }
 
 // Open finds the cards, takes up the shares in the ledger, and starts watching.
-func Open(options Options) (*Node, error) {
+func Open(_ context.Context, options Options) (*Node, error) {
 	install, err := layout.FindInstall()
 	if err != nil {
 		return nil, err
@@ -95,9 +96,7 @@ func Open(options Options) (*Node, error) {
 	if n.ledger, err = ledger.Open(filepath.Join(options.StateDir, "ledger")); err != nil {
 		return nil, err
 	}
-	if n.Events, err = events.Open(filepath.Join(options.StateDir, "events.jsonl"), options.Log); err != nil {
-		return nil, err
-	}
+	n.Events = options.Events
 	n.ctx, n.cancel = context.WithCancel(context.Background())
 	if err := n.restore(); err != nil {
 		n.Close()
@@ -107,7 +106,7 @@ func Open(options Options) (*Node, error) {
 		go c.Run(n.ctx)
 		go c.pacer.Run(n.ctx)
 	}
-	if !options.Lone {
+	if !options.Standalone {
 		go n.reclaimer()
 		n.enableListed()
 	}
@@ -119,7 +118,6 @@ func (n *Node) Close() {
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	n.cancel()
-	n.Events.Close()
 }
 
 // Ping returns unless the node is stuck on its ledger.

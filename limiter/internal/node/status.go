@@ -1,6 +1,7 @@
 package node
 
 import (
+	"context"
 	"slices"
 
 	"gpu-shared.io/gpu-shared/internal/layout"
@@ -10,7 +11,7 @@ import (
 )
 
 // Status gives the node's state, from a new sample of each card.
-func (n *Node) Status() client.Status {
+func (n *Node) Status(context.Context) client.Status {
 	n.refresh()
 	tenants := n.tenants.Load()
 	status := client.Status{Version: layout.Version, Driver: n.driver.Version, Shares: []client.ShareStatus{}}

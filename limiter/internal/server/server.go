@@ -60,11 +60,11 @@ func WithCaller(ctx context.Context, caller node.Caller) context.Context {
 // Handler gives the daemon's routes.
 func Handler(n *node.Node) http.Handler {
 	mux := http.NewServeMux()
-	route(mux, "GET /v1/status", func(*http.Request, node.Caller, noBody) (any, error) {
-		return n.Status(), nil
+	route(mux, "GET /v1/status", func(r *http.Request, _ node.Caller, _ noBody) (any, error) {
+		return n.Status(r.Context()), nil
 	})
-	route(mux, "POST /v1/shares", func(_ *http.Request, caller node.Caller, ask client.Ask) (any, error) {
-		return n.Grant(caller, ask)
+	route(mux, "POST /v1/shares", func(r *http.Request, caller node.Caller, ask client.Ask) (any, error) {
+		return n.Grant(r.Context(), caller, ask)
 	})
 	route(mux, "POST /v1/shares/{id}/bindings", func(r *http.Request, caller node.Caller, binding client.Binding) (any, error) {
 		return struct{}{}, n.Bind(caller, share.ID(r.PathValue("id")), binding)
@@ -121,6 +121,7 @@ var statusOf = map[client.Code]int{
 	client.CodeForbidden: http.StatusForbidden,
 	client.CodeNotFound:  http.StatusNotFound,
 	client.CodeNoRoom:    http.StatusConflict,
+	client.CodeNotReady:  http.StatusServiceUnavailable,
 	client.CodeInternal:  http.StatusInternalServerError,
 }
 

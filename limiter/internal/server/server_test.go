@@ -11,6 +11,7 @@ import (
 	"testing"
 
 	"gpu-shared.io/gpu-shared/limiter/client"
+	"gpu-shared.io/gpu-shared/limiter/internal/events"
 	"gpu-shared.io/gpu-shared/limiter/internal/gpu"
 	"gpu-shared.io/gpu-shared/limiter/internal/node"
 	"gpu-shared.io/gpu-shared/limiter/internal/proc"
@@ -55,7 +56,10 @@ func FuzzHandlers(f *testing.F) {
 	}
 
 	sim := lab.NewNode(f, "t4,a100+mig")
-	n, err := node.Open(node.Options{StateDir: sim.StateDir(), DriverRoot: sim.Sim.Root(), Log: gpu.Quiet()})
+	journal, err := events.Open(events.Path(f.TempDir()), gpu.Quiet())
+	lab.Check(f, err)
+	f.Cleanup(journal.Close)
+	n, err := node.Open(f.Context(), node.Options{Events: journal, StateDir: sim.StateDir(), DriverRoot: sim.Sim.Root(), Log: gpu.Quiet()})
 	lab.Check(f, err)
 	f.Cleanup(n.Close)
 	self, err := proc.ReadStat(os.Getpid())
@@ -65,13 +69,13 @@ func FuzzHandlers(f *testing.F) {
 	handler := Handler(n)
 
 	f.Fuzz(func(t *testing.T, who, method uint8, path string, body []byte) {
-		grant, err := n.Grant(root, client.Ask{
+		grant, err := n.Grant(t.Context(), root, client.Ask{
 			Owner: share.Owner{Kind: share.KindContainer, ID: "first"}, Bare: true,
 			Request: share.Request{Memory: share.Memory{Bytes: share.GiB}},
 		})
 		lab.Check(t, err)
 		defer func() {
-			for _, s := range n.Status().Shares {
+			for _, s := range n.Status(t.Context()).Shares {
 				lab.Check(t, n.Release(root, s.ID))
 			}
 		}()
@@ -94,7 +98,7 @@ func FuzzHandlers(f *testing.F) {
 				t.Errorf("the refusal is %s", reply.Body)
 			}
 		}
-		checkBooks(t, n.Status(), grant.Share, caller)
+		checkBooks(t, n.Status(t.Context()), grant.Share, caller)
 	})
 }
 
