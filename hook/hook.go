@@ -13,7 +13,6 @@ import (
 
 	"github.com/opencontainers/runtime-spec/specs-go"
 
-	"gpu-shared.io/gpu-shared/hook/internal/cover"
 	"gpu-shared.io/gpu-shared/internal/layout"
 	"gpu-shared.io/gpu-shared/limiter/client"
 	"gpu-shared.io/gpu-shared/limiter/share"
@@ -61,19 +60,6 @@ func bindPatiently(ctx context.Context, id share.ID, state specs.State) error {
 			return err
 		}
 	}
-}
-
-// check runs last at createContainer, in the container's mount namespace but before its root changes.
-func check(stdin io.Reader) error {
-	state, err := readState(stdin)
-	if err != nil {
-		return err
-	}
-	spec, err := readSpec(state.Bundle)
-	if err != nil {
-		return err
-	}
-	return cover.Root(spec.Root.Path, spec.Process)
 }
 
 // readSpec gives a spec that has a process, and a root whose path is absolute.
