@@ -2,7 +2,6 @@
 package config
 
 import (
-	"bytes"
 	"crypto/sha256"
 	"errors"
 	"fmt"
@@ -12,14 +11,15 @@ import (
 	"net"
 	"os"
 	"path/filepath"
+	"regexp"
 	"slices"
 	"strings"
 
-	"github.com/pelletier/go-toml/v2"
 	"golang.org/x/text/encoding/unicode"
 	"golang.org/x/text/transform"
 
 	"gpu-shared.io/gpu-shared/internal/layout"
+	"gpu-shared.io/gpu-shared/internal/text"
 	"gpu-shared.io/gpu-shared/limiter/share"
 )
 
@@ -42,7 +42,7 @@ type Config struct {
 	Cards map[string]Card
 
 	Kubernetes Kubernetes
-	// Schedulers names those whose hand-overs are enforced, as in schedulers.Names.
+	// Schedulers names the other schedulers whose limits are enforced, as in schedulers.Names.
 	Schedulers []string
 
 	// Path is the absolute path of the file that was read, and SHA256 the digest
@@ -60,18 +60,19 @@ type Card struct {
 	Offer Offer
 }
 
-// file is the shape of the TOML.
+// file is the shape of the TOML. Its values have no types, so that a wrong one
+// is reported in our words and not in Go's.
 type file struct {
 	cardFile
-	Placement *string            `toml:"placement"`
+	Placement any                `toml:"placement"`
 	Defaults  map[string]any     `toml:"defaults"`
 	Max       map[string]any     `toml:"max"`
 	GPU       map[string]gpuFile `toml:"gpu"`
 	Watchdog  struct {
-		Action *string `toml:"action"`
+		Action any `toml:"action"`
 	} `toml:"watchdog"`
 	Metrics struct {
-		Address string `toml:"address"`
+		Address any `toml:"address"`
 	} `toml:"metrics"`
 	MIG struct {
 		Enable any `toml:"enable"`
@@ -84,7 +85,7 @@ type file struct {
 
 type gpuFile struct {
 	cardFile
-	Offer *string `toml:"offer"`
+	Offer any `toml:"offer"`
 }
 
 type cardFile struct {
@@ -121,15 +122,15 @@ func read(path string) ([]byte, error) {
 
 func parse(data []byte) (Config, error) {
 	if len(data) > maxFileSize {
-		return Config{}, errors.New("a config may be 1Mi at most; is this the right file?")
+		return Config{}, errors.New("a config may be 1Mi at most; check that this is the right file")
 	}
 	data, _, err := transform.Bytes(unicode.BOMOverride(transform.Nop), data)
 	if err != nil {
 		return Config{}, err
 	}
 	var f file
-	if err := toml.NewDecoder(bytes.NewReader(data)).DisallowUnknownFields().Decode(&f); err != nil {
-		return Config{}, locate(err)
+	if err := decode(data, &f); err != nil {
+		return Config{}, err
 	}
 
 	var c Config
@@ -142,7 +143,7 @@ func parse(data []byte) (Config, error) {
 	c.Card, errs[4] = f.card("")
 	c.Cards, errs[5] = cards(f.GPU)
 	c.MetricsAddress, errs[6] = address(f.Metrics.Address)
-	if list := asText(f.MIG.Enable); f.MIG.Enable != nil && list != "" {
+	if list := asText(f.MIG.Enable); list != "" {
 		if c.EnableMIG, err = share.ParseDevices(list); err != nil {
 			errs[7] = fmt.Errorf("mig.enable: %w", err)
 		}
@@ -154,52 +155,33 @@ func parse(data []byte) (Config, error) {
 	return c, errors.Join(errs[:]...)
 }
 
-// locate adds the line to a TOML error.
-func locate(err error) error {
-	if unknown, ok := errors.AsType[*toml.StrictMissingError](err); ok {
-		first := unknown.Errors[0]
-		line, _ := first.Position()
-		return fmt.Errorf("line %d: unknown key %.64q; remove it, or see docs/config.md for the keys", line, strings.Join(first.Key(), "."))
-	}
-	if syntax, ok := errors.AsType[*toml.DecodeError](err); ok {
-		line, _ := syntax.Position()
-		return fmt.Errorf(`line %d: %w; write settings like memory = "4Gi"`, line, err)
-	}
-	return err
-}
-
-func address(written string) (string, error) {
-	written = strings.TrimSpace(written)
+func address(value any) (string, error) {
+	written := asText(value)
 	if _, port, err := net.SplitHostPort(written); written != "" && (err != nil || port == "") {
-		return "", fmt.Errorf(`metrics.address: %.64q: write a host and a port, like "127.0.0.1:9835"`, written)
+		return "", fmt.Errorf(`metrics.address: %.64q: write a host and a port in quotes, like address = "127.0.0.1:9835"`, written)
 	}
 	return written, nil
 }
 
 // isSecond reads a setting with two values, of which the first is the default.
-func isSecond(name string, value *string, first, second string) (bool, error) {
+func isSecond(name string, value any, first, second string) (bool, error) {
 	if value == nil {
 		return false, nil
 	}
-	word := strings.ToLower(strings.TrimSpace(*value))
+	word := strings.ToLower(asText(value))
 	if word != first && word != second {
-		return false, fmt.Errorf("%s: %.64q: write %q or %q", name, *value, first, second)
+		return false, fmt.Errorf("%s: %.64q: write %q or %q", name, asText(value), first, second)
 	}
 	return word == second, nil
 }
 
 func request(table string, values map[string]any, allowed ...string) (share.Request, error) {
 	var r share.Request
-	seen := map[string]bool{}
 	for _, written := range slices.Sorted(maps.Keys(values)) {
 		name := strings.ToLower(written)
 		if !slices.Contains(allowed, name) {
 			return r, fmt.Errorf("[%s] has no key %.64q; its keys are %s", table, written, strings.Join(allowed, ", "))
 		}
-		if seen[name] {
-			return r, fmt.Errorf("%s.%s is given twice; remove one", table, name)
-		}
-		seen[name] = true
 		if err := r.Set(name, asText(values[written])); err != nil {
 			return r, fmt.Errorf("%s.%s: %w", table, name, err)
 		}
@@ -207,26 +189,41 @@ func request(table string, values map[string]any, allowed ...string) (share.Requ
 	return r, nil
 }
 
-// asText turns a TOML number or list into what a user would write in an annotation.
+// asText turns a TOML value into what a user would write in an annotation.
 func asText(value any) string {
-	list, ok := value.([]any)
-	if !ok {
-		return fmt.Sprint(value)
+	switch value := value.(type) {
+	case nil:
+		return ""
+	case map[string]any:
+		return "{a table}"
+	case []any:
+		items := make([]string, len(value))
+		for i, item := range value {
+			items[i] = asText(item)
+		}
+		return strings.Join(items, ",")
+	default:
+		return strings.TrimSpace(fmt.Sprint(value))
 	}
-	items := make([]string, len(list))
-	for i, item := range list {
-		items[i] = fmt.Sprint(item)
-	}
-	return strings.Join(items, ",")
 }
 
 func cards(tables map[string]gpuFile) (map[string]Card, error) {
-	all := map[string]Card{}
+	const most = 1024
+	if len(tables) > most {
+		return nil, fmt.Errorf("there are %d [gpu.N] tables, and the most is %d; keep those of this node's GPUs", len(tables), most)
+	}
+	all, written := map[string]Card{}, map[string]string{}
 	for _, name := range slices.Sorted(maps.Keys(tables)) {
 		devices, err := share.ParseDevices(name)
 		if err != nil || len(devices) != 1 || devices[0] == "all" {
 			return nil, fmt.Errorf("[gpu.%.64q]: name one GPU by its index or UUID, like [gpu.0]", name)
 		}
+		for earlier := range all {
+			if sameCard(earlier, devices[0]) {
+				return nil, fmt.Errorf("[gpu.%.64s] and [gpu.%.64s] name the same GPU; merge them into one table", written[earlier], text.Plain(name))
+			}
+		}
+		written[devices[0]] = text.Plain(name)
 		prefix := "gpu." + devices[0] + "."
 		card, err := tables[name].card(prefix)
 		if err != nil {
@@ -240,8 +237,19 @@ func cards(tables map[string]gpuFile) (map[string]Card, error) {
 	return all, nil
 }
 
+// sameCard reports whether two names are equal, or one is the start of the other's UUID.
+// Only the daemon can tell that an index and a UUID name one card.
+func sameCard(a, b string) bool {
+	return a == b || strings.HasPrefix(a, "GPU") && (strings.HasPrefix(a, b) || strings.HasPrefix(b, a))
+}
+
+// isZero reports whether a size or a percentage is 0, which no request may be.
+func isZero(size string) bool {
+	return size != "" && regexp.MustCompile(`(?i)^(0+\.?0*|\.0+)\s*([kmgt]i?b?|b|%)?$`).MatchString(size)
+}
+
 func (f cardFile) card(prefix string) (c Card, err error) {
-	if strings.TrimSpace(asText(f.Reserve)) == "0" {
+	if isZero(asText(f.Reserve)) {
 		c.Reserve = new(share.Memory)
 	} else if c.Reserve, err = memory(prefix+"reserve", f.Reserve); err != nil {
 		return c, err

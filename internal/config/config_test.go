@@ -6,6 +6,7 @@ import (
 	"os"
 	"path/filepath"
 	"reflect"
+	"regexp"
 	"strings"
 	"testing"
 
@@ -112,5 +113,77 @@ func TestBadConfigNamesItsCause(t *testing.T) {
 	}
 	if _, err := config.Load(filepath.Join(t.TempDir(), "missing.toml")); err == nil {
 		t.Error("a config that was named but is missing was accepted")
+	}
+}
+
+func TestOneSettingWrittenTwiceIsAnError(t *testing.T) {
+	for text, want := range map[string]string{
+		"[watchdog]\naction = 'kill'\n[Watchdog]\naction = 'report'": `"Watchdog" and "watchdog"`,
+		"reserve = '1Gi'\nReserve = '2Gi'":                           `"Reserve" and "reserve"`,
+		"[max]\nmemory = '1Gi'\nMEMORY = '2Gi'":                      `"max.MEMORY" and "max.memory"`,
+		"gpu.0 = {offer = 'dra', Offer = 'none'}":                    `"gpu.0.Offer" and "gpu.0.offer"`,
+		"[gpu.0]\n[GPU.1]":                                           `"GPU" and "gpu"`,
+		"[gpu.GPU-ab]\n[gpu.gpu-AB]":                                 "differ only by case",
+		"[gpu.0]\n[gpu.00]":                                          "[gpu.0] and [gpu.00] name the same GPU",
+		"[gpu.1]\n[gpu.' 1']":                                        "name the same GPU",
+		"[gpu.GPU-ab]\n[gpu.GPU-ab12]":                               "name the same GPU",
+		"reserve = '1Gi'\nreserve = '2Gi'":                           "line 2: key reserve is already defined; remove one",
+	} {
+		if _, err := loadText(t, text); err == nil || !strings.Contains(err.Error(), want) {
+			t.Errorf("%q gives %v, want %q", text, err, want)
+		}
+	}
+	if c, err := loadText(t, "[gpu.1]\n[gpu.10]\n[gpu.GPU-1a]\n[gpu.GPU-1b]"); err != nil || len(c.Cards) != 4 {
+		t.Errorf("four cards give %v, %v", c.Cards, err)
+	}
+}
+
+func TestReserveOfZeroInAnyUnitIsNone(t *testing.T) {
+	for _, zero := range []string{"0", "0.0", `"0"`, `"0Mi"`, `"0%"`, `" 0 GB "`, `"0.00gi"`, `"0B"`} {
+		c, err := loadText(t, "reserve = '1Gi'\n[gpu.0]\nreserve = "+zero)
+		if got := c.Cards["0"].Reserve; err != nil || got == nil || *got != (share.Memory{}) {
+			t.Errorf("reserve = %s gives %v, %v", zero, got, err)
+		}
+	}
+	if c, err := loadText(t, "reserve = '0.5Gi'"); err != nil || c.Card.Reserve.Bytes != 512*share.MiB {
+		t.Errorf("half a GiB gives %v, %v", c.Card.Reserve, err)
+	}
+}
+
+func TestMistypedLineGivesItsCauseAndFixWithNoGoType(t *testing.T) {
+	goType := regexp.MustCompile(`struct|interface|map\[|config\.[a-z]+File|\bstring\b|int64|toml: [a-z]+ decode`)
+	for text, want := range map[string]string{
+		"\nplacement = “pack”":         "line 2: the curly quote “ is not a quote in TOML; type a straight",
+		"reserve = \"1Gi”":             "curly quote ”",
+		"reserve\u00a0= '1Gi'":         "U+00A0",
+		"[metrics]\naddress = 9835":    `like address = "127.0.0.1:9835"`,
+		"[metrics]\naddress = true":    "host and a port",
+		"placement = 1":                `"spread" or "pack"`,
+		"[watchdog]\naction = false":   `"kill" or "report"`,
+		"[kubernetes]\noffer = 4":      `"memory-gib"`,
+		"[reserve]\nmemory = '1Gi'":    "a table",
+		"watchdog = 'kill'":            `line 1: "watchdog = 'kill'" has the wrong form`,
+		"defaults = ['4Gi']":           "wrong form",
+		"[gpu]\nreserve = '1Gi'":       "[gpu.0]",
+		"[[gpu]]\nreserve = '1Gi'":     "wrong form",
+		"[[metrics]]\naddress = ':80'": "wrong form",
+	} {
+		if _, err := loadText(t, text); err == nil || !strings.Contains(err.Error(), want) || goType.MatchString(err.Error()) {
+			t.Errorf("%q gives %v, want %q", text, err, want)
+		}
+	}
+}
+
+func TestCardsOwnOfferBeatsTheNodes(t *testing.T) {
+	c, err := loadText(t, "[kubernetes]\noffer = 'dra'\nslices = 4\n[gpu.1]\noffer = 'slices'\n[gpu.GPU-ab]\noffer = 'none'")
+	if err != nil {
+		t.Fatal(err)
+	}
+	got := []config.Offer{c.OfferOf(0, "GPU-00"), c.OfferOf(1, "GPU-11"), c.OfferOf(2, "GPU-abcd")}
+	if want := []config.Offer{config.OfferDRA, config.OfferSlices, config.OfferNone}; !reflect.DeepEqual(got, want) {
+		t.Errorf("the cards are offered as %v, want %v", got, want)
+	}
+	if want := map[string]config.Offer{"nvidia.com/gpu": config.OfferSlices}; !reflect.DeepEqual(c.Resources(), want) {
+		t.Errorf("the device plugin gets %v, want %v", c.Resources(), want)
 	}
 }

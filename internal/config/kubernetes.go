@@ -11,6 +11,7 @@ import (
 	"strings"
 	"sync"
 
+	"gpu-shared.io/gpu-shared/internal/devices"
 	"gpu-shared.io/gpu-shared/internal/schedulers"
 )
 
@@ -48,15 +49,15 @@ type Kubernetes struct {
 }
 
 type kubernetesFile struct {
-	Offer         *string `toml:"offer"`
-	Slices        any     `toml:"slices"`
-	SliceResource *string `toml:"slice-resource"`
+	Offer         any `toml:"offer"`
+	Slices        any `toml:"slices"`
+	SliceResource any `toml:"slice-resource"`
 }
 
 // OfferOf gives the way in which a card is offered.
 func (c Config) OfferOf(index int, uuid string) Offer {
 	for _, name := range slices.Sorted(maps.Keys(c.Cards)) {
-		if offer := c.Cards[name].Offer; offer != "" && (name == strconv.Itoa(index) || strings.HasPrefix(uuid, name)) {
+		if offer := c.Cards[name].Offer; offer != "" && devices.Matches(name, index, uuid) {
 			return offer
 		}
 	}
@@ -73,8 +74,11 @@ func (c Config) Offers(ways ...Offer) bool {
 	return slices.Contains(ways, c.Kubernetes.Offer)
 }
 
-// KubeletAllots reports whether a pod gets a GPU from kubelet, and in no other way.
-func (c Config) KubeletAllots() bool {
+// KubeletAllots is KubeletAllocates.
+func (c Config) KubeletAllots() bool { return c.KubeletAllocates() }
+
+// KubeletAllocates reports whether a pod gets a GPU from kubelet, and in no other way.
+func (c Config) KubeletAllocates() bool {
 	return c.Offers(OfferMemory, OfferSlices, OfferDRA)
 }
 
@@ -96,39 +100,36 @@ func (f kubernetesFile) read(cards map[string]Card) (k Kubernetes, err error) {
 	}
 	if !(Config{Kubernetes: k, Cards: cards}).Offers(OfferSlices) {
 		if f.Slices != nil || f.SliceResource != nil {
-			return k, errors.New(`kubernetes.slices and slice-resource act only on a card with offer = "slices"; add that, or remove them`)
+			return k, errors.New(`kubernetes.slices and slice-resource have no effect unless a card has offer = "slices"; add that, or remove them`)
 		}
 		return k, nil
 	}
-	if k.Slices, err = strconv.Atoi(strings.TrimSpace(asText(f.Slices))); err != nil || k.Slices < 1 || k.Slices > maxSlices {
+	if k.Slices, err = strconv.Atoi(asText(f.Slices)); err != nil || k.Slices < 1 || k.Slices > maxSlices {
 		return k, fmt.Errorf("kubernetes.slices: write how many slices make a card, from 1 to %d, like slices = 4", maxSlices)
 	}
 	k.SliceResource = defaultSliceResource
 	if f.SliceResource != nil {
-		k.SliceResource = strings.TrimSpace(*f.SliceResource)
+		k.SliceResource = asText(f.SliceResource)
 	}
 	if name := k.SliceResource; !resourceName().MatchString(name) || strings.Contains(name, "kubernetes.io/") ||
 		strings.HasPrefix(name, "requests.") || name == MemoryResource {
-		return k, fmt.Errorf("kubernetes.slice-resource: %.64q: write a name that is free for a device, like %q", name, defaultSliceResource)
+		return k, fmt.Errorf("kubernetes.slice-resource: %.64q: write an extended resource name that nothing else uses, like %q", name, defaultSliceResource)
 	}
 	return k, nil
 }
 
-func offer(name string, value *string) (Offer, error) {
+func offer(name string, value any) (Offer, error) {
 	if value == nil {
 		return "", nil
 	}
-	way := Offer(strings.ToLower(strings.TrimSpace(*value)))
+	way := Offer(strings.ToLower(asText(value)))
 	if !slices.Contains([]Offer{OfferMemory, OfferSlices, OfferDRA, OfferNone}, way) {
-		return "", fmt.Errorf("%s: %.64q: write %q, %q, %q or %q", name, *value, OfferMemory, OfferSlices, OfferDRA, OfferNone)
+		return "", fmt.Errorf("%s: %.64q: write %q, %q, %q or %q", name, asText(value), OfferMemory, OfferSlices, OfferDRA, OfferNone)
 	}
 	return way, nil
 }
 
 func enforced(list any) ([]string, error) {
-	if list == nil {
-		return nil, nil
-	}
 	var names []string
 	for name := range strings.SplitSeq(strings.ToLower(asText(list)), ",") {
 		switch name = strings.TrimSpace(name); {
