@@ -18,6 +18,7 @@ import (
 	"gpu-shared.io/gpu-shared/internal/layout"
 	"gpu-shared.io/gpu-shared/limiter/client"
 	"gpu-shared.io/gpu-shared/limiter/share"
+	"gpu-shared.io/gpu-shared/shim"
 )
 
 const useWrapper = "run the container through gpu-shared-runtime"
@@ -33,7 +34,7 @@ func prestart(ctx context.Context, stdin io.Reader) error {
 		return fmt.Errorf("stdin holds no container's pid; run `%s prestart` at the stage prestart or createRuntime", layout.HookProgram)
 	}
 	spec, err := readSpec(state.Bundle)
-	if err != nil || isSandbox(spec) || hasShare(spec) {
+	if err != nil || isSandbox(spec) || shim.HasShare(spec) {
 		return err
 	}
 	request, err := share.Parse(spec.Annotations, spec.Process.Env)
@@ -41,7 +42,7 @@ func prestart(ctx context.Context, stdin io.Reader) error {
 		return err
 	}
 	minors, err := cardsIn(state.Pid, spec.Root.Path)
-	if request.IsZero() && (len(minors) == 0 || !hasDefaults()) {
+	if request.IsZero() && (err == nil && len(minors) == 0 || !hasDefaults()) {
 		return nil
 	}
 	if err != nil {
@@ -92,13 +93,6 @@ func isSandbox(spec *specs.Spec) bool {
 		func(key string) bool { return spec.Annotations[key] == "sandbox" })
 }
 
-// hasShare reports whether the daemon's edits are in the spec, as by a CDI device.
-func hasShare(spec *specs.Spec) bool {
-	return spec.Hooks != nil && slices.ContainsFunc(spec.Hooks.CreateRuntime, func(h specs.Hook) bool {
-		return filepath.Base(h.Path) == layout.HookProgram && len(h.Args) > 1 && h.Args[1] == "bind"
-	})
-}
-
 var cardNode = regexp.MustCompile(`^nvidia\d+$`)
 
 // cardsIn gives the minors of the cards in a container's /dev. The spec would
@@ -119,7 +113,11 @@ func cardsIn(pid int, rootfs string) ([]int, error) {
 		return nil, err
 	}
 	defer dev.Close()
-	names, err := dev.Readdirnames(0)
+	const most = 1 << 16
+	names, err := dev.Readdirnames(most)
+	if len(names) == most {
+		return nil, fmt.Errorf("it has %d files or more", most)
+	}
 	var minors []int
 	for _, name := range names {
 		var node unix.Stat_t

@@ -42,22 +42,23 @@ func (c *container) bookAlone(ctx context.Context) (*client.Grant, error) {
 	if request.IsZero() && visible == "" && len(ask.Minors) == 0 {
 		return nil, nil
 	}
+	var unreadable error
 	if visible != "" {
-		ask.Visible, err = share.ParseDevices(visible)
-		// NVIDIA also takes names that we don't, such as a partition's. They mean
-		// that the container is not ours, unless it has a request.
-		if err != nil && request.IsZero() {
-			return nil, nil
-		}
-		if err != nil {
-			return nil, fmt.Errorf("--gpus or %s: %w", visibleVariable, err)
-		}
+		ask.Visible, unreadable = share.ParseDevices(visible)
 	}
 	ask.Owner = share.Owner{Kind: share.KindContainer, ID: c.id, Name: containerName(c.spec, c.id)}
 
 	handed, err := c.handedOver(ask)
 	if err != nil {
 		return nil, err
+	}
+	// NVIDIA also takes names that we don't, such as a partition's. They mean
+	// that the container is not ours, unless it has a limit to be held to.
+	if unreadable != nil && request.IsZero() && handed.IsZero() {
+		return nil, nil
+	}
+	if unreadable != nil {
+		return nil, fmt.Errorf("--gpus or %s: %w", visibleVariable, unreadable)
 	}
 	if !handed.IsZero() {
 		ask.Request = handed.Or(request)

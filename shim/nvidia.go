@@ -51,7 +51,12 @@ func visibleDevices(spec *specs.Spec) string {
 	if strings.EqualFold(list, "void") || strings.EqualFold(list, "none") {
 		return ""
 	}
-	return cdiKind.ReplaceAllString(list, "")
+	// NVIDIA skips empty items, and takes "all" anywhere in the list.
+	names := strings.FieldsFunc(cdiKind.ReplaceAllString(list, ""), func(r rune) bool { return r == ',' })
+	if slices.Contains(names, "all") {
+		return "all"
+	}
+	return strings.Join(names, ",")
 }
 
 // givenMinors gives the cards whose nodes the spec was given, as by a CDI device.

@@ -6,7 +6,6 @@ import (
 	"path/filepath"
 	"slices"
 
-	"github.com/opencontainers/runtime-spec/specs-go"
 	cdispec "tags.cncf.io/container-device-interface/specs-go"
 
 	"gpu-shared.io/gpu-shared/internal/allocation"
@@ -19,7 +18,7 @@ import (
 // bookInPod refuses all that it can at the sandbox, where kubelet shows the
 // reason and tries again. A refusal of a container ends its pod.
 func (c *container) bookInPod(ctx context.Context) (*client.Grant, error) {
-	if hasShare(c.spec) {
+	if HasShare(c.spec) {
 		return nil, nil
 	}
 	budget, err := share.Parse(c.spec.Annotations, nil)
@@ -48,13 +47,6 @@ func (c *container) bookInPod(ctx context.Context) (*client.Grant, error) {
 	default:
 		return new(client.Grant), nil // which also takes away any GPU that it came with
 	}
-}
-
-// hasShare reports whether kubelet has given the container an allotment or a claim.
-func hasShare(spec *specs.Spec) bool {
-	return spec.Hooks != nil && slices.ContainsFunc(spec.Hooks.CreateRuntime, func(hook specs.Hook) bool {
-		return filepath.Base(hook.Path) == layout.HookProgram
-	})
 }
 
 // drawOnAllotment serves a container to which kubelet gave nothing. It never books a share.

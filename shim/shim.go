@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"slices"
 
 	"github.com/opencontainers/runtime-spec/specs-go"
 	"golang.org/x/sys/unix"
@@ -111,4 +112,11 @@ func replace(path string, data []byte) error {
 		return err
 	}
 	return os.Rename(draft.Name(), path)
+}
+
+// HasShare reports whether a share's edits are in a spec already, as kubelet puts them there by a CDI device.
+func HasShare(spec *specs.Spec) bool {
+	return spec.Hooks != nil && slices.ContainsFunc(spec.Hooks.CreateRuntime, func(hook specs.Hook) bool {
+		return filepath.Base(hook.Path) == layout.HookProgram && len(hook.Args) > 1 && hook.Args[1] == "bind"
+	})
 }

@@ -11,31 +11,41 @@ type call struct {
 	logFormat string
 	verb      string
 	bundle    string
+	config    string // crun's, for a spec that is not the bundle's config.json
 	id        string
 }
 
-// valueFlags are the flags that take a value, among runc's global ones and those
-// of the verbs that create a container.
+// switches are the global flags of runc and crun that take no value. Any other is taken to have
+// one, since a value that passed for the verb would let a container start with no share.
+var switches = []string{"debug", "systemd-cgroup", "help", "h", "usage", "version", "v", "V"}
+
+// valueFlags are the flags that take a value, among those of the verbs that create a container.
 var valueFlags = []string{
-	"log", "log-format", "root", "criu", "rootless",
-	"bundle", "b", "console-socket", "pidfd-socket", "pid-file", "preserve-fds",
-	"image-path", "work-path", "manage-cgroups-mode", "empty-ns", "lsm-profile", "lsm-mount-context",
+	"bundle", "b", "config", "f", "console-socket", "pidfd-socket", "pid-file", "preserve-fds",
+	"image-path", "work-path", "manage-cgroups-mode", "empty-ns", "lsm-profile", "lsm-mount-context", "network-lock",
 }
 
 func parseCall(args []string) call {
 	var c call
-	wanted := map[string]*string{"log": &c.log, "log-format": &c.logFormat, "bundle": &c.bundle, "b": &c.bundle}
+	wanted := map[string]*string{
+		"log": &c.log, "log-format": &c.logFormat, "bundle": &c.bundle, "b": &c.bundle, "config": &c.config, "f": &c.config,
+	}
+	flagsEnded := false
 	for i := 0; i < len(args); i++ {
-		if !strings.HasPrefix(args[i], "-") {
+		if args[i] == "--" {
+			flagsEnded = c.verb != ""
+			continue
+		}
+		if flagsEnded || !strings.HasPrefix(args[i], "-") {
 			if c.verb != "" {
 				c.id = args[i]
-			} else if c.verb = args[i]; !c.verbCreates() {
+			} else if c.verb = args[i]; !verbCreates(c.verb) {
 				break
 			}
 			continue
 		}
 		name, value, joined := strings.Cut(strings.TrimLeft(args[i], "-"), "=")
-		if !joined && slices.Contains(valueFlags, name) && i+1 < len(args) {
+		if !joined && i+1 < len(args) && c.takesValue(name, args[i+1]) {
 			i++
 			value = args[i]
 		}
@@ -46,10 +56,22 @@ func parseCall(args []string) call {
 	return c
 }
 
-func (c call) verbCreates() bool {
-	return c.verb == "create" || c.verb == "run" || c.verb == "restore"
+// takesValue reports whether next is the value of the flag before it.
+func (c call) takesValue(flag, next string) bool {
+	switch {
+	case c.verb != "":
+		return slices.Contains(valueFlags, flag)
+	case flag == "root" || flag == "log":
+		return true
+	default:
+		return !slices.Contains(switches, flag) && !verbCreates(next) && !strings.HasPrefix(next, "-")
+	}
+}
+
+func verbCreates(verb string) bool {
+	return verb == "create" || verb == "run" || verb == "restore"
 }
 
 func (c call) creates() bool {
-	return c.verbCreates() && c.id != ""
+	return verbCreates(c.verb) && c.id != ""
 }

@@ -13,6 +13,10 @@ func TestOnlyCallsThatCreateAContainerAreEdited(t *testing.T) {
 		"restore --image-path /i id":                                               {verb: "restore", id: "id"},
 		"--root create start create":                                               {verb: "start"},
 		"exec id create --bundle /b":                                               {verb: "exec"},
+		"--cgroup-manager systemd --log-level error create id":                     {verb: "create", id: "id"},
+		"--new-switch --new-flag 3 --new-switch run id":                            {verb: "run", id: "id"},
+		"create -b /b -- -id":                                                      {verb: "create", bundle: "/b", id: "-id"},
+		"run -f other.json id":                                                     {verb: "run", config: "other.json", id: "id"},
 		"create --help":                                                            {verb: "create"},
 		"--version":                                                                {},
 	} {

@@ -32,6 +32,9 @@ func run(call call) error {
 		}
 	}
 	if call.creates() {
+		if call.config != "" && call.config != "config.json" {
+			return fmt.Errorf("--config %q: only the bundle's config.json can be given a share; rename the file, and leave --config out", call.config)
+		}
 		// runc takes over this process, so the booking ends with runc if that fails.
 		if _, err := shim.Edit(context.Background(), call.bundle, call.id); err != nil {
 			return err

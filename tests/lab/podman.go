@@ -30,17 +30,24 @@ runc = ["%[2]s"]
 crun = ["%[1]s/crun"]
 `
 
-// Podman furnishes the sandbox with Podman, and puts it on the node's PATH.
-func (n *Node) Podman() *Podman {
-	t := n.t
+// PodmanPrograms returns a new folder that holds podman, conmon and crun.
+func PodmanPrograms(t TB) string {
 	t.Helper()
-	NeedSandbox(t)
 	tool, dir := Tool(t, "podman"), TempDir(t)
 	// Podman gives its helpers next to no environment.
 	for _, name := range []string{"podman", "conmon", "crun"} {
 		WriteFile(t, filepath.Join(dir, name),
 			fmt.Sprintf("#!/bin/sh\nLD_LIBRARY_PATH=%s exec %s/usr/bin/%s \"$@\"\n", libraryPath(tool), tool, name), 0o755)
 	}
+	return dir
+}
+
+// Podman furnishes the sandbox with Podman, and puts it on the node's PATH.
+func (n *Node) Podman() *Podman {
+	t := n.t
+	t.Helper()
+	NeedSandbox(t)
+	dir := PodmanPrograms(t)
 	Check(t, os.Symlink(n.StateDir(), "/run/gpu-shared"))
 	Check(t, os.RemoveAll("/etc/containers"))
 	WriteFile(t, "/etc/containers/containers.conf", fmt.Sprintf(podmanConfig, dir, Tool(t, "runc", "usr/sbin/runc")), 0o644)
