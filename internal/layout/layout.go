@@ -5,6 +5,7 @@ import (
 	"cmp"
 	"os"
 	"path/filepath"
+	"time"
 )
 
 // The variables that every program reads from its own environment, and their defaults.
@@ -26,6 +27,10 @@ const TenantDir = "/.gpu-shared"
 // HookProgram is the file name of our OCI hook.
 const HookProgram = "gpu-shared-hook"
 
+// RestartGrace is how long a container's room stays booked for its engine to start
+// it again. Docker waits up to a minute between the starts of one that keeps crashing.
+const RestartGrace = 75 * time.Second
+
 // Libraries are the driver's libraries that we stand in for, less their ".1".
 var Libraries = []string{"libcuda.so", "libnvidia-ml.so"}
 
@@ -45,6 +50,11 @@ func StateDir() string {
 // Socket gives the path of the daemon's socket.
 func Socket(stateDir string) string {
 	return filepath.Join(stateDir, "daemon.sock")
+}
+
+// SharesDir gives the folder that holds a folder of pages for each share, named by its id.
+func SharesDir(stateDir string) string {
+	return filepath.Join(stateDir, "shares")
 }
 
 // Install is where the programs and their private files lie.

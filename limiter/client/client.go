@@ -2,18 +2,15 @@
 package client
 
 import (
-	"bytes"
 	"context"
 	"encoding/json"
 	"errors"
 	"fmt"
-	"io"
-	"net"
-	"net/http"
 	"net/url"
 	"time"
 
 	"gpu-shared.io/gpu-shared/internal/layout"
+	"gpu-shared.io/gpu-shared/internal/unixhttp"
 	"gpu-shared.io/gpu-shared/limiter/share"
 )
 
@@ -25,68 +22,57 @@ var ErrDown = errors.New("the gpu-shared daemon is not running")
 
 // Client calls one daemon. A refusal comes back as an *Error.
 type Client struct {
-	http http.Client
+	socket string
 }
 
 // New gives a client of the daemon that uses stateDir. It connects at each call.
 func New(stateDir string) *Client {
-	socket := layout.Socket(stateDir)
-	dial := func(ctx context.Context, _, _ string) (net.Conn, error) {
-		conn, err := new(net.Dialer).DialContext(ctx, "unix", socket)
-		if err != nil {
-			return nil, fmt.Errorf("%w (%w); start it with `systemctl start gpu-shared` or `gpu-shared daemon`", ErrDown, err)
-		}
-		return conn, nil
-	}
-	return &Client{http.Client{
-		Timeout:   timeout,
-		Transport: &http.Transport{DialContext: dial, DisableKeepAlives: true},
-	}}
+	return &Client{layout.Socket(stateDir)}
 }
 
 // Status gives the node's cards and shares.
 func (c *Client) Status(ctx context.Context) (Status, error) {
-	return call[Status](ctx, c, http.MethodGet, "/v1/status", nil)
+	return call[Status](ctx, c, "GET", "/v1/status", nil)
 }
 
 // Grant books a share.
 func (c *Client) Grant(ctx context.Context, ask Ask) (Grant, error) {
-	return call[Grant](ctx, c, http.MethodPost, "/v1/shares", ask)
+	return call[Grant](ctx, c, "POST", "/v1/shares", ask)
 }
 
 // Bind ties a share to a container that has been created but not started.
 func (c *Client) Bind(ctx context.Context, id share.ID, binding Binding) error {
-	_, err := call[struct{}](ctx, c, http.MethodPost, sharePath(string(id))+"/bindings", binding)
+	_, err := call[struct{}](ctx, c, "POST", sharePath(string(id))+"/bindings", binding)
 	return err
 }
 
 // Set changes the share that has this id or name, or a unique prefix of its id
 // or of its owner's.
 func (c *Client) Set(ctx context.Context, name string, change Change) (share.Share, error) {
-	return call[share.Share](ctx, c, http.MethodPatch, sharePath(name), change)
+	return call[share.Share](ctx, c, "PATCH", sharePath(name), change)
 }
 
 // Release ends a share if its tenant has gone. The daemon keeps a share that is
 // in use. It ends an unused one by itself, unless an allotment or a claim owns it.
 func (c *Client) Release(ctx context.Context, id share.ID) error {
-	_, err := call[struct{}](ctx, c, http.MethodDelete, sharePath(string(id)), nil)
+	_, err := call[struct{}](ctx, c, "DELETE", sharePath(string(id)), nil)
 	return err
 }
 
 // SetMIGMode turns MIG on or off on the card that has this index or UUID, and
 // gives the card's state. It never resets a card.
 func (c *Client) SetMIGMode(ctx context.Context, gpu string, enabled bool) (GPUStatus, error) {
-	return call[GPUStatus](ctx, c, http.MethodPut, "/v1/gpus/"+url.PathEscape(gpu)+"/mig", MIGMode{Enabled: enabled})
+	return call[GPUStatus](ctx, c, "PUT", "/v1/gpus/"+url.PathEscape(gpu)+"/mig", MIGMode{Enabled: enabled})
 }
 
 // Events gives the kept events whose Seq is above after, oldest first.
 func (c *Client) Events(ctx context.Context, after uint64) ([]Event, error) {
-	return call[[]Event](ctx, c, http.MethodGet, fmt.Sprintf("/v1/events?after=%d", after), nil)
+	return call[[]Event](ctx, c, "GET", fmt.Sprintf("/v1/events?after=%d", after), nil)
 }
 
 // Notify records a notice as an event. The daemon records its own refusals itself.
 func (c *Client) Notify(ctx context.Context, notice Notice) error {
-	_, err := call[struct{}](ctx, c, http.MethodPost, "/v1/events", notice)
+	_, err := call[struct{}](ctx, c, "POST", "/v1/events", notice)
 	return err
 }
 
@@ -94,7 +80,7 @@ func (c *Client) Notify(ctx context.Context, notice Notice) error {
 // It waits out a daemon that is down.
 func (c *Client) Follow(ctx context.Context, after uint64, handle func(Event)) {
 	for ctx.Err() == nil {
-		events, err := call[[]Event](ctx, c, http.MethodGet, fmt.Sprintf("/v1/events?after=%d&wait=true", after), nil)
+		events, err := call[[]Event](ctx, c, "GET", fmt.Sprintf("/v1/events?after=%d&wait=true", after), nil)
 		for _, event := range events {
 			handle(event)
 			after = event.Seq
@@ -113,35 +99,29 @@ func sharePath(name string) string {
 }
 
 func call[T any](ctx context.Context, c *Client, method, path string, in any) (out T, err error) {
-	var body io.Reader
+	var body []byte
 	if in != nil {
-		data, err := json.Marshal(in)
-		if err != nil {
+		if body, err = json.Marshal(in); err != nil {
 			return out, err
 		}
-		body = bytes.NewReader(data)
 	}
-	request, err := http.NewRequestWithContext(ctx, method, "http://gpu-shared"+path, body)
-	if err != nil {
-		return out, err
-	}
-	response, err := c.http.Do(request)
-	if errors.Is(err, ErrDown) {
-		return out, errors.Unwrap(err) // the URL is made up, and would only mislead
+	ctx, cancel := context.WithTimeout(ctx, timeout)
+	defer cancel()
+	status, answer, err := unixhttp.Do(ctx, c.socket, method, path, body)
+	if _, down := errors.AsType[unixhttp.DialError](err); down {
+		return out, fmt.Errorf("%w (%w); start it with `systemctl start gpu-shared` or `gpu-shared daemon`", ErrDown, err)
 	}
 	if err != nil {
-		return out, fmt.Errorf("the gpu-shared daemon did not answer (%w); see its log", errors.Unwrap(err))
+		return out, fmt.Errorf("the gpu-shared daemon did not answer (%w); see its log", err)
 	}
-	defer response.Body.Close()
-
-	if response.StatusCode != http.StatusOK {
+	if status != unixhttp.OK {
 		refusal := new(Error)
-		if json.NewDecoder(response.Body).Decode(refusal) != nil || refusal.Message == "" {
-			return out, fmt.Errorf("the gpu-shared daemon answered %q; if it is older than this program, restart it", response.Status)
+		if json.Unmarshal(answer, refusal) != nil || refusal.Message == "" {
+			return out, fmt.Errorf("the gpu-shared daemon answered %q; if it is older than this program, restart it", status)
 		}
 		return out, refusal
 	}
-	if err := json.NewDecoder(response.Body).Decode(&out); err != nil {
+	if err := json.Unmarshal(answer, &out); err != nil {
 		return out, fmt.Errorf("reading the gpu-shared daemon's answer: %w", err)
 	}
 	return out, nil

@@ -22,6 +22,9 @@ type Ask struct {
 	// Minors are the N of the /dev/nvidiaN that the owner was already given.
 	// They narrow the choice.
 	Minors []int `json:"minors,omitempty"`
+	// Count is how many GPUs the engine asked for without naming them, as with
+	// `--gpus 2`. The request's own count comes first.
+	Count int `json:"count,omitempty"`
 	// Exact is what a scheduler chose: the cards, with the cap and compute on
 	// each, or one partition's profile and start. Request then gives only
 	// compute-limit and on-overrun, and the node's defaults give only the latter.
@@ -43,6 +46,8 @@ type Ask struct {
 type Grant struct {
 	Share share.Share        `json:"share"`
 	Edits cdi.ContainerEdits `json:"edits"`
+	// CUDA is the newest version of CUDA that the driver supports, like "12.4", if it is known.
+	CUDA string `json:"cuda,omitempty"`
 }
 
 // Binding ties a share to the cgroup of a container's first process.
