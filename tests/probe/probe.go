@@ -117,6 +117,12 @@ func (p *Probe) Alloc(size uint64) uint64 {
 	return p.number(p.Must("alloc %d", size)[0])
 }
 
+// Load runs a kernel whose code takes that much memory, in no call that could be refused.
+func (p *Probe) Load(size uint64) {
+	p.t.Helper()
+	p.Must("load %d", size)
+}
+
 // Refused checks that an allocation gets CUDA's out-of-memory error.
 func (p *Probe) Refused(size uint64) {
 	p.t.Helper()

@@ -13,6 +13,7 @@ import (
 	"regexp"
 	"slices"
 	"strings"
+	"unsafe"
 
 	"golang.org/x/sys/unix"
 )
@@ -105,7 +106,8 @@ func (n *Node) describeInstall(missing []string) (*C.struct_install, error) {
 	return install, nil
 }
 
-// hideSymbols makes the named symbols weak and undefined, and returns those that it did not find.
+// hideSymbols hides the named symbols from all but the library itself, which may still call them.
+// It returns those that it did not find.
 func hideSymbols(image []byte, names []string) ([]string, error) {
 	file, err := elf.NewFile(bytes.NewReader(image))
 	if err != nil {
@@ -115,13 +117,12 @@ func hideSymbols(image []byte, names []string) ([]string, error) {
 	if err != nil {
 		return nil, err
 	}
+	const visibility = unsafe.Offsetof(elf.Sym64{}.Other)
 	// DynamicSymbols leaves out the table's first, null, entry.
 	table := image[file.SectionByType(elf.SHT_DYNSYM).Offset+elf.Sym64Size:]
 	for i, symbol := range symbols {
 		if symbol.Section != elf.SHN_UNDEF && slices.Contains(names, symbol.Name) {
-			afterName := table[i*elf.Sym64Size+4 : (i+1)*elf.Sym64Size]
-			clear(afterName)
-			afterName[0] = elf.ST_INFO(elf.STB_WEAK, elf.STT_FUNC)
+			table[i*elf.Sym64Size+int(visibility)] = byte(elf.STV_HIDDEN)
 			names = slices.DeleteFunc(names, func(name string) bool { return name == symbol.Name })
 		}
 	}

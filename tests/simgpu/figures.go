@@ -17,6 +17,12 @@ type Card struct {
 	Work            map[int]Work
 	MIG, MIGPending bool
 	Instances       []Instance
+	// MIGCalls is how many calls MIGStuck or MIGTime is holding now.
+	MIGCalls int
+	// Listings counts the calls that have listed its processes.
+	Listings uint64
+	// Protected is the sum of the cgroups' soft limits, which the driver keeps from all others.
+	Protected uint64
 }
 
 // Process is what one process holds on one card.
@@ -61,6 +67,10 @@ func (n *Node) figures(c *card) Card {
 		Index: c.index, Minor: c.minor, Ordinal: int(c.shared.rank), Name: c.name, UUID: c.uuid,
 		Total: c.total * MiB, Reserved: c.reserved * MiB, Work: maps.Clone(c.finished),
 		MIG: c.inMIGMode(), MIGPending: c.shared.mig_pending != 0, Instances: c.instances(),
+		MIGCalls: c.migCalls, Listings: load64(&c.shared.listings),
+	}
+	for _, l := range c.limits {
+		figures.Protected += l.soft
 	}
 	for a, work := range n.advance(c) {
 		figures.Work[a.process.pid] = figures.Work[a.process.pid].plus(work)

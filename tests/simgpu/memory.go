@@ -28,6 +28,8 @@ const (
 	Compute  List = C.LIST_COMPUTE
 	Graphics List = C.LIST_GRAPHICS
 	MPS      List = C.LIST_MPS
+	// Unlisted memory is in the card's total alone, as that of another pid namespace is.
+	Unlisted List = 0
 )
 
 type card struct {
@@ -40,6 +42,7 @@ type card struct {
 	limits       map[uint64]limit // by cgroup inode
 	finished     map[int]Work     // by pid, of contexts that have gone
 	nextSample   uint32
+	migCalls     int // that are being delayed
 }
 
 type account struct {
@@ -65,6 +68,18 @@ func (c *card) eachAccount(yield func(*account) bool) {
 		if a != nil && !yield(a) {
 			return
 		}
+	}
+}
+
+// admits says whether the card's compute mode lets one more process use it.
+func (c *card) admits() bool {
+	switch ComputeMode(c.shared.compute_mode) {
+	case Prohibited:
+		return false
+	case ExclusiveProcess:
+		return !slices.ContainsFunc(c.accounts, func(a *account) bool { return a != nil && !a.process.dead })
+	default:
+		return true
 	}
 }
 

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"math/bits"
 	"slices"
+	"time"
 )
 
 // Instance is a GPU instance.
@@ -75,6 +76,34 @@ func (c *card) setMIGMode(on bool) answer {
 	}
 	storeBool(&c.shared.mig_pending, on)
 	return answer{words: words{status}}
+}
+
+// delayMIG takes the time that the knobs give to a change of a card's instances.
+func (n *Node) delayMIG(cardIndex int) {
+	if cardIndex >= len(n.cards) {
+		return
+	}
+	c, start := n.cards[cardIndex], time.Now()
+	n.locked(func() { c.migCalls++ })
+	defer n.locked(func() { c.migCalls-- })
+	for {
+		waits := false
+		n.locked(func() { waits = n.knobs.Cards[cardIndex].MIGStuck || time.Since(start) < n.knobs.MIGTime })
+		if !waits {
+			return
+		}
+		time.Sleep(5 * time.Millisecond)
+	}
+}
+
+// SwapMinors exchanges the device minors of two cards, as a change of MIG mode may.
+func (n *Node) SwapMinors(a, b int) {
+	n.locked(func() {
+		one, other := n.cards[a], n.cards[b]
+		one.minor, other.minor = other.minor, one.minor
+		store32(&one.shared.minor, uint32(one.minor))
+		store32(&other.shared.minor, uint32(other.minor))
+	})
 }
 
 func span(start, size uint32) uint32 { return (1<<size - 1) << start }

@@ -94,6 +94,9 @@ func (n *Node) answerOne(p *process) bool {
 	for i, word := range message.words {
 		asked[i] = uint64(word)
 	}
+	if message.verb == C.ASK_CREATE_INSTANCE || message.verb == C.ASK_DESTROY_INSTANCE {
+		n.delayMIG(int(message.card))
+	}
 	a := refuse(C.REFUSED_NO_DRIVER)
 	n.locked(func() {
 		if int(message.card) < len(n.cards) && !p.dead {
@@ -125,6 +128,9 @@ func (n *Node) dispatch(p *process, verb uint32, c *card, w words) answer {
 		p.serial = n.serial
 		return answer{words: words{p.serial}}
 	case C.ASK_ACCOUNT:
+		if !c.admits() {
+			return refuse(C.REFUSED_IN_USE)
+		}
 		a, why := c.openAccount(p, int(w[0]), int(w[1]), List(w[2]))
 		if a == nil {
 			return refuse(why)
@@ -160,6 +166,9 @@ func (n *Node) dispatch(p *process, verb uint32, c *card, w words) answer {
 func (n *Node) dispatchAccount(a *account, verb uint32, w words) answer {
 	switch verb {
 	case C.ASK_GROW:
+		if a.card.shared.recovery_action != 0 {
+			return refuse(C.REFUSED_RESET_REQUIRED)
+		}
 		if !n.grow(a, w[0]) {
 			return refuse(C.REFUSED_MEMORY)
 		}

@@ -49,6 +49,8 @@ struct knobs {
 	uint64_t module_cost;
 	uint64_t context_ns, alloc_ns, turn_ns, switch_ns;
 	uint32_t events_skip_turn;
+	uint32_t driver_unloaded, forks_keep_memory;
+	uint64_t list_ns, used_ns;
 };
 
 /* What one process holds on one card. */
@@ -94,6 +96,10 @@ struct card {
 	uint32_t minor, bus, pci_device, sms, cc_major, cc_minor, architecture, brand;
 	uint32_t rank; /* its place in CUDA's default order */
 	uint32_t health, no_device_memory, no_process_memory, list_growth;
+	uint32_t compute_mode, recovery_action, no_recovery_field, pinned_counts;
+	uint32_t list_error, sample_growth, no_placements; /* a bit for each profile */
+	uint64_t xid;                                      /* a count of errors << 32 | the last */
+	uint64_t listings, locked_until;                   /* by whoever lists its processes */
 	uint32_t mig_mode, mig_pending, profile_count;
 	struct profile profiles[MAX_PROFILES];
 	struct instance instances[MAX_INSTANCES];

@@ -176,6 +176,14 @@ static int do_managed(const char *size)
 	return 0;
 }
 
+static int do_pinned(const char *size)
+{
+	void *pointer = NULL;
+
+	TRY(cuda, cuMemHostAlloc, &pointer, (size_t)number(size), 0U);
+	return 0;
+}
+
 static int do_free(const char *pointer)
 {
 	TRY(cuda, cuMemFree_v2, number(pointer));
@@ -196,14 +204,15 @@ static int do_fill(const char *unused)
 }
 
 /* Code that loads lazily takes memory that no allocation shows. Only the simulator runs this. */
-static int do_load(const char *unused)
+static int do_load(const char *size)
 {
+	char image[40];
 	void *module = NULL, *kernel = NULL;
 	u64 nanoseconds = 0;
 	void *parameters[] = {&nanoseconds};
 
-	(void)unused;
-	TRY(cuda, cuModuleLoadData, &module, "any");
+	(void)snprintf(image, sizeof(image), "code=%s", size);
+	TRY(cuda, cuModuleLoadData, &module, *size ? image : "any");
 	TRY(cuda, cuModuleGetFunction, &kernel, module, "any");
 	TRY(cuda, cuLaunchKernel, kernel, 1U, 1U, 1U, 1U, 1U, 1U, 0U, NULL, parameters, NULL);
 	return 0;
@@ -274,9 +283,10 @@ static const struct {
     {"meminfo", do_meminfo}, /* -> free, total */
     {"alloc", do_alloc},     /* SIZE -> pointer */
     {"managed", do_managed}, /* SIZE -> pointer */
+    {"pinned", do_pinned},   /* SIZE: allocate pinned host memory */
     {"free", do_free},       /* POINTER */
     {"fill", do_fill},       /* allocate all that is reported free -> size, pointer */
-    {"load", do_load},       /* load a module and run a kernel of it */
+    {"load", do_load},       /* [SIZE]: run a kernel of a new module, whose code takes that */
     {"nvml", do_nvml},       /* INDEX -> free, total, used */
     {"open", do_open},       /* PATH: open it to read and write */
     {"pid", do_pid},         /* -> pid */

@@ -92,6 +92,29 @@ int link_dial(void)
 	return connection;
 }
 
+/*
+ * A client of a real driver keeps /dev/nvidiactl open, and so do the children that it forks. The
+ * server takes a process for dead when the last copy of its connection closes.
+ */
+static void hold_driver_open(int connection)
+{
+	char path[PATH_MAX];
+
+	(void)snprintf(path, sizeof(path), "%s/dev/nvidiactl", root);
+	(void)open(path, O_PATH | O_CLOEXEC);
+	if (LOAD(node->knobs.forks_keep_memory))
+		(void)fcntl(connection, F_DUPFD_CLOEXEC, 0);
+}
+
+/* Listing a card's processes holds a lock that taking its memory needs. */
+static void await_listing(const struct card *card)
+{
+	uint64_t end = LOAD(card->locked_until), now = end ? link_now() : 0;
+
+	if (end > now)
+		link_sleep(end - now);
+}
+
 enum refusal link_ask(int connection, struct message *message, int *fds)
 {
 	union {
@@ -104,6 +127,10 @@ enum refusal link_ask(int connection, struct message *message, int *fds)
 	                        .msg_control = &control,
 	                        .msg_controllen = sizeof(control)};
 
+	if (message->verb == ASK_ENROL)
+		hold_driver_open(connection);
+	if (message->verb == ASK_GROW)
+		await_listing(&node->cards[message->card]);
 	if (TEMP_FAILURE_RETRY(send(connection, message, sizeof(*message), MSG_NOSIGNAL)) < 0 ||
 	    TEMP_FAILURE_RETRY(recvmsg(connection, &answer, MSG_CMSG_CLOEXEC)) != sizeof(*message))
 		return REFUSED_NO_DRIVER;
@@ -221,6 +248,20 @@ uint64_t link_used(const struct card *card, int instance)
 		if (instance == NO_INSTANCE || card->accounts[i].instance == instance)
 			used += account_held(&card->accounts[i]);
 	return used;
+}
+
+uint64_t link_now(void)
+{
+	struct timespec now;
+
+	clock_gettime(CLOCK_MONOTONIC, &now);
+	return (uint64_t)now.tv_sec * 1000000000 + now.tv_nsec;
+}
+
+void link_spin(uint64_t ns)
+{
+	for (uint64_t end = ns ? link_now() + ns : 0; end && link_now() < end;)
+		;
 }
 
 void link_sleep(uint64_t ns)

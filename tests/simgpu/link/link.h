@@ -38,7 +38,11 @@ uint64_t link_inode(int fd, const char *path);
 /* What all processes hold on a card, or on one of its instances. */
 uint64_t link_used(const struct card *card, int instance);
 
+uint64_t link_now(void);
 void link_sleep(uint64_t ns);
+
+/* Uses up that much time on the CPU. */
+void link_spin(uint64_t ns);
 
 static inline uint64_t account_held(const struct account *account)
 {

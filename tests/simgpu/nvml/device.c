@@ -19,10 +19,10 @@ struct pci_info {
 		return NVML_SUCCESS;                                                               \
 	}
 
-GETTER(nvmlDeviceGetMinorNumber, card->minor)
+GETTER(nvmlDeviceGetMinorNumber, LOAD(card->minor))
 GETTER(nvmlDeviceGetArchitecture, card->architecture)
 GETTER(nvmlDeviceGetBrand, card->brand)
-GETTER(nvmlDeviceGetComputeMode, 0)
+GETTER(nvmlDeviceGetComputeMode, LOAD(card->compute_mode))
 GETTER(nvmlDeviceGetPersistenceMode, 1)
 GETTER(nvmlDeviceGetDisplayMode, 0)
 GETTER(nvmlDeviceGetDisplayActive, 0)

@@ -114,6 +114,7 @@ API nvmlDeviceGetGpuInstancePossiblePlacements_v2(handle_t handle, unsigned id,
                                                   struct placement *out, unsigned *count)
 {
 	OPEN_PROFILE(count);
+	REQUIRE(!(LOAD(card->no_placements) >> (profile - card->profiles) & 1), NOT_SUPPORTED);
 	*count = list_placements(profile->starts, profile->size, out);
 	return NVML_SUCCESS;
 }

@@ -27,6 +27,8 @@ API nvmlDeviceGetMemoryInfo_v2(handle_t handle, struct memory_v2 *out)
 	REQUIRE(out->version == STRUCT_VERSION(*out, 2), ARGUMENT_VERSION_MISMATCH);
 	REQUIRE(!LOAD(card->no_device_memory), NOT_SUPPORTED);
 
+	link_spin(LOAD(node->knobs.used_ns));
+
 	bool whole = target.instance == NO_INSTANCE;
 	uint64_t used = link_used(card, target.instance);
 

@@ -9,6 +9,7 @@ struct process {
 	unsigned pid;
 	uint64_t memory;
 	int instance, compute_instance; /* from the second version on */
+	uint64_t protected_memory;      /* only from some drivers: see record_size */
 };
 
 struct sample {
@@ -71,6 +72,14 @@ static nvmlReturn_t list(handle_t handle, unsigned lists, unsigned *count, char 
 	unsigned found = 0;
 
 	OPEN(HANDLE_DEVICE, count && (out || !*count));
+
+	uint64_t ns = LOAD(node->knobs.list_ns);
+
+	__atomic_fetch_add(&card->listings, 1, __ATOMIC_SEQ_CST);
+	if (ns)
+		STORE(card->locked_until, link_now() + ns);
+	link_spin(ns);
+	TRY((nvmlReturn_t)LOAD(card->list_error));
 	for (uint32_t i = 0, end = LOAD(card->account_count); i < end; i++) {
 		if (!describe(&target, &card->accounts[i], lists, &process))
 			continue;
@@ -87,14 +96,23 @@ static nvmlReturn_t list(handle_t handle, unsigned lists, unsigned *count, char 
 	return room < needed ? NVML_ERROR_INSUFFICIENT_SIZE : NVML_SUCCESS;
 }
 
+/* Drivers 535.43 to 535.86 write longer records than their callers have made room for. */
+static size_t record_size(void)
+{
+	bool longer = node && strverscmp(node->version, "535.43") >= 0 &&
+	              strverscmp(node->version, "535.87") < 0;
+
+	return longer ? sizeof(struct process) : offsetof(struct process, protected_memory);
+}
+
 #define LIST(name, lists, size)                                                                    \
 	SAME_AS(list, name, (handle, lists, count, out, size), handle_t handle, unsigned *count,   \
 	        char *out)
 
 #define VERSIONS(name, lists)                                                                      \
 	LIST(name, lists, offsetof(struct process, instance))                                      \
-	LIST(name##_v2, lists, sizeof(struct process))                                             \
-	LIST(name##_v3, lists, sizeof(struct process))
+	LIST(name##_v2, lists, record_size())                                                      \
+	LIST(name##_v3, lists, record_size())
 
 VERSIONS(nvmlDeviceGetComputeRunningProcesses, LIST_COMPUTE)
 VERSIONS(nvmlDeviceGetGraphicsRunningProcesses, LIST_GRAPHICS)
@@ -124,6 +142,8 @@ API nvmlDeviceGetProcessUtilization(handle_t handle, struct sample *out, unsigne
 	if (LOAD(card->garbage) && found++ < room)
 		out[found - 1] =
 		    (struct sample){.time_us = time_us, .sm = 0xdeadbeef, .memory = ~0U};
+	if (out && LOAD(card->sample_growth))
+		found = room + LOAD(card->sample_growth);
 	*count = found;
 	return found > room ? NVML_ERROR_INSUFFICIENT_SIZE : NVML_SUCCESS;
 }

@@ -16,7 +16,7 @@ static nvmlReturn_t start(void)
 {
 	uint32_t cards = 0;
 
-	REQUIRE(link_open(), DRIVER_NOT_LOADED);
+	REQUIRE(link_open() && !LOAD(node->knobs.driver_unloaded), DRIVER_NOT_LOADED);
 	REQUIRE(link_may_use_driver(), OPERATING_SYSTEM);
 	for (uint32_t i = 0; i < node->card_count; i++)
 		cards |= (uint32_t)link_may_use_card(&node->cards[i]) << i;

@@ -25,21 +25,3 @@ API nvmlInternalGetExportTable(const void **out, const void *id UNUSED)
 
 #define UNSUPPORTED(name) SAME_AS(unsupported, nvml##name, (), void)
 #include "unsupported.def"
-
-/* No card has events to report, so every set is the same empty one. */
-API nvmlEventSetCreate(const void **out)
-{
-	static const char empty;
-
-	REQUIRE(out, INVALID_ARGUMENT);
-	*out = &empty;
-	return check_started();
-}
-
-SAME_AS(check_started, nvmlEventSetFree, (), void)
-
-API nvmlEventSetWait_v2(const void *set UNUSED, void *event UNUSED, unsigned milliseconds)
-{
-	link_sleep((uint64_t)milliseconds * 1000000);
-	return NVML_ERROR_TIMEOUT;
-}

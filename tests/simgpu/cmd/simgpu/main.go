@@ -49,9 +49,13 @@ func parse(args []string) (*options, error) {
 		o.config.Without = append(o.config.Without, strings.Fields(strings.ReplaceAll(list, ",", " "))...)
 		return nil
 	})
+	realCosts := flags.Bool("real-costs", false, "NVML's calls take as long as on a real card")
 	contextMiB := flags.Uint("context-mib", 0, "what a context costs (default: by model)")
 	returnDelay := flags.Duration("return-delay", 0, "how long a dead process keeps its memory (default 100ms)")
 	o.tune = func(k *simgpu.Knobs) {
+		if *realCosts {
+			k.SetRealCosts()
+		}
 		flags.Visit(func(f *flag.Flag) {
 			switch f.Name {
 			case "context-mib":
