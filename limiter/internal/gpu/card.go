@@ -1,6 +1,7 @@
 package gpu
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"math"
@@ -12,8 +13,8 @@ import (
 	"gpu-shared.io/gpu-shared/limiter/share"
 )
 
-// Patience is how long NVML may take over a card before the card counts as hung.
-const Patience = 2 * time.Second
+// Timeout is how long NVML may take over a card before the card counts as hung.
+const Timeout = 2 * time.Second
 
 var (
 	// ErrHung means that a call into NVML has not come back.
@@ -101,6 +102,11 @@ func examine(d *Driver, index int) (*Card, error) {
 	return c, nil
 }
 
+// DeviceMinor gives the N of the card's /dev/nvidiaN, or -1. A change of MIG mode can move it.
+func (c *Card) DeviceMinor() int {
+	return c.Minor
+}
+
 func (c *Card) String() string {
 	if c.Name == "" {
 		return fmt.Sprintf("GPU %d", c.Index)
@@ -169,15 +175,21 @@ func (c *Card) Processes(dst Listing) (Listing, error) {
 	return dst, nil
 }
 
-// LimitCgroup has the driver itself hold a cgroup v2 to a cap. It gives
+// LimitCgroup is SetCgroupLimit with no context.
+func (c *Card) LimitCgroup(dir string, limit share.Bytes) error {
+	return c.SetCgroupLimit(context.Background(), dir, limit)
+}
+
+// SetCgroupLimit has the driver itself hold a cgroup v2 to a cap. It gives
 // errors.ErrUnsupported where the driver or the card cannot, and ErrHung
 // rather than block.
-func (c *Card) LimitCgroup(dir string, limit share.Bytes) error {
+func (c *Card) SetCgroupLimit(ctx context.Context, dir string, limit share.Bytes) error {
 	if !c.driver.has("nvmlDeviceSetMemoryLimits_v1") {
 		return errors.ErrUnsupported
 	}
-	ret, err := Patiently(func() (nvml.Return, error) {
-		return c.device.SetMemoryLimits_v1(dir, uint64(limit), uint64(limit)), nil
+	ret, err := WithTimeout(ctx, func() (nvml.Return, error) {
+		// A soft limit would become the cgroup's dmem.min, a protection that can outlast the tenant.
+		return c.device.SetMemoryLimits_v1(dir, 0, uint64(limit)), nil
 	})
 	switch {
 	case err != nil || ret == nvml.SUCCESS:
@@ -189,13 +201,20 @@ func (c *Card) LimitCgroup(dir string, limit share.Bytes) error {
 	}
 }
 
-// Patiently gives the result of a call into NVML, or ErrHung after Patience.
-// The call then goes on, for nothing can interrupt it.
+// Patiently is WithTimeout with no context.
 func Patiently[T any](call func() (T, error)) (T, error) {
-	return within(Patience, call)
+	return WithTimeout(context.Background(), call)
 }
 
-func within[T any](limit time.Duration, call func() (T, error)) (T, error) {
+// WithTimeout gives the result of a call into NVML, ErrHung after Timeout, or
+// the error of ctx. The call then goes on, because nothing can interrupt it.
+func WithTimeout[T any](ctx context.Context, call func() (T, error)) (T, error) {
+	ctx, cancel := context.WithTimeoutCause(ctx, Timeout, ErrHung)
+	defer cancel()
+	return await(ctx, call)
+}
+
+func await[T any](ctx context.Context, call func() (T, error)) (T, error) {
 	var result, none T
 	done := make(chan error, 1)
 	go func() {
@@ -206,7 +225,7 @@ func within[T any](limit time.Duration, call func() (T, error)) (T, error) {
 	select {
 	case err := <-done:
 		return result, err
-	case <-time.After(limit):
-		return none, ErrHung
+	case <-ctx.Done():
+		return none, context.Cause(ctx)
 	}
 }

@@ -2,6 +2,7 @@
 package gpu
 
 import (
+	"context"
 	"fmt"
 	"io"
 	"os"
@@ -21,6 +22,11 @@ type Driver struct {
 	NVML    nvml.Interface
 	// Cards are in NVML's order.
 	Cards []*Card
+}
+
+// Load is Open, but returns when ctx ends.
+func Load(ctx context.Context, root string) (*Driver, error) {
+	return await(ctx, func() (*Driver, error) { return Open(root) })
 }
 
 // Open starts NVML, which stays loaded for the life of the process: a call may

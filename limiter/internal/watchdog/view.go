@@ -2,6 +2,7 @@ package watchdog
 
 import (
 	"cmp"
+	"context"
 	"errors"
 	"slices"
 	"time"
@@ -44,8 +45,13 @@ func (w *Watcher) View() View {
 	return w.view
 }
 
-// Refresh has each watcher take a new sample, and waits for all but the hung.
+// Refresh is Sample with no context.
 func Refresh(watchers ...*Watcher) {
+	Sample(context.Background(), watchers...)
+}
+
+// Sample has each watcher renew its view. It waits for all but the hung, or until ctx ends.
+func Sample(ctx context.Context, watchers ...*Watcher) {
 	var pending []<-chan struct{}
 	for _, w := range watchers {
 		if done := w.ask(); done != nil {
@@ -53,10 +59,12 @@ func Refresh(watchers ...*Watcher) {
 		}
 	}
 	// A little longer than a watcher waits, so that a hung card is marked by then.
-	late := time.After(gpu.Patience + 2*period)
+	late := time.After(gpu.Timeout + 2*period)
 	for _, done := range pending {
 		select {
 		case <-done:
+		case <-ctx.Done():
+			return
 		case <-late:
 			return
 		}
@@ -87,16 +95,15 @@ func (w *Watcher) takeAsked() chan struct{} {
 func (w *Watcher) renewView(blind error) (err error) {
 	view := View{
 		Blind: blind, ContextCost: w.costs.typical, Kills: w.kills,
-		Shares: map[share.ID]client.Use{},
+		Shares: map[share.ID]client.Use{}, Returning: map[share.ID]share.Bytes{},
 	}
 	if view.MIG, err = w.Card.Layout(); err != nil {
 		return err
 	}
-	if blind != nil {
-		if view.Used, err = w.Card.Used(); err != nil {
-			return err
-		}
-	} else {
+	if view.Used, err = w.Card.Used(); err != nil {
+		return err
+	}
+	if blind == nil {
 		w.describe(&view)
 	}
 	w.mu.Lock()
@@ -116,14 +123,21 @@ func (w *Watcher) describe(view *View) {
 		}
 		view.Shares[id] = use
 	}
+	unlisted := view.Used
 	for pid, p := range w.census.members {
+		unlisted -= p.held
 		switch {
+		case !p.live() && (!p.stranger || w.tenants.Get(p.share) != nil):
+			view.Returning[p.share] += p.held
 		case w.tenants.Get(p.share) != nil:
 		case p.live():
 			view.Outsiders = append(view.Outsiders, client.Process{PID: pid, Command: p.process.Command, Memory: p.held})
 		case p.stranger:
 			view.Outsiders = append(view.Outsiders, client.Process{PID: pid, Memory: p.held})
 		}
+	}
+	if unlisted >= 64*share.MiB {
+		view.Unlisted = unlisted
 	}
 	slices.SortFunc(view.Outsiders, func(a, b client.Process) int { return cmp.Compare(a.PID, b.PID) })
 }

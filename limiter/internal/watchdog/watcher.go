@@ -12,6 +12,8 @@ import (
 	"sync"
 	"time"
 
+	"github.com/sirupsen/logrus"
+
 	"gpu-shared.io/gpu-shared/limiter/client"
 	"gpu-shared.io/gpu-shared/limiter/internal/gpu"
 	"gpu-shared.io/gpu-shared/limiter/internal/pages"
@@ -29,6 +31,8 @@ type Options struct {
 	Report func(client.Event)
 	// ReportOnly records overruns and kills nothing.
 	ReportOnly bool
+	// Log gets, at debug level, each sample that led to a kill. It may be nil.
+	Log logrus.FieldLogger
 }
 
 // Watcher watches one card.
@@ -80,10 +84,10 @@ func (w *Watcher) Run(ctx context.Context) {
 	if w.census.open() == nil {
 		defer w.census.close()
 	}
-	hung := time.AfterFunc(gpu.Patience, func() { w.setHealth(gpu.ErrHung) })
+	hung := time.AfterFunc(gpu.Timeout, func() { w.setHealth(gpu.ErrHung) })
 	defer hung.Stop()
 	for ctx.Err() == nil {
-		hung.Reset(gpu.Patience)
+		hung.Reset(gpu.Timeout)
 		asked := w.takeAsked()
 		err := w.sample()
 		var blind error
