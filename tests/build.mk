@@ -16,14 +16,31 @@ TIDY_FLAGS ?=
 
 LINTS += lint-go lint-c lint-shell lint-python
 
-.PHONY: test test-quick test-tools format linters lint-go lint-c lint-shell lint-python
+# The packages whose tests use neither the lab nor the simulator, and so need no root and no tool.
+UNIT_PACKAGES = $(shell $(GO) list -f '{{.ImportPath}} {{.Imports}} {{.TestImports}} {{.XTestImports}}' ./... | \
+	grep -vE '/tests/(lab|simgpu)' | cut -d' ' -f1)
+# The programs that the packages under tests/ start are out of the race detector's reach, except
+# the gpu-shared that tests/race builds with it.
+RACE_PACKAGES = $(shell $(GO) list ./... | grep -v /tests/) ./tests/race
+
+.PHONY: prerequisites test test-quick test-unit test-race test-tools format linters lint-go lint-c lint-shell lint-python
+
+prerequisites:
+	@GO='$(GO)' CC='$(CC)' tests/prerequisites build
 
 # The tests start programs that go cannot see into, so it must not cache their results.
-test: test-builds test-tools ## Run every test that needs no card; those with containers need root
+test: prerequisites test-builds test-tools ## Run every test that needs no card; those with containers need root
 	$(GO) test -count=1 -timeout 20m $(TESTFLAGS) ./...
+	@TESTFLAGS="$(subst ",,$(TESTFLAGS))" tests/prerequisites skipped
 
-test-quick: test-builds ## Run the tests that start no engine and take little time
+test-quick: prerequisites test-builds ## Run the tests that start no engine and take little time
 	$(GO) test -count=1 -short $(TESTFLAGS) ./...
+
+test-unit: prerequisites ## Run the unit tests, which need no root, no fetched tool and nothing built
+	@$(GO) test -count=1 $(TESTFLAGS) $(UNIT_PACKAGES)
+
+test-race: prerequisites test-builds ## Run the product's own tests and a loaded daemon under the race detector; needs root
+	@$(GO) test -count=1 -race $(TESTFLAGS) $(RACE_PACKAGES)
 
 # What cannot be had on this machine (status 77) is for the tests that need it to report.
 test-tools:
