@@ -51,17 +51,7 @@ func TestCapHoldsInAUserNamespace(t *testing.T) {
 	t.Parallel()
 	node := lab.StartNode(t, "rtx2080ti")
 	runc := node.Runc()
-	// As an engine does, give the image to the user that is root inside.
-	const root = 200000
-	image := lab.NewImage(t)
-	lab.Output(t, exec.Command("chown", "-hR", "200000:200000", image.Root))
-	bundle := runc.Bundle(lab.Container{Name: "mapped", Image: image, Request: memory("4Gi")}).Edit(func(spec *specs.Spec) {
-		ids := []specs.LinuxIDMapping{{HostID: root, Size: 65536}}
-		spec.Linux.UIDMappings, spec.Linux.GIDMappings = ids, ids
-		spec.Linux.Namespaces = append(spec.Linux.Namespaces, specs.LinuxNamespace{Type: specs.UserNamespace})
-	})
-	lab.Check(t, os.Chown(filepath.Join(bundle.Dir, "rootfs"), root, root))
-
+	bundle := inUserNamespace(t, runc, lab.Container{Name: "mapped", Image: lab.NewImage(t), Request: memory("4Gi")})
 	first := probe.Start(t, node.WithDevices(bundle.Run()))
 	checkContainerCap(t, first, 4*GiB)
 	checkOneCap(t, first, probe.Start(t, runc.Command("exec", "--user", "1000", "mapped", lab.ProbePath)))
