@@ -1,47 +1,56 @@
 package inject
 
 import (
+	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"os"
 	"os/exec"
 	"path/filepath"
 	"slices"
 	"strings"
+	"sync"
 	"time"
 
 	"github.com/NVIDIA/go-nvml/pkg/nvml"
 	"github.com/NVIDIA/nvidia-container-toolkit/pkg/nvcdi"
+	"golang.org/x/sync/singleflight"
 	cdi "tags.cncf.io/container-device-interface/specs-go"
 
 	"gpu-shared.io/gpu-shared/limiter/internal/gpu"
-	"gpu-shared.io/gpu-shared/limiter/share"
 )
 
 // discovery is NVIDIA's own edits for the driver, which are slow to find. They
 // hold for as long as the files that they name stay the same.
 type discovery struct {
 	lib    nvcdi.Interface
-	common cdi.ContainerEdits
-	cards  map[string]cdi.ContainerEdits
-	files  map[string]os.FileInfo // nil for a file that was missing
+	common found
+
+	cards   sync.Map // of found, by UUID
+	finding singleflight.Group
+}
+
+// found is some edits, and the state of the files that they were made from.
+type found struct {
+	edits cdi.ContainerEdits
+	files snapshot
 }
 
 // driverEdits gives the edits that a container would get with no cap. The
 // slices are the caller's, but what they point to is not.
-func (in *Injector) driverEdits(gpus []share.GPU) (edits cdi.ContainerEdits, err error) {
-	in.mu.Lock()
-	defer in.mu.Unlock()
-	if in.found == nil || in.found.stale() {
-		if in.found, err = in.discover(); err != nil {
+func (in *Injector) driverEdits(ctx context.Context, uuids []string) (edits cdi.ContainerEdits, err error) {
+	d := in.last.Load()
+	if d == nil || d.common.files.changed() {
+		if d, err = together(ctx, &in.finding, "", in.discover); err != nil {
 			return edits, fmt.Errorf("finding the driver's files under %s: %w; check the driver's install and --driver-root", in.Driver.Root, err)
 		}
 	}
-	all := []cdi.ContainerEdits{in.found.common}
-	for _, g := range gpus {
-		card, err := in.found.card(g.UUID)
+	all := []cdi.ContainerEdits{d.common.edits}
+	for _, uuid := range uuids {
+		card, err := d.card(ctx, uuid)
 		if err != nil {
-			return edits, fmt.Errorf("finding the device nodes of %s: %w", g.UUID, err)
+			return edits, fmt.Errorf("finding the device nodes of %s: %w", uuid, err)
 		}
 		all = append(all, card)
 	}
@@ -53,6 +62,17 @@ func (in *Injector) driverEdits(gpus []share.GPU) (edits cdi.ContainerEdits, err
 		edits.AdditionalGIDs = append(edits.AdditionalGIDs, e.AdditionalGIDs...)
 	}
 	return edits, nil
+}
+
+// together has all who want the same result wait for one call, each until its
+// ctx ends. The call itself goes on, for nothing can interrupt NVML.
+func together[T any](ctx context.Context, calls *singleflight.Group, key string, call func() (T, error)) (result T, err error) {
+	select {
+	case done := <-calls.DoChan(key, func() (any, error) { return call() }):
+		return done.Val.(T), done.Err
+	case <-ctx.Done():
+		return result, context.Cause(ctx)
+	}
 }
 
 // devRoot gives the root of the driver's nodes. The GPU Operator keeps them
@@ -93,12 +113,11 @@ func (in *Injector) discover() (*discovery, error) {
 	if err != nil {
 		return nil, err
 	}
-	d := &discovery{lib: lib, common: *common.ContainerEdits, cards: map[string]cdi.ContainerEdits{}, files: map[string]os.FileInfo{}}
+	edits := *common.ContainerEdits
 	// A tenant of the host's MPS server would hold memory under that server's pid.
-	d.common.Mounts = slices.DeleteFunc(d.common.Mounts, func(m *cdi.Mount) bool { return m.ContainerPath == "/tmp/nvidia-mps" })
-	d.note(uvm)
-	d.note(filepath.Join(filepath.Dir(libcuda), "libcuda.so.1"))
-	d.noteAll(d.common)
+	edits.Mounts = slices.DeleteFunc(edits.Mounts, func(m *cdi.Mount) bool { return m.ContainerPath == "/tmp/nvidia-mps" })
+	d := &discovery{lib: lib, common: found{edits, takeSnapshot(append(hostPaths(edits), uvm, filepath.Join(filepath.Dir(libcuda), "libcuda.so.1")))}}
+	in.last.Store(d)
 	return d, nil
 }
 
@@ -133,44 +152,34 @@ func (i installed) SystemGetDriverVersion() (string, nvml.Return) {
 func (installed) Init() nvml.Return     { return nvml.SUCCESS }
 func (installed) Shutdown() nvml.Return { return nvml.SUCCESS }
 
-func (d *discovery) card(uuid string) (cdi.ContainerEdits, error) {
-	if edits, ok := d.cards[uuid]; ok {
+// card waits for no other card, so one that hangs delays only its own tenants.
+func (d *discovery) card(ctx context.Context, uuid string) (cdi.ContainerEdits, error) {
+	if last, ok := d.cards.Load(uuid); ok && !last.(found).files.changed() {
+		return last.(found).edits, nil
+	}
+	ctx, cancel := context.WithTimeoutCause(ctx, gpu.Patience, gpu.ErrHung)
+	defer cancel()
+	return together(ctx, &d.finding, uuid, func() (cdi.ContainerEdits, error) {
+		devices, err := d.lib.GetDeviceSpecsByID(uuid)
+		if err != nil {
+			return cdi.ContainerEdits{}, err
+		}
+		if len(devices) == 0 || len(devices[0].ContainerEdits.DeviceNodes) == 0 {
+			return cdi.ContainerEdits{}, errors.New("it has none; run `nvidia-smi` as root to make them")
+		}
+		edits := devices[0].ContainerEdits
+		d.cards.Store(uuid, found{edits, takeSnapshot(hostPaths(edits))})
 		return edits, nil
-	}
-	devices, err := gpu.Patiently(func() ([]cdi.Device, error) { return d.lib.GetDeviceSpecsByID(uuid) })
-	if err != nil {
-		return cdi.ContainerEdits{}, err
-	}
-	if len(devices) == 0 || len(devices[0].ContainerEdits.DeviceNodes) == 0 {
-		return cdi.ContainerEdits{}, fmt.Errorf("it has none; run `nvidia-smi` as root to make them")
-	}
-	d.cards[uuid] = devices[0].ContainerEdits
-	d.noteAll(d.cards[uuid])
-	return d.cards[uuid], nil
+	})
 }
 
-func (d *discovery) noteAll(edits cdi.ContainerEdits) {
+func hostPaths(edits cdi.ContainerEdits) []string {
+	var paths []string
 	for _, m := range edits.Mounts {
-		d.note(m.HostPath)
+		paths = append(paths, m.HostPath)
 	}
 	for _, node := range edits.DeviceNodes {
-		if node.HostPath != "" {
-			d.note(node.HostPath)
-		} else {
-			d.note(node.Path)
-		}
+		paths = append(paths, cmp.Or(node.HostPath, node.Path))
 	}
-}
-
-func (d *discovery) note(path string) {
-	d.files[path], _ = os.Stat(path)
-}
-
-func (d *discovery) stale() bool {
-	for path, was := range d.files {
-		if now, _ := os.Stat(path); (now != nil || was != nil) && !os.SameFile(now, was) {
-			return true
-		}
-	}
-	return false
+	return paths
 }

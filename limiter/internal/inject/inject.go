@@ -1,21 +1,26 @@
-// Package inject makes the edits by which a share reaches its tenant.
+// Package inject makes the CDI edits that give a tenant its share: devices, the
+// driver's files, our libraries, the share's pages and the hooks.
 package inject
 
 import (
+	"context"
 	"debug/elf"
 	"fmt"
 	"os"
 	"path/filepath"
 	"slices"
 	"strings"
-	"sync"
+	"sync/atomic"
 
+	"github.com/sirupsen/logrus"
+	"golang.org/x/sync/singleflight"
 	cdi "tags.cncf.io/container-device-interface/specs-go"
 
 	"gpu-shared.io/gpu-shared/internal/layout"
 	"gpu-shared.io/gpu-shared/limiter/internal/gpu"
 	"gpu-shared.io/gpu-shared/limiter/internal/ledger"
 	"gpu-shared.io/gpu-shared/limiter/internal/pages"
+	"gpu-shared.io/gpu-shared/limiter/share"
 )
 
 // driverDir holds the real libraries, in a tenant's folder.
@@ -26,14 +31,21 @@ type Injector struct {
 	Driver   *gpu.Driver
 	Install  layout.Install
 	StateDir string
+	// Log may be nil. If it is at the debug level, so are the hooks.
+	Log *logrus.Logger
 
-	mu    sync.Mutex
-	found *discovery // guarded by mu
+	last    atomic.Pointer[discovery]
+	finding singleflight.Group
 }
 
-// Container gives the edits for a share whose pages are in dir.
+// Container is ContainerEdits with no context.
 func (in *Injector) Container(r ledger.Record, dir string) (cdi.ContainerEdits, error) {
-	edits, err := in.driverEdits(r.Share.GPUs)
+	return in.ContainerEdits(context.Background(), r, dir)
+}
+
+// ContainerEdits gives the edits for a share whose pages are in dir.
+func (in *Injector) ContainerEdits(ctx context.Context, r ledger.Record, dir string) (cdi.ContainerEdits, error) {
+	edits, err := in.driverEdits(ctx, uuidsOf(r.Share.GPUs))
 	if err != nil {
 		return edits, err
 	}
@@ -42,7 +54,7 @@ func (in *Injector) Container(r ledger.Record, dir string) (cdi.ContainerEdits, 
 		if err != nil {
 			return edits, err
 		}
-		if edits.Mounts, err = standIn(edits.Mounts, name, ours); err != nil {
+		if edits.Mounts, err = substitute(edits.Mounts, name, ours); err != nil {
 			return edits, err
 		}
 	}
@@ -55,16 +67,23 @@ func (in *Injector) Container(r ledger.Record, dir string) (cdi.ContainerEdits, 
 	return in.withHooks(edits, r)
 }
 
+func uuidsOf(gpus []share.GPU) []string {
+	uuids := make([]string, len(gpus))
+	for i, g := range gpus {
+		uuids[i] = g.UUID
+	}
+	return uuids
+}
+
 func (in *Injector) withHooks(edits cdi.ContainerEdits, r ledger.Record) (cdi.ContainerEdits, error) {
 	program := filepath.Join(in.Install.Bin, layout.HookProgram)
+	// A hook with no environment of its own may be given the container's.
+	env := []string{layout.StateDirVariable + "=" + in.StateDir}
+	if in.Log != nil && in.Log.IsLevelEnabled(logrus.DebugLevel) {
+		env = append(env, layout.LogLevelVariable+"=debug")
+	}
 	hook := func(stage string, args ...string) *cdi.Hook {
-		return &cdi.Hook{
-			HookName: stage,
-			Path:     program,
-			Args:     append([]string{layout.HookProgram}, args...),
-			// A hook with no environment of its own may be given the container's.
-			Env: []string{layout.StateDirVariable + "=" + in.StateDir},
-		}
+		return &cdi.Hook{HookName: stage, Path: program, Args: append([]string{layout.HookProgram}, args...), Env: slices.Clip(env)}
 	}
 	edits.Hooks = append(edits.Hooks, hook("createRuntime", "bind", string(r.Share.ID)))
 	if !r.Share.Partitioned() {
@@ -81,9 +100,9 @@ func (in *Injector) withHooks(edits cdi.ContainerEdits, r ledger.Record) (cdi.Co
 	return edits, nil
 }
 
-// standIn mounts our library wherever the driver's would have gone, and moves
+// substitute mounts our library wherever the driver's would have gone, and moves
 // the driver's to the private path that ours is linked against.
-func standIn(mounts []*cdi.Mount, name, ours string) ([]*cdi.Mount, error) {
+func substitute(mounts []*cdi.Mount, name, ours string) ([]*cdi.Mount, error) {
 	theirs := ""
 	for i, m := range mounts {
 		if strings.HasPrefix(filepath.Base(m.ContainerPath), name) {
@@ -99,7 +118,7 @@ func standIn(mounts []*cdi.Mount, name, ours string) ([]*cdi.Mount, error) {
 	return append(
 		mounts,
 		bind(theirs, filepath.Join(layout.TenantDir, driverDir, name), "ro"),
-		bind(ours, filepath.Join(layout.TenantDir, name+".1"), "ro"), // the check hook's specimen
+		bind(ours, filepath.Join(layout.TenantDir, name+".1"), "ro"), // for the check hook to verify
 	), nil
 }
 

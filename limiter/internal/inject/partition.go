@@ -1,6 +1,7 @@
 package inject
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -23,10 +24,15 @@ const (
 	capsDir    = "/dev/nvidia-caps"
 )
 
-// Partition gives the edits for a container whose share is a partition of a
-// card. Hardware holds it, so it gets the driver as it is.
+// Partition is PartitionEdits with no context.
 func (in *Injector) Partition(r ledger.Record, card *gpu.Card, instance mig.Instance) (cdi.ContainerEdits, error) {
-	edits, err := in.driverEdits(r.Share.GPUs)
+	return in.PartitionEdits(context.Background(), r, card, instance)
+}
+
+// PartitionEdits gives the edits for a container whose share is a partition of a
+// card. Hardware enforces it, so the container gets the driver as it is.
+func (in *Injector) PartitionEdits(ctx context.Context, r ledger.Record, card *gpu.Card, instance mig.Instance) (cdi.ContainerEdits, error) {
+	edits, err := in.driverEdits(ctx, uuidsOf(r.Share.GPUs))
 	if err != nil {
 		return edits, err
 	}
@@ -43,8 +49,8 @@ func (in *Injector) Partition(r ledger.Record, card *gpu.Card, instance mig.Inst
 	return in.withHooks(edits, r)
 }
 
-// capabilityNode does without nvcdi, which leaves out in silence a node that
-// the host has not made yet, as for a new partition it may not have.
+// capabilityNode does not use nvcdi, which silently leaves out a node that the
+// host lacks. The host may not have made the nodes of a new partition yet.
 func (in *Injector) capabilityNode(capability string) (*cdi.DeviceNode, error) {
 	table, err := os.ReadFile(filepath.Join(in.Driver.Root, minorsFile))
 	if errors.Is(err, fs.ErrNotExist) {
