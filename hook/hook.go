@@ -12,8 +12,10 @@ import (
 	"time"
 
 	"github.com/opencontainers/runtime-spec/specs-go"
+	"github.com/sirupsen/logrus"
 
 	"gpu-shared.io/gpu-shared/internal/layout"
+	"gpu-shared.io/gpu-shared/internal/retry"
 	"gpu-shared.io/gpu-shared/limiter/client"
 	"gpu-shared.io/gpu-shared/limiter/share"
 )
@@ -47,19 +49,18 @@ func bind(ctx context.Context, id share.ID, stdin io.Reader) error {
 	if err != nil {
 		return err
 	}
-	return bindPatiently(ctx, id, state)
+	return bindContainer(ctx, id, state)
 }
 
-// bindPatiently waits out a restart of the daemon, which keeps the share. To bind twice does no harm.
-func bindPatiently(ctx context.Context, id share.ID, state specs.State) error {
-	const patience, pause = 45 * time.Second, 50 * time.Millisecond
+// bindContainer waits for a restarting daemon, which keeps the share. To bind twice does no harm.
+func bindContainer(ctx context.Context, id share.ID, state specs.State) (err error) {
+	logrus.Debugf("binding share %q to container %.12q, whose first process is %d", id, state.ID, state.Pid)
 	daemon := client.New(layout.StateDir())
-	for start := time.Now(); ; time.Sleep(pause) {
-		err := daemon.Bind(ctx, id, client.Binding{PID: state.Pid, Container: state.ID})
-		if err == nil || client.CodeOf(err) != "" || time.Since(start) > patience {
-			return err
-		}
-	}
+	retry.For(ctx, 45*time.Second, 50*time.Millisecond, func() bool {
+		err = daemon.Bind(ctx, id, client.Binding{PID: state.Pid, Container: state.ID})
+		return err == nil || client.CodeOf(err) != ""
+	})
+	return err
 }
 
 // readSpec gives a spec that has a process, and a root whose path is absolute.

@@ -31,7 +31,7 @@ func precreate(ctx context.Context, stdin io.Reader, stdout io.Writer) error {
 	}
 	edited, refusal := shim.EditSpec(ctx, original, podmanID(&spec))
 	if refusal != nil {
-		if edited, err = doomed(&spec, refusal); err != nil {
+		if edited, err = withRefusal(&spec, refusal); err != nil {
 			return err
 		}
 	}
@@ -52,9 +52,9 @@ func podmanID(spec *specs.Spec) string {
 	return rand.Text() // no two containers may pass for one owner
 }
 
-// doomed gives a spec whose creation fails with that message. Podman throws away
+// withRefusal gives a spec whose creation fails with that message. Podman drops
 // what a precreate hook writes to stderr, but passes on what the runtime says.
-func doomed(spec *specs.Spec, why error) ([]byte, error) {
+func withRefusal(spec *specs.Spec, why error) ([]byte, error) {
 	self, err := os.Executable()
 	if err != nil {
 		return nil, err

@@ -11,7 +11,7 @@ import (
 	"slices"
 
 	pathrs "github.com/cyphar/filepath-securejoin/pathrs-lite"
-	"github.com/opencontainers/runtime-spec/specs-go"
+	"github.com/sirupsen/logrus"
 	"golang.org/x/sys/unix"
 
 	"gpu-shared.io/gpu-shared/internal/config"
@@ -34,8 +34,12 @@ func prestart(ctx context.Context, stdin io.Reader) error {
 		return fmt.Errorf("stdin holds no container's pid; run `%s prestart` at the stage prestart or createRuntime", layout.HookProgram)
 	}
 	spec, err := readSpec(state.Bundle)
-	if err != nil || isSandbox(spec) || shim.HasShare(spec) {
+	if err != nil {
 		return err
+	}
+	if shim.IsSandbox(spec) || shim.HasShare(spec) {
+		logrus.Debugf("container %.12q is a pod's sandbox, or has a share already", state.ID)
+		return nil
 	}
 	request, err := share.Parse(spec.Annotations, spec.Process.Env)
 	if err != nil {
@@ -43,6 +47,7 @@ func prestart(ctx context.Context, stdin io.Reader) error {
 	}
 	minors, err := cardsIn(state.Pid, spec.Root.Path)
 	if request.IsZero() && (err == nil && len(minors) == 0 || !hasDefaults()) {
+		logrus.Debugf("container %.12q has no request, and no default applies to its %d GPUs", state.ID, len(minors))
 		return nil
 	}
 	if err != nil {
@@ -61,7 +66,7 @@ func prestart(ctx context.Context, stdin io.Reader) error {
 	if s := grant.Share; s.ComputeLimit != 0 || s.GPUs[0].Compute != 0 {
 		return errors.New("this node's [defaults] share out GPU time, which a prestart hook cannot do; " + useWrapper)
 	}
-	return bindPatiently(ctx, grant.Share.ID, state)
+	return bindContainer(ctx, grant.Share.ID, state)
 }
 
 // bareRequest makes a request name all the cards that a container has, whatever
@@ -81,16 +86,10 @@ func bareRequest(r share.Request, cards int) (share.Request, error) {
 	return r.Or(share.Request{GPUs: cards, Devices: []string{"all"}}), nil
 }
 
-// hasDefaults is true of a config that cannot be read, so that the daemon decides.
+// hasDefaults reports whether the config has defaults. If it cannot be read, the daemon is left to decide.
 func hasDefaults() bool {
 	c, err := config.Load(layout.Config())
 	return err != nil || !c.Defaults.IsZero()
-}
-
-// isSandbox reports whether the container only holds a pod's namespaces.
-func isSandbox(spec *specs.Spec) bool {
-	return slices.ContainsFunc([]string{"io.kubernetes.cri.container-type", "io.kubernetes.cri-o.ContainerType"},
-		func(key string) bool { return spec.Annotations[key] == "sandbox" })
 }
 
 var cardNode = regexp.MustCompile(`^nvidia\d+$`)

@@ -39,6 +39,12 @@ func podOf(spec *specs.Spec) *pod {
 	return nil
 }
 
+// IsSandbox reports whether the container only holds a pod's namespaces.
+func IsSandbox(spec *specs.Spec) bool {
+	p := podOf(spec)
+	return p != nil && p.isSandbox
+}
+
 // containerName gives the name that the container's user knows it by, or "".
 func containerName(spec *specs.Spec, id string) string {
 	if p := podOf(spec); p != nil {

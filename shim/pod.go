@@ -6,67 +6,74 @@ import (
 	"path/filepath"
 	"slices"
 
+	"github.com/sirupsen/logrus"
 	cdispec "tags.cncf.io/container-device-interface/specs-go"
 
 	"gpu-shared.io/gpu-shared/internal/allocation"
 	"gpu-shared.io/gpu-shared/internal/config"
+	"gpu-shared.io/gpu-shared/internal/devices"
 	"gpu-shared.io/gpu-shared/internal/layout"
 	"gpu-shared.io/gpu-shared/limiter/client"
 	"gpu-shared.io/gpu-shared/limiter/share"
 )
 
-// bookInPod refuses all that it can at the sandbox, where kubelet shows the
-// reason and tries again. A refusal of a container ends its pod.
+// bookInPod refuses as much as it can when the sandbox is created: kubelet then
+// shows the reason and tries again, whereas a refused container ends its pod.
 func (c *container) bookInPod(ctx context.Context) (*client.Grant, error) {
 	if HasShare(c.spec) {
-		return nil, nil
+		return c.unchanged("kubelet has given it a share already")
 	}
-	budget, err := share.Parse(c.spec.Annotations, nil)
-	if err != nil || c.pod.isSandbox && budget.IsZero() {
+	podRequest, err := share.Parse(c.spec.Annotations, nil)
+	if err != nil {
 		return nil, err
+	}
+	if c.pod.isSandbox && podRequest.IsZero() {
+		return c.unchanged("it is the sandbox of a pod that has no request")
 	}
 	own, err := share.Parse(nil, c.spec.Process.Env)
 	if err != nil {
 		return nil, err
 	}
-	if budget.IsZero() && own.IsZero() && visibleDevices(c.spec) == "" && len(givenMinors(c.spec)) == 0 {
-		return nil, nil
+	if podRequest.IsZero() && own.IsZero() && visibleDevices(c.spec) == "" && len(givenMinors(c.spec)) == 0 {
+		return c.unchanged("neither it nor its pod has a request, and it asks for no GPU")
 	}
 	settings, err := config.Load(layout.Config())
 	switch {
 	case err != nil:
 		return nil, err
 	case settings.KubeletAllots():
-		return c.drawOnAllotment(ctx, settings, budget, own)
-	case budget.IsZero():
-		return c.bookAlone(ctx)
+		return c.joinAllocation(ctx, settings, podRequest, own)
+	case podRequest.IsZero():
+		return c.bookOwn(ctx)
 	case c.pod.isSandbox:
-		return c.bookBudget(ctx, budget)
-	case len(budget.Containers) == 0 || slices.Contains(budget.Containers, c.pod.container):
-		return c.drawOnBudget(ctx)
+		return c.bookPodShare(ctx, podRequest)
+	case len(podRequest.Containers) == 0 || slices.Contains(podRequest.Containers, c.pod.container):
+		return c.joinPodShare(ctx)
 	default:
-		return new(client.Grant), nil // which also takes away any GPU that it came with
+		logrus.Debug("the pod's annotation `containers` leaves this container out, so it loses any GPU that it came with")
+		return new(client.Grant), nil
 	}
 }
 
-// drawOnAllotment serves a container to which kubelet gave nothing. It never books a share.
-func (c *container) drawOnAllotment(ctx context.Context, settings config.Config, budget, own share.Request) (*client.Grant, error) {
+// joinAllocation serves a container to which kubelet gave no GPU, on a node where only kubelet
+// gives them. The container may use its pod's allocation, but never books a new share.
+func (c *container) joinAllocation(ctx context.Context, settings config.Config, podRequest, own share.Request) (*client.Grant, error) {
 	switch {
 	case c.pod.isSandbox:
 		return nil, allocation.Admit(ctx, layout.StateDir(), c.pod.uid)
-	case slices.Contains(budget.Containers, c.pod.container):
+	case slices.Contains(podRequest.Containers, c.pod.container):
 		return c.grant(ctx, client.Ask{Owner: allocation.Joint(c.pod.uid), Existing: true})
-	case budget.IsZero() && !own.IsZero():
+	case podRequest.IsZero() && !own.IsZero():
 		return nil, allocation.Missing(settings, own)
 	default:
-		return nil, nil
+		return c.unchanged("only kubelet gives GPUs on this node, and it gave this container none")
 	}
 }
 
-// bookBudget books a pod's annotations for the life of its sandbox, which gets no GPU itself.
-func (c *container) bookBudget(ctx context.Context, budget share.Request) (*client.Grant, error) {
-	budget.Containers = nil
-	grant, err := c.grant(ctx, client.Ask{Owner: share.Owner{Kind: share.KindPod, ID: c.id, Name: c.pod.name}, Request: budget})
+// bookPodShare books the request in a pod's annotations for the life of its sandbox, which gets no GPU itself.
+func (c *container) bookPodShare(ctx context.Context, podRequest share.Request) (*client.Grant, error) {
+	podRequest.Containers = nil
+	grant, err := c.grant(ctx, client.Ask{Owner: share.Owner{Kind: share.KindPod, ID: c.id, Name: c.pod.name}, Request: podRequest})
 	if err != nil {
 		return nil, err
 	}
@@ -76,19 +83,19 @@ func (c *container) bookBudget(ctx context.Context, budget share.Request) (*clie
 	return grant, nil
 }
 
-func (c *container) drawOnBudget(ctx context.Context) (*client.Grant, error) {
+func (c *container) joinPodShare(ctx context.Context) (*client.Grant, error) {
 	grant, err := c.grant(ctx, client.Ask{Owner: share.Owner{Kind: share.KindPod, ID: c.pod.sandboxID, Name: c.pod.name}, Existing: true})
 	if client.CodeOf(err) == client.CodeNotFound {
 		return nil, fmt.Errorf("%w, as its sandbox was made without these annotations or without gpu-shared; create the pod again", err)
 	}
 	visible, _ := share.ParseDevices(visibleDevices(c.spec)) // a list that we cannot read names none of our cards
-	if err != nil || !namesCards(visible) {
+	if err != nil || !devices.Explicit(visible) {
 		return grant, err
 	}
-	// Another plugin chose its cards, and the sandbox could not know.
+	// Another device plugin chose this container's cards, which were not known when the sandbox booked.
 	status, err := c.daemon.Status(ctx)
 	for _, card := range status.GPUs {
-		if grant.Share.Index(card.UUID) >= 0 && !isAmong(card, visible) {
+		if grant.Share.Index(card.UUID) >= 0 && !devices.Allow(visible, card.Index, card.UUID) {
 			return nil, fmt.Errorf("the pod's annotations booked GPU %d, which its %s leaves out; "+
 				"ask with the container's GPU_SHARED_ variables instead", card.Index, visibleVariable)
 		}

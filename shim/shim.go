@@ -11,6 +11,7 @@ import (
 	"slices"
 
 	"github.com/opencontainers/runtime-spec/specs-go"
+	"github.com/sirupsen/logrus"
 	"golang.org/x/sys/unix"
 	"tags.cncf.io/container-device-interface/pkg/cdi"
 	cdispec "tags.cncf.io/container-device-interface/specs-go"
@@ -67,8 +68,9 @@ func editSpec(ctx context.Context, original []byte, id string, detached bool) (e
 	if err != nil || grant == nil {
 		return nil, func() {}, err
 	}
+	logrus.Debugf("container %.12q gets share %q of %v: %s", id, grant.Share.ID, grant.Share.Owner, grant.Share.Terms())
 	undo = func() {
-		if grant.Share.Owner.ID == id { // and not a share that it was only to draw on
+		if grant.Share.Owner.ID == id { // a pod's share stays for its other containers
 			_ = c.daemon.Release(context.WithoutCancel(ctx), grant.Share.ID) // or else it expires
 		}
 	}
@@ -84,10 +86,12 @@ func apply(original []byte, spec *specs.Spec, edits cdispec.ContainerEdits) ([]b
 	if err != nil {
 		return nil, err
 	}
+	logged := logEdits(spec)
 	removeGPUs(spec)
 	if err := (&cdi.ContainerEdits{ContainerEdits: &edits}).Apply(spec); err != nil {
 		return nil, err
 	}
+	logged()
 	after, err := json.Marshal(spec)
 	if err != nil {
 		return nil, err

@@ -9,9 +9,17 @@ import (
 
 	"github.com/containerd/containerd/v2/cmd/containerd-shim-runc-v2/manager"
 	"github.com/containerd/containerd/v2/pkg/shim"
+
+	"gpu-shared.io/gpu-shared/internal/layout"
+	"gpu-shared.io/gpu-shared/internal/runlog"
 )
 
 func main() {
+	// `start` runs this program again to serve, with arguments of its own but our environment.
+	if level, args := runlog.CutFlag(os.Args[1:]); level != "" {
+		os.Args = append(os.Args[:1], args...)
+		_ = os.Setenv(layout.LogLevelVariable, level) // an argument holds no NUL
+	}
 	ctx := context.Background()
 	runc := manager.NewShimManager("io.containerd.gpu-shared.v2")
 	registerTaskService()

@@ -17,18 +17,19 @@ import (
 	"github.com/containerd/ttrpc"
 	"golang.org/x/sys/unix"
 
+	"gpu-shared.io/gpu-shared/internal/runlog"
 	"gpu-shared.io/gpu-shared/shim"
 )
 
-// service is the runc shim's task service, but for Create.
+// service is the runc shim's task service, with a Create that first edits the bundle.
 type service struct {
 	taskapi.TTRPCTaskService
 	claimed context.CancelFunc
 }
 
 func registerTaskService() {
-	// Before it loads any plugin, the shim waits for a reader of the bundle's log pipe. A containerd
-	// that has given up on us reads no more, so we stand in until endIfForgotten can run.
+	// Before it loads any plugin, the shim waits for a reader of the bundle's log pipe. If containerd
+	// has given up on us, no reader comes, so we hold the pipe open until endIfForgotten can run.
 	standIn, _ := os.OpenFile("log", os.O_RDONLY|unix.O_NONBLOCK, 0) // the shim reports a missing log itself
 	registry.Register(&plugin.Registration{
 		Type:     plugins.TTRPCPlugin,
@@ -36,6 +37,7 @@ func registerTaskService() {
 		Requires: []plugin.Type{plugins.EventPlugin, plugins.InternalPlugin},
 		InitFn: func(ic *plugin.InitContext) (any, error) {
 			_ = standIn.Close()
+			runlog.SetLevel("") // only now is there a log: containerd reads the output of `start` as our address
 			publisher, errPublisher := dependency[containerdshim.Publisher](ic, plugins.EventPlugin, "publisher")
 			stopper, errStopper := dependency[shutdown.Service](ic, plugins.InternalPlugin, "shutdown")
 			if err := errors.Join(errPublisher, errStopper); err != nil {

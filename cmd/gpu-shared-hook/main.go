@@ -1,22 +1,23 @@
-// gpu-shared-hook is the OCI hook that the daemon's edits name. It also gives a
-// container its share where no wrapper does.
+// gpu-shared-hook is the OCI hook that the daemon adds to a container's spec. It
+// can also give a container its share, where the runtime cannot be changed.
 package main
 
 import (
 	"context"
-	"fmt"
 	"os"
 
-	"github.com/coreos/go-systemd/v22/journal"
+	"github.com/sirupsen/logrus"
 
 	"gpu-shared.io/gpu-shared/hook"
+	"gpu-shared.io/gpu-shared/internal/layout"
+	"gpu-shared.io/gpu-shared/internal/runlog"
 )
 
 func main() {
-	if err := hook.Run(context.Background(), os.Args[1:], os.Stdin, os.Stdout); err != nil {
-		fmt.Fprintln(os.Stderr, "gpu-shared:", err)
-		// crun throws a hook's stderr away. With no journal, there is nowhere else to say it.
-		_ = journal.Send(err.Error(), journal.PriErr, map[string]string{"SYSLOG_IDENTIFIER": "gpu-shared-hook"})
-		os.Exit(1)
+	level, args := runlog.CutFlag(os.Args[1:])
+	runlog.Start(layout.HookProgram, nil)
+	runlog.SetLevel(level)
+	if err := hook.Run(context.Background(), args, os.Stdin, os.Stdout); err != nil {
+		logrus.Fatal(err)
 	}
 }

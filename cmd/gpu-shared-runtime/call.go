@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"slices"
 	"strings"
 )
@@ -9,10 +10,13 @@ import (
 type call struct {
 	log       string
 	logFormat string
-	verb      string
-	bundle    string
-	config    string // crun's, for a spec that is not the bundle's config.json
-	id        string
+	logLevel  string
+	// levelAt and levelEnd are where --log-level and its value stand in the command line.
+	levelAt, levelEnd int
+	verb              string
+	bundle            string
+	config            string // crun's, for a spec that is not the bundle's config.json
+	id                string
 }
 
 // switches are the global flags of runc and crun that take no value. Any other is taken to have
@@ -45,12 +49,20 @@ func parseCall(args []string) call {
 			continue
 		}
 		name, value, joined := strings.Cut(strings.TrimLeft(args[i], "-"), "=")
+		at := i
 		if !joined && i+1 < len(args) && c.takesValue(name, args[i+1]) {
 			i++
 			value = args[i]
 		}
 		if field := wanted[name]; field != nil {
 			*field = value
+		}
+		switch {
+		case c.verb != "":
+		case name == "log-level":
+			c.logLevel, c.levelAt, c.levelEnd = value, at, i+1
+		case name == "debug" && value != "false": // containerd gives it when it logs at that level itself
+			c.logLevel = cmp.Or(c.logLevel, "debug")
 		}
 	}
 	return c
@@ -66,6 +78,14 @@ func (c call) takesValue(flag, next string) bool {
 	default:
 		return !slices.Contains(switches, flag) && !verbCreates(next) && !strings.HasPrefix(next, "-")
 	}
+}
+
+// argsFor gives the command line for a runtime. Only crun has a --log-level of its own.
+func (c call) argsFor(runtime string, args []string) []string {
+	if runtime == "crun" {
+		return args
+	}
+	return slices.Concat(args[:c.levelAt], args[c.levelEnd:])
 }
 
 func verbCreates(verb string) bool {

@@ -1,35 +1,35 @@
-// gpu-shared-runtime is runc, after it has given the container its share.
+// gpu-shared-runtime gives a container its share, and then becomes runc.
 package main
 
 import (
 	"context"
 	"errors"
 	"fmt"
+	"io"
 	"os"
 	"os/exec"
+	"path/filepath"
 	"syscall"
 
 	"github.com/sirupsen/logrus"
 
+	"gpu-shared.io/gpu-shared/internal/runlog"
 	"gpu-shared.io/gpu-shared/shim"
 )
 
 func main() {
 	call := parseCall(os.Args[1:])
-	err := fmt.Errorf("gpu-shared: %w", run(call))
-	fmt.Fprintln(os.Stderr, err)
-	call.logError(err)
+	runlog.Start("gpu-shared-runtime", call.openLog())
+	runlog.SetLevel(call.logLevel)
+	logrus.Error(run(call))
 	os.Exit(1)
 }
 
 // run returns only if it fails.
 func run(call call) error {
-	runc, err := exec.LookPath("runc")
+	runtime, err := findRuntime()
 	if err != nil {
-		// It has runc's command line, and is all that Fedora and RHEL install.
-		if runc, err = exec.LookPath("crun"); err != nil {
-			return errors.New("found neither runc nor crun; install one, or put it on the engine's PATH")
-		}
+		return err
 	}
 	if call.creates() {
 		if call.config != "" && call.config != "config.json" {
@@ -40,23 +40,30 @@ func run(call call) error {
 			return err
 		}
 	}
-	return fmt.Errorf("running %s: %w", runc, syscall.Exec(runc, append([]string{runc}, os.Args[1:]...), os.Environ()))
+	args := append([]string{runtime}, call.argsFor(filepath.Base(runtime), os.Args[1:])...)
+	logrus.Debugf("running %q", args)
+	return fmt.Errorf("running %s: %w", runtime, syscall.Exec(runtime, args, os.Environ()))
 }
 
-// logError writes to runc's log, which is where an engine looks for the message to show its user.
-func (c call) logError(err error) {
-	if c.log == "" {
-		return
+func findRuntime() (string, error) {
+	// crun has runc's command line, and is all that Fedora and RHEL install.
+	for _, name := range []string{"runc", "crun"} {
+		if path, err := exec.LookPath(name); err == nil {
+			return path, nil
+		}
 	}
-	file, openErr := os.OpenFile(c.log, os.O_WRONLY|os.O_APPEND|os.O_CREATE, 0o644)
-	if openErr != nil {
-		return
+	return "", errors.New("found neither runc nor crun; install one, or put it on the engine's PATH")
+}
+
+// openLog opens runc's log, which is where an engine looks for the message to show its user.
+// It gives nil if there is none.
+func (c call) openLog() io.Writer {
+	file, err := os.OpenFile(c.log, os.O_WRONLY|os.O_APPEND|os.O_CREATE, 0o644)
+	if err != nil {
+		return nil // runc reports a log that cannot be opened
 	}
-	defer file.Close()
-	log := logrus.New()
-	log.SetOutput(file)
 	if c.logFormat == "json" {
-		log.SetFormatter(new(logrus.JSONFormatter))
+		logrus.SetFormatter(new(logrus.JSONFormatter))
 	}
-	log.Error(err)
+	return file
 }

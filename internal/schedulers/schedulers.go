@@ -1,4 +1,4 @@
-// Package schedulers reads the limits that other schedulers hand to a container.
+// Package schedulers reads the limits that other schedulers set for a container.
 package schedulers
 
 import (
@@ -12,7 +12,7 @@ import (
 // PodAnnotations are the patterns of those that an engine must pass on from a pod, besides ours.
 var PodAnnotations = []string{volcanoIndex, kaiMemory, kaiFraction + "*"}
 
-// Container is what a hand-over is read from.
+// Container is what a limit is read from.
 type Container struct {
 	// Name is the container's in its pod.
 	Name        string
@@ -32,13 +32,13 @@ func (c Container) variable(name string) string {
 	return ""
 }
 
-// A form is one way of handing limits over.
+// A form is one scheduler's way of writing a limit.
 type form struct {
 	// names turn it on in the config.
 	names []string
-	// given reports whether a container was handed this form.
+	// given reports whether a container has a limit in this form.
 	given func(Container) bool
-	// read gives a zero request if the hand-over is not one to enforce.
+	// read gives a zero request if there is nothing to enforce.
 	read func(Container) (share.Request, error)
 }
 
@@ -58,7 +58,7 @@ func has(variables ...string) func(Container) bool {
 	}
 }
 
-// Names gives the names by which the config turns hand-overs on.
+// Names gives the names by which the config turns each form on.
 func Names() []string {
 	names := make([]string, len(forms))
 	for i, f := range forms {
@@ -67,12 +67,12 @@ func Names() []string {
 	return names
 }
 
-// Given reports whether a container has any hand-over, turned on or not.
+// Given reports whether a container has a limit in any form, whether or not the config turns it on.
 func Given(c Container) bool {
 	return slices.ContainsFunc(forms, func(f form) bool { return f.given(c) })
 }
 
-// Read gives the request that one of the named schedulers handed over, or a zero one.
+// Read gives the limit that one of the named schedulers set, as a request, or a zero one.
 func Read(names []string, c Container) (share.Request, error) {
 	for _, f := range forms {
 		if !f.given(c) || !slices.ContainsFunc(f.names, func(name string) bool { return slices.Contains(names, name) }) {
@@ -80,7 +80,7 @@ func Read(names []string, c Container) (share.Request, error) {
 		}
 		r, err := f.read(c)
 		if err != nil {
-			return share.Request{}, fmt.Errorf("the hand-over from %s cannot be enforced: %w", f.names[0], err)
+			return share.Request{}, fmt.Errorf("the limit from %s cannot be enforced: %w", f.names[0], err)
 		}
 		return r, nil
 	}
