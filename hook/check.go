@@ -32,7 +32,7 @@ func check(stdin io.Reader) error {
 	}
 	return mask.DriverLibraries(spec, mask.Host{
 		Libraries: filepath.Join(install.Libexec, "container"),
-		Pages:     filepath.Join(layout.StateDir(), "shares", id),
+		Pages:     filepath.Join(layout.SharesDir(layout.StateDir()), id),
 	})
 }
 

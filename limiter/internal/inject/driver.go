@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"maps"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -27,7 +28,7 @@ type discovery struct {
 	lib    nvcdi.Interface
 	common found
 
-	cards   sync.Map // of found, by UUID
+	cards   sync.Map // of found, by cardKey
 	finding singleflight.Group
 }
 
@@ -48,7 +49,7 @@ func (in *Injector) driverEdits(ctx context.Context, uuids []string) (edits cdi.
 	}
 	all := []cdi.ContainerEdits{d.common.edits}
 	for _, uuid := range uuids {
-		card, err := d.card(ctx, uuid)
+		card, err := d.card(ctx, in.cardKey(uuid), uuid)
 		if err != nil {
 			return edits, fmt.Errorf("finding the device nodes of %s: %w", uuid, err)
 		}
@@ -86,14 +87,15 @@ func (in *Injector) devRoot() string {
 
 func (in *Injector) discover() (*discovery, error) {
 	devRoot := in.devRoot()
-	uvm := filepath.Join(devRoot, "dev", "nvidia-uvm")
-	if _, err := os.Stat(uvm); err != nil && devRoot == "/" {
+	if _, err := os.Stat("/dev/nvidia-uvm"); err != nil && devRoot == "/" {
 		loadUVM()
 	}
 	libcuda, err := in.Driver.Library("libcuda.so.1")
 	if err != nil {
 		return nil, err
 	}
+	// Taken first, so that a part which is installed during the search is not missed.
+	files := takeSnapshot(in.optionalParts(filepath.Dir(libcuda)))
 	lib, err := nvcdi.New(
 		nvcdi.WithLogger(gpu.Quiet()),
 		nvcdi.WithMode(nvcdi.ModeNvml),
@@ -116,9 +118,23 @@ func (in *Injector) discover() (*discovery, error) {
 	edits := *common.ContainerEdits
 	// A tenant of the host's MPS server would hold memory under that server's pid.
 	edits.Mounts = slices.DeleteFunc(edits.Mounts, func(m *cdi.Mount) bool { return m.ContainerPath == "/tmp/nvidia-mps" })
-	d := &discovery{lib: lib, common: found{edits, takeSnapshot(append(hostPaths(edits), uvm, filepath.Join(filepath.Dir(libcuda), "libcuda.so.1")))}}
+	maps.Copy(files, takeSnapshot(hostPaths(edits)))
+	d := &discovery{lib: lib, common: found{edits, files}}
 	in.last.Store(d)
 	return d, nil
+}
+
+// optionalParts gives the paths that change when a part of the driver, such as its
+// video libraries, is installed or started after the rest.
+func (in *Injector) optionalParts(libraries string) []string {
+	paths := []string{libraries, filepath.Join(libraries, "vdpau"), filepath.Join(libraries, "libcuda.so.1")}
+	for _, path := range []string{"etc/ld.so.cache", "usr/bin", "run/nvidia-persistenced/socket", "run/nvidia-fabricmanager/socket"} {
+		paths = append(paths, filepath.Join(in.Driver.Root, path))
+	}
+	for _, node := range []string{"nvidia-uvm", "nvidia-uvm-tools", "nvidia-modeset", "dri"} {
+		paths = append(paths, filepath.Join(in.devRoot(), "dev", node))
+	}
+	return paths
 }
 
 // loadUVM has NVIDIA's helper load the module that CUDA needs. On the host the
@@ -152,14 +168,24 @@ func (i installed) SystemGetDriverVersion() (string, nvml.Return) {
 func (installed) Init() nvml.Return     { return nvml.SUCCESS }
 func (installed) Shutdown() nvml.Return { return nvml.SUCCESS }
 
+// cardKey holds the minor, since a change of MIG mode can give a card the node that another had.
+func (in *Injector) cardKey(uuid string) string {
+	for _, card := range in.Driver.Cards {
+		if card.UUID == uuid {
+			return fmt.Sprint(uuid, " ", card.DeviceMinor())
+		}
+	}
+	return uuid
+}
+
 // card waits for no other card, so one that hangs delays only its own tenants.
-func (d *discovery) card(ctx context.Context, uuid string) (cdi.ContainerEdits, error) {
-	if last, ok := d.cards.Load(uuid); ok && !last.(found).files.changed() {
+func (d *discovery) card(ctx context.Context, key, uuid string) (cdi.ContainerEdits, error) {
+	if last, ok := d.cards.Load(key); ok && !last.(found).files.changed() {
 		return last.(found).edits, nil
 	}
-	ctx, cancel := context.WithTimeoutCause(ctx, gpu.Patience, gpu.ErrHung)
+	ctx, cancel := context.WithTimeoutCause(ctx, gpu.Timeout, gpu.ErrHung)
 	defer cancel()
-	return together(ctx, &d.finding, uuid, func() (cdi.ContainerEdits, error) {
+	return together(ctx, &d.finding, key, func() (cdi.ContainerEdits, error) {
 		devices, err := d.lib.GetDeviceSpecsByID(uuid)
 		if err != nil {
 			return cdi.ContainerEdits{}, err
@@ -168,7 +194,7 @@ func (d *discovery) card(ctx context.Context, uuid string) (cdi.ContainerEdits, 
 			return cdi.ContainerEdits{}, errors.New("it has none; run `nvidia-smi` as root to make them")
 		}
 		edits := devices[0].ContainerEdits
-		d.cards.Store(uuid, found{edits, takeSnapshot(hostPaths(edits))})
+		d.cards.Store(key, found{edits, takeSnapshot(hostPaths(edits))})
 		return edits, nil
 	})
 }

@@ -67,6 +67,12 @@ func (in *Injector) ContainerEdits(ctx context.Context, r ledger.Record, dir str
 	return in.withHooks(edits, r)
 }
 
+// WholeCardEdits gives the edits for a container that has no share. It gets the
+// cards and the driver as they are, as from NVIDIA's toolkit.
+func (in *Injector) WholeCardEdits(ctx context.Context, uuids []string) (cdi.ContainerEdits, error) {
+	return in.driverEdits(ctx, uuids)
+}
+
 func uuidsOf(gpus []share.GPU) []string {
 	uuids := make([]string, len(gpus))
 	for i, g := range gpus {

@@ -14,6 +14,7 @@ import (
 	cdi "tags.cncf.io/container-device-interface/specs-go"
 
 	"gpu-shared.io/gpu-shared/internal/layout"
+	"gpu-shared.io/gpu-shared/limiter/internal/gpu"
 	"gpu-shared.io/gpu-shared/limiter/internal/ledger"
 )
 
@@ -78,7 +79,7 @@ func (l oneHungCard) GetDeviceSpecsByID(ids ...string) ([]cdi.Device, error) {
 
 func TestHungCardDelaysNoOtherAndItsCallerCanGiveUp(t *testing.T) {
 	lib := oneHungCard{asked: make(chan struct{}), ended: t.Context().Done()}
-	in := new(Injector)
+	in := &Injector{Driver: new(gpu.Driver)}
 	in.last.Store(&discovery{lib: lib})
 	ctx, giveUp := context.WithCancel(t.Context())
 	stuck := make(chan error)

@@ -38,7 +38,7 @@ func (in *Injector) PartitionEdits(ctx context.Context, r ledger.Record, card *g
 	}
 	// The whole card's graphics nodes are no part of a partition.
 	edits.DeviceNodes = slices.DeleteFunc(edits.DeviceNodes, func(n *cdi.DeviceNode) bool { return strings.HasPrefix(n.Path, "/dev/dri/") })
-	gi := fmt.Sprintf("gpu%d/gi%d", card.Minor, instance.GI)
+	gi := fmt.Sprintf("gpu%d/gi%d", card.DeviceMinor(), instance.GI)
 	for _, capability := range []string{gi + "/access", fmt.Sprintf("%s/ci%d/access", gi, instance.CI)} {
 		node, err := in.capabilityNode(capability)
 		if err != nil {

@@ -13,10 +13,14 @@ func takeSnapshot(paths []string) snapshot {
 	return s
 }
 
-// changed reports whether a file has come, gone or been replaced since.
+// changed reports whether a file has come, gone or been replaced since, or one in a folder has.
 func (s snapshot) changed() bool {
 	for path, was := range s {
-		if now, _ := os.Stat(path); (now != nil || was != nil) && !os.SameFile(now, was) {
+		now, _ := os.Stat(path)
+		if now == nil && was == nil {
+			continue
+		}
+		if !os.SameFile(now, was) || now.IsDir() && !now.ModTime().Equal(was.ModTime()) {
 			return true
 		}
 	}
