@@ -36,6 +36,9 @@ type Ask struct {
 	// Bare is for a container whose spec can no longer change. It gets no
 	// edits, and only the watchdog and the driver hold its cap.
 	Bare bool `json:"bare,omitempty"`
+	// WholeCards is for a container that would otherwise get CodeNoRequest. It gets
+	// its cards with no cap and no share, as NVIDIA's Container Toolkit gives them.
+	WholeCards bool `json:"wholeCards,omitempty"`
 	// Restarts is for a container that its engine starts again when it ends. Its
 	// room then stays booked for a short time, unless the share is released.
 	Restarts bool `json:"restarts,omitempty"`
