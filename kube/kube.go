@@ -11,7 +11,7 @@ import (
 	"k8s.io/client-go/tools/clientcmd"
 
 	"gpu-shared.io/gpu-shared/internal/config"
-	"gpu-shared.io/gpu-shared/kube/internal/allot"
+	"gpu-shared.io/gpu-shared/kube/internal/allocator"
 	"gpu-shared.io/gpu-shared/kube/internal/cluster"
 	"gpu-shared.io/gpu-shared/kube/internal/plugin"
 	"gpu-shared.io/gpu-shared/kube/internal/report"
@@ -49,21 +49,21 @@ func Run(ctx context.Context, o Options) error {
 		return err
 	}
 	daemon := client.New(o.StateDir)
-	allotter := allot.New(allot.Options{Config: settings, Node: node, Daemon: daemon, PluginDir: o.PluginDir, CDIDir: o.CDIDir, Log: o.Log})
+	allocations := allocator.New(allocator.Options{Config: settings, Node: node, Daemon: daemon, PluginDir: o.PluginDir, CDIDir: o.CDIDir, Log: o.Log})
 
 	parts, ctx := errgroup.WithContext(ctx)
 	go report.Labels(ctx, settings, node, daemon, o.Log)
 	go report.Events(ctx, node, daemon)
 	// Also where nothing is offered now, as pods may be left from when it was.
-	parts.Go(func() error { allotter.Sweep(ctx); return nil })
-	if settings.KubeletAllots() {
-		parts.Go(func() error { return allotter.ServeShim(ctx, o.StateDir) })
+	parts.Go(func() error { allocations.Sweep(ctx); return nil })
+	if settings.KubeletAllocates() {
+		parts.Go(func() error { return allocations.ServeShim(ctx, o.StateDir) })
 	} else {
-		o.Log.Infof("%s offers no card, so this only labels the node and reports kills; see kubernetes.offer", o.Config)
+		o.Log.Infof("%s offers no card to Kubernetes, so this program only labels the node and reports kills; to change that, set offer under [kubernetes]", o.Config)
 	}
 	for resource := range settings.Resources() {
 		p := &plugin.Plugin{
-			Resource: resource, Config: settings, Node: node, Daemon: daemon, Allotter: allotter,
+			Resource: resource, Config: settings, Node: node, Daemon: daemon, Allocator: allocations,
 			PluginDir: o.PluginDir, KubeletDir: o.KubeletDir, Log: o.Log.WithField("resource", resource),
 		}
 		parts.Go(func() error { return p.Run(ctx) })

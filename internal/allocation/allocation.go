@@ -29,7 +29,7 @@ func Socket(stateDir string) string {
 	return filepath.Join(stateDir, "kubelet.sock")
 }
 
-// Joint gives the owner of the allotment that a pod's annotation `containers` draws on.
+// Joint gives the owner of the allocation that the containers in a pod's annotation `containers` share.
 func Joint(podUID string) share.Owner {
 	return share.Owner{Kind: share.KindAllotment, ID: podUID}
 }
@@ -58,7 +58,7 @@ func Admit(ctx context.Context, stateDir, podUID string) error {
 	return errors.Join(errors.New(strings.TrimSpace(string(reason))), err)
 }
 
-// Missing refuses a request that has no allotment to narrow, and names the limit to add.
+// Missing refuses a request from a container that kubelet gave no GPU, and names the limit to add.
 func Missing(c config.Config, r share.Request) error {
 	var limits []string
 	resources := c.Resources()
@@ -70,9 +70,9 @@ func Missing(c config.Config, r share.Request) error {
 		limits = append(limits, fmt.Sprintf("`%s: %d`", name, int(count)*max(r.GPUs, 1)))
 	}
 	if limits == nil {
-		return errors.New("on this node only a ResourceClaim gives a GPU, and gpu-shared's annotations and variables do not; " +
+		return errors.New("on this node a pod gets a GPU only from a ResourceClaim, not from gpu-shared's annotations or variables; " +
 			"remove them, and claim a device of the class gpu-shared.io")
 	}
-	return fmt.Errorf("on this node only kubelet gives a GPU, and gpu-shared's annotations and variables only narrow what it gives; "+
+	return fmt.Errorf("on this node a container gets a GPU only from a resource limit, which gpu-shared's annotations and variables can lower but not replace; "+
 		"add %s to the container's resources.limits", strings.Join(limits, " or "))
 }

@@ -20,8 +20,8 @@ const (
 	// A pod's share is bound to its sandbox first, and then to any number of
 	// containers. It ends when all of them have gone.
 	KindPod Kind = "pod"
-	// A kubelet allotment's or a resource claim's share is bound to any number
-	// of containers, and ends only when it is released.
+	// The share of a device plugin's allocation (KindAllotment) or of a resource claim
+	// is bound to any number of containers, and ends only when it is released.
 	KindAllotment Kind = "allotment"
 	KindClaim     Kind = "claim"
 )
@@ -35,6 +35,9 @@ type Owner struct {
 
 // String names the owner for a message, in a form that is safe to print.
 func (o Owner) String() string {
+	if o.Kind == KindAllotment {
+		o.Kind = "allocation" // kubelet's word
+	}
 	if o.Name != "" {
 		return fmt.Sprintf("%s %.64q", o.Kind, o.Name)
 	}
@@ -72,7 +75,7 @@ type Share struct {
 	Created      time.Time `json:"created"`
 }
 
-// Partitioned reports whether hardware holds the share.
+// Partitioned reports whether the share is a MIG partition.
 func (s *Share) Partitioned() bool {
 	return len(s.GPUs) > 0 && s.GPUs[0].Partition.Profile != ""
 }

@@ -27,7 +27,7 @@ var (
 )
 
 // Parse reads the request in a container's annotations and environment. An
-// annotation beats a variable. Any name that looks like a slip for one of ours
+// annotation beats a variable. Any name that looks like a misspelling of ours
 // is an error, since ignoring it would leave the container uncapped.
 func Parse(annotations map[string]string, env []string) (Request, error) {
 	var r Request
@@ -79,7 +79,7 @@ func (k key) variable() string {
 
 // nearMiss gives the key that a variable's name was probably meant to be.
 func nearMiss(name string) (key, bool) {
-	const slips = 2
+	const typos = 2
 	bare := separators.Replace(strings.ToUpper(name))
 	if !strings.HasPrefix(bare, "G") && !strings.Contains(bare, "GPU") || serviceLink.MatchString(name) {
 		return key{}, false
@@ -89,7 +89,7 @@ func nearMiss(name string) (key, bool) {
 	// Backwards, so that compute-limit is tried before compute.
 	for _, k := range slices.Backward(keys) {
 		want := separators.Replace(k.variable())
-		if len(bare) <= len(want)+slips && smetrics.WagnerFischer(bare, want, 1, 1, 1) <= slips && rest != "" {
+		if len(bare) <= len(want)+typos && smetrics.WagnerFischer(bare, want, 1, 1, 1) <= typos && rest != "" {
 			return k, true
 		}
 	}

@@ -93,7 +93,7 @@ func TestEachCardIsOfferedOneWay(t *testing.T) {
 	s.expect("pod", "slice=Tesla P4", "memory=NVIDIA GeForce RTX 2080 Ti")
 }
 
-func TestAllotmentOnAPartitionedCardIsAPartition(t *testing.T) {
+func TestAllocationOnAPartitionedCardIsAPartition(t *testing.T) {
 	t.Parallel()
 	s := withPlugin(t, "a100+mig", offerMemory, memoryGiB, 39)
 	s.create(newPod("pod", container("main", idle).limit(memoryGiB, 9)))

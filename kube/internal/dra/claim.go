@@ -72,7 +72,7 @@ func resultsOf(claim *resourceapi.ResourceClaim) []resourceapi.DeviceRequestAllo
 
 func partOf(result resourceapi.DeviceRequestAllocationResult, cards []client.GPUStatus, settings config.Config) (share.GPU, error) {
 	if result.AdminAccess != nil && *result.AdminAccess {
-		return share.GPU{}, errors.New("the scheduler books nothing for adminAccess, so no share can be made for it; leave it out")
+		return share.GPU{}, errors.New("adminAccess is not supported, because the scheduler reserves no memory for it; leave it out")
 	}
 	for _, g := range cards {
 		if !inMIGMode(g) {
@@ -89,7 +89,7 @@ func partOf(result resourceapi.DeviceRequestAllocationResult, cards []client.GPU
 			}
 		}
 	}
-	return share.GPU{}, fmt.Errorf("this node does not offer %q as a GPU; if its cards have changed, make the pod and its claim again, "+
+	return share.GPU{}, fmt.Errorf("this node does not offer %q as a GPU; if its cards have changed, delete and create the pod and its claim, "+
 		"and in a DeviceClass of your own select only the types gpu and mig", result.Device)
 }
 
@@ -121,7 +121,7 @@ func amountsOf(claim *resourceapi.ResourceClaim, name string) map[resourceapi.Qu
 	return nil
 }
 
-// checkAmounts refuses the slips that the scheduler would round into something else.
+// checkAmounts refuses the mistakes that the scheduler would round into something else.
 func checkAmounts(amounts map[resourceapi.QualifiedName]resource.Quantity) error {
 	if bytes, ok := amounts[memory]; ok && bytes.Cmp(size(share.MiB)) < 0 {
 		return fmt.Errorf("memory %s is less than 1Mi, as Kubernetes reads a bare number as bytes and m as thousandths; "+
@@ -147,7 +147,7 @@ func parametersOf(configs []resourceapi.DeviceAllocationConfiguration) (share.Re
 		earlier := bySource[c.Source]
 		one, other := r.Or(earlier), earlier.Or(r)
 		if one.ComputeLimit != other.ComputeLimit || one.OnOverrun != other.OnOverrun {
-			return r, errors.New("two sets of parameters disagree, and a claim is one share; give each parameter one value")
+			return r, errors.New("two sets of parameters disagree, but all of a claim's requests form one share; give each parameter one value")
 		}
 		bySource[c.Source] = one
 	}

@@ -11,7 +11,6 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
-	"sync"
 	"time"
 
 	"github.com/sirupsen/logrus"
@@ -21,7 +20,9 @@ import (
 
 	"gpu-shared.io/gpu-shared/internal/config"
 	"gpu-shared.io/gpu-shared/kube/internal/cdispec"
+	"gpu-shared.io/gpu-shared/kube/internal/sweep"
 	"gpu-shared.io/gpu-shared/limiter/client"
+	"gpu-shared.io/gpu-shared/limiter/share"
 )
 
 const (
@@ -29,8 +30,8 @@ const (
 
 	pollPeriod  = time.Second
 	sweepPeriod = time.Minute
-	// daemonGrace is how long the daemon may be away, as for a restart, before
-	// that has any effect. Kubelet gives a call 45 s.
+	// daemonGrace is how long the daemon may be down, as for a restart, before
+	// pods fail to start and its cards count as unhealthy. Kubelet gives a call 45 s.
 	daemonGrace = 20 * time.Second
 )
 
@@ -47,10 +48,9 @@ type Options struct {
 
 type driver struct {
 	Options
-	cdi  cdispec.Devices
-	fail context.CancelCauseFunc
-	// claims is held over every change to a claim's share or CDI device.
-	claims sync.Mutex
+	cdi     cdispec.Devices
+	fail    context.CancelCauseFunc
+	sweeper *sweep.Sweeper
 }
 
 // Run serves kubelet and keeps the node's slices current, until ctx ends.
@@ -58,6 +58,7 @@ func Run(ctx context.Context, o Options) error {
 	running, fail := context.WithCancelCause(ctx)
 	defer fail(nil)
 	d := &driver{Options: o, cdi: cdispec.Devices{Dir: o.CDIDir, Class: "claim"}, fail: fail}
+	d.sweeper = &sweep.Sweeper{Kind: share.KindClaim, Devices: d.cdi, Daemon: o.Daemon, Log: o.Log, Unused: d.unused}
 
 	sockets := filepath.Join(o.KubeletDir, "plugins", driverName)
 	if err := os.MkdirAll(sockets, 0o700); err != nil {
@@ -77,7 +78,7 @@ func Run(ctx context.Context, o Options) error {
 	}
 	defer helper.Stop()
 
-	go wait.UntilWithContext(running, d.sweep, sweepPeriod)
+	go d.sweep(running)
 	p := &publisher{Options: o, fail: fail}
 	wait.UntilWithContext(running, p.poll, pollPeriod)
 	if ctx.Err() != nil {

@@ -11,6 +11,7 @@ import (
 	"k8s.io/apimachinery/pkg/api/resource"
 
 	"gpu-shared.io/gpu-shared/internal/config"
+	"gpu-shared.io/gpu-shared/kube/internal/sweep"
 	"gpu-shared.io/gpu-shared/limiter/client"
 	"gpu-shared.io/gpu-shared/limiter/share"
 )
@@ -110,14 +111,15 @@ func cardDevice(g client.GPUStatus, shares []client.ShareStatus, settings config
 }
 
 // roomForClaims gives what all claims together may hold of a card. The scheduler
-// subtracts the claims itself, and knows nothing of the node's other tenants.
+// subtracts the claims itself, and knows nothing of the node's other tenants, or
+// of a claim that has gone and whose memory the driver has yet to free.
 func roomForClaims(g client.GPUStatus, shares []client.ShareStatus) (share.Bytes, share.Percent) {
 	var claimed share.Bytes
 	time := share.Percent(100)
 	for _, s := range shares {
 		switch i := s.Index(g.UUID); {
 		case i < 0:
-		case s.Owner.Kind == share.KindClaim:
+		case sweep.Holds(s, share.KindClaim):
 			claimed += s.GPUs[i].Cap
 		default:
 			time -= s.GPUs[i].Compute
@@ -151,7 +153,7 @@ func partitionsOf(g client.GPUStatus, shares []client.ShareStatus, settings conf
 			}
 			device := resourceapi.Device{
 				Name:             partitionName(g, profile.Name, start),
-				Attributes:       attributesOf(g, "mig", g.Healthy),
+				Attributes:       attributesOf(g, "mig", g.Healthy && g.Problem == ""),
 				Capacity:         capacities{memory: {Value: size(profile.Memory)}, compute: {Value: percent(profile.Compute)}},
 				ConsumesCounters: []resourceapi.DeviceCounterConsumption{{CounterSet: card.counters.Name, Counters: taken}},
 			}
@@ -173,7 +175,7 @@ func blocks(p client.PartitionStatus, profile client.Profile, start int, shares 
 	case p.Share == "":
 		return p.Busy
 	default:
-		return !slices.ContainsFunc(shares, func(s client.ShareStatus) bool { return s.ID == p.Share && s.Owner.Kind == share.KindClaim })
+		return !slices.ContainsFunc(shares, func(s client.ShareStatus) bool { return s.ID == p.Share && sweep.Holds(s, share.KindClaim) })
 	}
 }
 

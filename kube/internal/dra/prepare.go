@@ -4,12 +4,17 @@ import (
 	"context"
 	"fmt"
 	"slices"
+	"strings"
 	"time"
 
 	resourceapi "k8s.io/api/resource/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/dynamic-resource-allocation/kubeletplugin"
 
+	"gpu-shared.io/gpu-shared/internal/retry"
+	"gpu-shared.io/gpu-shared/kube/internal/sweep"
 	"gpu-shared.io/gpu-shared/limiter/client"
 	"gpu-shared.io/gpu-shared/limiter/share"
 )
@@ -18,8 +23,8 @@ import (
 func (d *driver) PrepareResourceClaims(ctx context.Context, claims []*resourceapi.ResourceClaim) (map[types.UID]kubeletplugin.PrepareResult, error) {
 	results := map[types.UID]kubeletplugin.PrepareResult{}
 	for _, claim := range claims {
-		if err := d.change(ctx, func() error { return d.prepare(ctx, claim) }); err != nil {
-			d.Log.WithError(err).WithField("claim", claim.Namespace+"/"+claim.Name).Warn("not prepared")
+		if err := persist(ctx, func() error { return d.prepare(ctx, claim) }); err != nil {
+			d.Log.WithError(err).WithField("claim", claim.Namespace+"/"+claim.Name).Warn("could not book the claim's share")
 			results[claim.UID] = kubeletplugin.PrepareResult{Err: err}
 			continue
 		}
@@ -40,40 +45,35 @@ func (d *driver) PrepareResourceClaims(ctx context.Context, claims []*resourceap
 func (d *driver) UnprepareResourceClaims(ctx context.Context, claims []kubeletplugin.NamespacedObject) (map[types.UID]error, error) {
 	results := map[types.UID]error{}
 	for _, claim := range claims {
-		results[claim.UID] = d.change(ctx, func() error { return d.unprepare(ctx, string(claim.UID)) })
+		results[claim.UID] = persist(ctx, func() error { return d.unprepare(ctx, string(claim.UID)) })
 	}
 	return results, nil
 }
 
-// change runs step under d.claims, and again for as long as the daemon may be
-// restarting. Kubelet would try again too, but only a minute later.
-func (d *driver) change(ctx context.Context, step func() error) error {
-	for start := time.Now(); ; {
-		d.claims.Lock()
-		err := step()
-		d.claims.Unlock()
-		if _, again := err.(daemonError); !again || time.Since(start) > daemonGrace { //nolint:errorlint // Never wrapped.
-			return err
-		}
-		select {
-		case <-ctx.Done():
-			return err
-		case <-time.After(daemonGrace / 100):
-		}
-	}
+// persist runs step again while the daemon may be restarting, or the last tenant may be
+// giving its memory back. Kubelet would try again too, but only a minute later.
+func persist(ctx context.Context, step func() error) (err error) {
+	retry.For(ctx, daemonGrace, daemonGrace/100, func() bool {
+		err = step()
+		_, again := err.(temporary) //nolint:errorlint // Never wrapped.
+		return !again
+	})
+	return err
 }
 
-// daemonError is a call that the daemon did not answer.
-type daemonError struct{ error }
+// temporary is an error of the daemon's that is likely to pass within seconds.
+type temporary struct{ error }
 
 func fromDaemon(err error) error {
-	if err != nil && client.CodeOf(err) == "" {
-		return daemonError{err}
+	if code := client.CodeOf(err); err != nil && (code == "" || code == client.CodeNotReady) {
+		return temporary{err}
 	}
 	return err
 }
 
 func (d *driver) prepare(ctx context.Context, claim *resourceapi.ResourceClaim) error {
+	d.sweeper.Booking.RLock()
+	defer d.sweeper.Booking.RUnlock()
 	status, err := d.Daemon.Status(ctx)
 	if err != nil {
 		return fromDaemon(err)
@@ -84,11 +84,14 @@ func (d *driver) prepare(ctx context.Context, claim *resourceapi.ResourceClaim) 
 	}
 	// A claim keeps its UID when it is allocated anew.
 	if old, ok := shareOf(status, ask.Owner.ID); ok && !slices.EqualFunc(old.GPUs, ask.Exact, samePart) {
-		if err := d.unprepare(ctx, ask.Owner.ID); err != nil {
+		if err := d.release(ctx, old); err != nil {
 			return err
 		}
 	}
 	grant, err := d.Daemon.Grant(ctx, ask)
+	if client.CodeOf(err) == client.CodeNoRoom && slices.ContainsFunc(status.Shares, func(s client.ShareStatus) bool { return s.State == client.StateDraining }) {
+		return temporary{err}
+	}
 	if err != nil {
 		return fromDaemon(err)
 	}
@@ -103,27 +106,71 @@ func samePart(granted, asked share.GPU) bool {
 }
 
 func (d *driver) unprepare(ctx context.Context, uid string) error {
+	d.sweeper.Booking.Lock()
+	defer d.sweeper.Booking.Unlock()
 	status, err := d.Daemon.Status(ctx)
 	if err != nil {
 		return fromDaemon(err)
 	}
 	if s, ok := shareOf(status, uid); ok {
-		if err := d.Daemon.Release(ctx, s.ID); err != nil {
-			return fromDaemon(err)
-		}
-		if status, err = d.Daemon.Status(ctx); err != nil {
-			return fromDaemon(err)
-		}
-		if _, kept := shareOf(status, uid); kept {
-			return fmt.Errorf("share %s of %v still has processes; it ends when they have gone", s.ID, s.Owner)
+		if err := d.release(ctx, s); err != nil {
+			return err
 		}
 	}
 	return d.cdi.Remove(uid)
 }
 
+func (d *driver) release(ctx context.Context, s share.Share) error {
+	if err := d.Daemon.Release(ctx, s.ID); err != nil {
+		return fromDaemon(err)
+	}
+	status, err := d.Daemon.Status(ctx)
+	if kept, _ := shareOf(status, s.Owner.ID); kept.ID == s.ID {
+		return fmt.Errorf("share %s of %v still has processes; it ends when they have exited", s.ID, s.Owner)
+	}
+	return fromDaemon(err)
+}
+
+// sweep ends the shares of claims that kubelet will never unprepare. The scheduler takes their room to be free.
+func (d *driver) sweep(ctx context.Context) {
+	_ = persist(ctx, func() error { // the daemon may be starting beside us
+		_, err := d.Daemon.Status(ctx)
+		return fromDaemon(err)
+	})
+	d.sweeper.Run(ctx, sweepPeriod, nil)
+}
+
+func (d *driver) unused(ctx context.Context, all sweep.Holdings) (unused sweep.Holdings, err error) {
+	inUse := map[string]bool{}
+	for _, s := range all.Shares {
+		if inUse[s.Owner.ID], err = d.allocatedHere(ctx, s.Owner); err != nil {
+			return unused, err
+		}
+		if !inUse[s.Owner.ID] {
+			unused.Shares = append(unused.Shares, s)
+		}
+	}
+	// A device with no share is left by a reboot, where the CDI folder is not under /run.
+	unused.Devices = slices.DeleteFunc(all.Devices, func(uid string) bool { return inUse[uid] })
+	return unused, nil
+}
+
+func (d *driver) allocatedHere(ctx context.Context, owner share.Owner) (bool, error) {
+	const timeout = 5 * time.Second // kubelet may be waiting for the sweep's lock
+	ctx, cancel := context.WithTimeout(ctx, timeout)
+	defer cancel()
+	namespace, name, _ := strings.Cut(owner.Name, "/")
+	claim, err := d.API.ResourceV1().ResourceClaims(namespace).Get(ctx, name, metav1.GetOptions{})
+	if apierrors.IsNotFound(err) {
+		return false, nil
+	}
+	return err == nil && string(claim.UID) == owner.ID &&
+		slices.ContainsFunc(resultsOf(claim), func(r resourceapi.DeviceRequestAllocationResult) bool { return r.Pool == d.NodeName }), err
+}
+
 func shareOf(status client.Status, uid string) (share.Share, bool) {
 	for _, s := range status.Shares {
-		if s.Owner.Kind == share.KindClaim && s.Owner.ID == uid {
+		if sweep.Holds(s, share.KindClaim) && s.Owner.ID == uid {
 			return s.Share, true
 		}
 	}

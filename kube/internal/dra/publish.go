@@ -38,7 +38,7 @@ type publisher struct {
 }
 
 func (p *publisher) poll(ctx context.Context) {
-	// Without either, what is known stands for a while.
+	// If either fails, the last answer is used.
 	err := errors.Join(p.readStatus(ctx), p.readVersion())
 	if text := fmt.Sprint(err); text != p.lastError && ctx.Err() == nil {
 		p.lastError = text

@@ -10,6 +10,8 @@ import (
 
 	"github.com/NVIDIA/nvidia-container-toolkit/pkg/lookup"
 	"github.com/sirupsen/logrus"
+
+	"gpu-shared.io/gpu-shared/internal/retry"
 )
 
 // driverRoots are the GPU Operator's, GKE's, and the node's own.
@@ -21,19 +23,14 @@ func awaitDriver(ctx context.Context, root string, log logrus.FieldLogger) (stri
 	if root != "" {
 		roots = []string{root}
 	}
-	for first := true; ; first = false {
-		if i := slices.IndexFunc(roots, hasDriver); i >= 0 {
-			return roots[i], nil
-		}
-		if first {
-			log.WithField("roots", roots).Info("waiting for NVIDIA's driver")
-		}
-		select {
-		case <-ctx.Done():
-			return "", ctx.Err()
-		case <-time.After(time.Second):
-		}
+	if !slices.ContainsFunc(roots, hasDriver) {
+		log.WithField("roots", roots).Info("waiting for NVIDIA's driver")
 	}
+	var i int
+	if !retry.Until(ctx, time.Second, func() bool { i = slices.IndexFunc(roots, hasDriver); return i >= 0 }) {
+		return "", ctx.Err()
+	}
+	return roots[i], nil
 }
 
 // hasDriver reports whether a root has the driver's libraries, and its module is loaded.

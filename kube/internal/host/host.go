@@ -17,7 +17,7 @@ import (
 	"gpu-shared.io/gpu-shared/internal/layout"
 )
 
-// Options say what to install, and where. Paths are the node's, but for Config.
+// Options say what to install, and where. Config is a path in the pod; the others are on the node.
 type Options struct {
 	Config string
 	Prefix string
@@ -77,7 +77,7 @@ func Run(ctx context.Context, o Options) error {
 func enter() error {
 	runtime.LockOSThread() // for good: the thread is no use to any other goroutine
 	if os.Getpid() == 1 {
-		return errors.New("process 1 is not the node's")
+		return errors.New("this pod has a pid namespace of its own")
 	}
 	// A thread that shares its root with others cannot change it.
 	if err := unix.Unshare(unix.CLONE_FS); err != nil {

@@ -6,6 +6,8 @@ import (
 	"time"
 
 	core "k8s.io/api/core/v1"
+
+	"gpu-shared.io/gpu-shared/internal/retry"
 )
 
 // lower runs tell, by which kubelet learns that only so many units are left.
@@ -18,41 +20,40 @@ func (p *Plugin) lower(ctx context.Context, to int, tell func()) {
 	const most = 25 * time.Second // a pod has 30 s to stop
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), most)
 	defer cancel()
-	if err := p.holdDown(ctx, to); err != nil {
-		p.Log.WithError(err).Warn("the scheduler was not told first; kubelet may reject a pod that it binds now")
+	if err := p.lowerAllocatable(ctx, to); err != nil {
+		p.Log.WithError(err).Warn("could not lower the node's allocatable before telling kubelet, which may reject a pod that is scheduled here now")
 	}
 	tell()
 }
 
-// holdDown returns once the node's allocatable has stayed down for long enough
+// lowerAllocatable returns once the node's allocatable has stayed down for long enough
 // that the scheduler has seen it, and no pod is on its way in.
 //
-// A report that is under way then would bring the old figure back. So holdDown
-// waits for one to land: kubelet starts the next a whole period later.
-func (p *Plugin) holdDown(ctx context.Context, to int) error {
+// A status report of kubelet's that is in flight would bring the old figure back.
+// So it waits for one to land: kubelet starts the next a whole period later.
+func (p *Plugin) lowerAllocatable(ctx context.Context, to int) (err error) {
 	const settle, pause = 500 * time.Millisecond, 100 * time.Millisecond
 	var reported time.Time
-	for first := true; ; first = false {
-		told, err := p.Node.Allocatable(ctx, p.Resource)
-		switch {
-		case err != nil:
-			return err
-		case told > to:
-			if err := p.Node.SetAllocatable(ctx, p.Resource, to); err != nil {
-				return err
-			}
-			if !first {
-				reported = time.Now()
-			}
-		case !reported.IsZero() && time.Since(reported) > settle && !slices.ContainsFunc(p.Node.Pods(), p.arriving):
-			return nil
-		}
+	first := true
+	done := retry.Until(ctx, pause, func() bool {
+		defer func() { first = false }()
 		select {
 		case <-p.session.lost:
-			return nil // no report will come, and the next kubelet must not wait for us
-		case <-time.After(pause):
+			return true // no report will come, and the next kubelet must not wait for us
+		default:
 		}
+		var told int
+		if told, err = p.Node.Allocatable(ctx, p.Resource); err == nil && told > to {
+			if err = p.Node.SetAllocatable(ctx, p.Resource, to); !first {
+				reported = time.Now()
+			}
+		}
+		return err != nil || !reported.IsZero() && time.Since(reported) > settle && !slices.ContainsFunc(p.Node.Pods(), p.arriving)
+	})
+	if !done {
+		return ctx.Err()
 	}
+	return err
 }
 
 // arriving reports whether kubelet has yet to admit a pod that needs the resource.

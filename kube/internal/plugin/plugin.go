@@ -13,15 +13,15 @@ import (
 	"github.com/sirupsen/logrus"
 
 	"gpu-shared.io/gpu-shared/internal/config"
-	"gpu-shared.io/gpu-shared/kube/internal/allot"
+	"gpu-shared.io/gpu-shared/kube/internal/allocator"
 	"gpu-shared.io/gpu-shared/kube/internal/cluster"
 	"gpu-shared.io/gpu-shared/limiter/client"
 )
 
 const (
-	lookEvery = time.Second
-	// A name that another plugin had is taken only after so many looks without it, as it may be restarting.
-	quietLooks = 5
+	pollPeriod = time.Second
+	// A name that another plugin had is taken only after so many polls without it, as it may be restarting.
+	quietPolls = 5
 	// An event expires, so one whose cause lasts is recorded again.
 	warnEvery = 10 * time.Minute
 )
@@ -32,17 +32,17 @@ type Plugin struct {
 	Config     config.Config
 	Node       *cluster.Node
 	Daemon     *client.Client
-	Allotter   *allot.Allotter
+	Allocator  *allocator.Allocator
 	PluginDir  string
 	KubeletDir string
 	Log        logrus.FieldLogger
 
-	stock   stock
-	session *session // nil unless registered
+	capacity capacity
+	session  *session // nil unless registered
 	// displaced means that another plugin registered after session did. To end
 	// session would make kubelet drop that plugin, so it stays, and is silent.
 	displaced bool
-	// yieldFor counts down the looks until the name may be taken.
+	// yieldFor counts down the polls until the name may be taken.
 	yieldFor    int
 	warned      time.Time
 	lastProblem string
@@ -62,31 +62,31 @@ func (p *Plugin) Run(ctx context.Context) error {
 	for _, socket := range stale {
 		_ = os.Remove(socket) // kubelet does too, when it starts
 	}
-	ticks := time.NewTicker(lookEvery)
+	ticks := time.NewTicker(pollPeriod)
 	defer ticks.Stop()
-	for p.report(p.look(ctx)); ; {
+	for p.report(p.poll(ctx)); ; {
 		var lost <-chan struct{}
 		if p.session != nil {
 			lost = p.session.lost
 		}
 		select {
 		case <-ctx.Done():
-			if p.session != nil && !p.displaced && p.stock.healthy > 0 {
-				p.lower(ctx, 0, p.hangUp)
+			if p.session != nil && !p.displaced && p.capacity.healthy > 0 {
+				p.lower(ctx, 0, p.unregister)
 			}
-			p.hangUp()
+			p.unregister()
 			return nil
 		case event := <-folder.Events:
 			// A kubelet that starts ends each pod that is not yet running, unless we
-			// are back before it admits them again. So this asks nobody first.
+			// are back before it admits them again. So this registers at once, without a poll.
 			if event.Has(fsnotify.Create) && filepath.Base(event.Name) == kubeletSocket && p.yieldFor == 0 && !p.session.current() {
 				p.report(p.register(ctx))
 			}
 		case <-folder.Errors: // the ticks make up for lost events
 		case <-lost:
-			p.hangUp()
+			p.unregister()
 		case <-ticks.C:
-			p.report(p.look(ctx))
+			p.report(p.poll(ctx))
 		}
 	}
 }
@@ -95,22 +95,23 @@ func (p *Plugin) socketPrefix() string {
 	return unitPrefix + string(p.Config.Resources()[p.Resource]) + "-"
 }
 
-// look brings the offer into line with the cards. While the daemon is away the offer stands, and pods wait.
-func (p *Plugin) look(ctx context.Context) error {
+// poll brings the offer into line with the cards. While the daemon is down or waits for the
+// driver, the last offer stands, and pods wait.
+func (p *Plugin) poll(ctx context.Context) error {
 	status, errDaemon := p.Daemon.Status(ctx)
 	if errDaemon == nil {
-		p.restock(ctx, stockOf(p.Config, p.Resource, status.GPUs))
+		p.updateCapacity(ctx, capacityOf(p.Config, p.Resource, status.GPUs))
 	}
-	rivals, err := p.rivals(ctx)
+	others, err := p.otherResources(ctx)
 	if err != nil {
 		return fmt.Errorf("asking kubelet for its devices: %w; check that it runs, and --kubelet-dir", err)
 	}
 	switch {
-	case slices.Contains(rivals, p.Resource) || p.session == nil && p.operatorClaims(ctx):
-		p.displaced, p.yieldFor = p.session != nil, quietLooks
+	case slices.Contains(others, p.Resource) || p.session == nil && p.operatorClaims(ctx):
+		p.displaced, p.yieldFor = p.session != nil, quietPolls
 		p.warn(ctx, p.nameTaken())
 		return nil
-	case slices.Contains(rivals, nvidiaResource):
+	case slices.Contains(others, nvidiaResource):
 		p.warn(ctx, p.offeredTwice())
 	}
 	if p.yieldFor = max(p.yieldFor-1, 0); p.yieldFor == 0 && (p.session == nil || p.displaced) {
@@ -121,16 +122,16 @@ func (p *Plugin) look(ctx context.Context) error {
 	return errDaemon
 }
 
-func (p *Plugin) restock(ctx context.Context, now stock) {
-	was := p.stock
-	if p.stock = now; now == was {
+func (p *Plugin) updateCapacity(ctx context.Context, now capacity) {
+	was := p.capacity
+	if p.capacity = now; now == was {
 		return
 	}
 	p.Log.WithFields(logrus.Fields{"units": now.total, "healthy": now.healthy}).Info("offering")
 	if p.session == nil || p.displaced {
 		return
 	}
-	tell := func() { p.session.offer(now.devices(p.Allotter.InUse(p.Resource))) }
+	tell := func() { p.session.offer(now.devices(p.Allocator.InUse(p.Resource))) }
 	if now.healthy < was.healthy {
 		p.lower(ctx, now.healthy, tell)
 	} else {
@@ -139,17 +140,17 @@ func (p *Plugin) restock(ctx context.Context, now stock) {
 }
 
 func (p *Plugin) register(ctx context.Context) (err error) {
-	p.hangUp()
-	if p.stock.total == 0 {
+	p.unregister()
+	if p.capacity.total == 0 {
 		return nil
 	}
-	if p.session, err = register(ctx, p, p.stock.devices(p.Allotter.InUse(p.Resource))); err == nil {
+	if p.session, err = register(ctx, p, p.capacity.devices(p.Allocator.InUse(p.Resource))); err == nil {
 		p.Log.Info("registered with kubelet")
 	}
 	return err
 }
 
-func (p *Plugin) hangUp() {
+func (p *Plugin) unregister() {
 	if p.session != nil {
 		p.session.server.Stop()
 	}

@@ -17,7 +17,7 @@ import (
 	"google.golang.org/grpc/credentials/insecure"
 	api "k8s.io/kubelet/pkg/apis/deviceplugin/v1beta1"
 
-	"gpu-shared.io/gpu-shared/kube/internal/allot"
+	"gpu-shared.io/gpu-shared/kube/internal/allocator"
 )
 
 const (
@@ -29,10 +29,10 @@ const (
 type session struct {
 	api.UnimplementedDevicePluginServer
 
-	resource string
-	allotter *allot.Allotter
-	server   *grpc.Server
-	socket   string
+	resource  string
+	allocator *allocator.Allocator
+	server    *grpc.Server
+	socket    string
 	// lost is closed when kubelet stops listening.
 	lost     chan struct{}
 	markLost func()
@@ -42,10 +42,10 @@ type session struct {
 	resend  chan struct{}
 }
 
-// register has a socket of its own, as a kubelet may still know the last one.
+// register listens on a new socket each time, because kubelet may still know the last one.
 func register(ctx context.Context, p *Plugin, devices []*api.Device) (*session, error) {
 	s := &session{
-		resource: p.Resource, allotter: p.Allotter, server: grpc.NewServer(),
+		resource: p.Resource, allocator: p.Allocator, server: grpc.NewServer(),
 		socket: filepath.Join(p.PluginDir, p.socketPrefix()+rand.Text()[:4]+".sock"),
 		lost:   make(chan struct{}), resend: make(chan struct{}, 1), devices: devices,
 	}
@@ -141,16 +141,16 @@ func (s *session) Allocate(_ context.Context, request *api.AllocateRequest) (*ap
 	response := new(api.AllocateResponse)
 	for range request.GetContainerRequests() {
 		response.ContainerResponses = append(response.ContainerResponses, &api.ContainerAllocateResponse{
-			CdiDevices: []*api.CDIDevice{{Name: s.allotter.Promise()}},
+			CdiDevices: []*api.CDIDevice{{Name: s.allocator.NewDeviceName()}},
 		})
 	}
 	return response, nil
 }
 
 func (s *session) PreStartContainer(ctx context.Context, request *api.PreStartContainerRequest) (*api.PreStartContainerResponse, error) {
-	err := s.allotter.Prepare(ctx, s.resource, request.GetDevicesIds())
-	if errors.Is(err, allot.ErrUnknown) {
-		// Two of kubelet's writes of its checkpoint can pass each other. A list makes it write again.
+	err := s.allocator.Prepare(ctx, s.resource, request.GetDevicesIds())
+	if errors.Is(err, allocator.ErrUnknown) {
+		// kubelet may have overwritten its checkpoint with an older one. Sending the list makes it write again.
 		s.offer(nil)
 	}
 	if err != nil {

@@ -17,15 +17,16 @@ var reasons = map[client.EventKind]string{
 	client.EventKill:      "GPUMemoryKill",
 	client.EventOverrun:   "GPUMemoryOverrun",
 	client.EventUnhealthy: "GPUUnhealthy",
+	client.EventUnwatched: "GPUUnwatched",
 }
 
-// Events copies the daemon's events to the pod or the node that they befell, until ctx ends.
+// Events copies the daemon's events to the pod or the node that they concern, until ctx ends.
 func Events(ctx context.Context, node *cluster.Node, daemon *client.Client) {
 	const (
 		// Kubernetes forgets an event after an hour. Newer ones may have come while we were away.
 		oldest = time.Hour
 		// A pod's status names a new container only after a while.
-		patience    = time.Minute
+		waitForID   = time.Minute
 		pause       = 500 * time.Millisecond
 		mostPending = 256
 	)
@@ -51,7 +52,7 @@ func Events(ctx context.Context, node *cluster.Node, daemon *client.Client) {
 			return
 		case event := <-incoming:
 			if !record(ctx, node, event) {
-				queue = append(queue[max(0, len(queue)-mostPending):], pending{event, time.Now().Add(patience)})
+				queue = append(queue[max(0, len(queue)-mostPending):], pending{event, time.Now().Add(waitForID)})
 			}
 		case <-ticks.C:
 			queue = slices.DeleteFunc(queue, func(p pending) bool { return time.Now().After(p.until) || record(ctx, node, p.Event) })
@@ -62,7 +63,7 @@ func Events(ctx context.Context, node *cluster.Node, daemon *client.Client) {
 // record reports whether it is done with the event.
 func record(ctx context.Context, node *cluster.Node, event client.Event) bool {
 	w := cluster.Warning{Reason: reasons[event.Kind], Message: event.Message, Time: event.Time}
-	if event.Kind == client.EventUnhealthy {
+	if event.Kind == client.EventUnhealthy || event.Kind == client.EventUnwatched {
 		return node.WarnNode(ctx, w) == nil
 	}
 	if event.Container == "" {

@@ -1,4 +1,4 @@
-// Package report tells the cluster what the daemon knows: the node's cards, and what befell its tenants.
+// Package report tells the cluster what the daemon knows: the node's cards, and what happened to its tenants.
 package report
 
 import (
@@ -12,6 +12,7 @@ import (
 	"github.com/sirupsen/logrus"
 
 	"gpu-shared.io/gpu-shared/internal/config"
+	"gpu-shared.io/gpu-shared/internal/retry"
 	"gpu-shared.io/gpu-shared/kube/internal/cluster"
 	"gpu-shared.io/gpu-shared/limiter/client"
 	"gpu-shared.io/gpu-shared/limiter/share"
@@ -59,7 +60,7 @@ func acceleratorOf(model string) string {
 func labelsOf(settings config.Config, cards []client.GPUStatus) map[string]string {
 	cards = slices.DeleteFunc(slices.Clone(cards), func(card client.GPUStatus) bool {
 		// A card that was lost before the daemon started has no name.
-		return card.Usable == 0 || settings.KubeletAllots() && settings.OfferOf(card.Index, card.UUID) == config.OfferNone
+		return card.Usable == 0 || settings.KubeletAllocates() && settings.OfferOf(card.Index, card.UUID) == config.OfferNone
 	})
 	labels := map[string]string{presentLabel: "true", countLabel: strconv.Itoa(len(cards))}
 	if len(cards) == 0 {
@@ -104,21 +105,18 @@ func changes(have, want map[string]string) map[string]*string {
 // Labels keeps the node's labels true to its cards, until ctx ends.
 func Labels(ctx context.Context, settings config.Config, node *cluster.Node, daemon *client.Client, log logrus.FieldLogger) {
 	const soon, later = time.Second, 30 * time.Second
-	for failed := false; ctx.Err() == nil; {
-		pause := later
-		err := label(ctx, settings, node, daemon)
-		if err != nil {
-			pause = soon
-		}
-		if err != nil && !failed && ctx.Err() == nil {
-			log.WithError(err).Warn("the node's labels wait")
-		}
-		failed = err != nil
-		select {
-		case <-ctx.Done():
-		case <-time.After(pause):
-		}
-	}
+	retry.Until(ctx, later, func() bool {
+		logged := false
+		retry.Until(ctx, soon, func() bool {
+			err := label(ctx, settings, node, daemon)
+			if err != nil && !logged && ctx.Err() == nil {
+				logged = true
+				log.WithError(err).Warn("could not update the node's labels; will try again")
+			}
+			return err == nil
+		})
+		return false
+	})
 }
 
 func label(ctx context.Context, settings config.Config, node *cluster.Node, daemon *client.Client) error {

@@ -1,4 +1,4 @@
-# Both containers of both replicas draw on the same 4Gi, since they name one claim.
+# Both containers of both replicas share the same 4Gi, since they name one claim.
 apiVersion: resource.k8s.io/v1
 kind: ResourceClaim
 metadata:

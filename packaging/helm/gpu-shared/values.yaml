@@ -3,28 +3,30 @@ image: localhost/gpu-shared:local
 imagePullPolicy: IfNotPresent
 imagePullSecrets: []
 
-# The nodes' config.toml, with install.enabled. Empty: every card is offered as
-# gpu-shared.io/memory-gib, or with dra.enabled through DRA.
+# The text of the nodes' config.toml; only with install.enabled. Empty: every card is
+# offered as gpu-shared.io/memory-gib, or through DRA if dra.enabled is set.
 config: ""
 
-# For nodes that cannot take the package: a privileged pod puts the programs and the
-# config on each node, sets its engine up, and runs the daemon.
+# For nodes where you cannot install the package: a privileged pod puts the programs and the
+# config on each node, registers the runtime with its container engine, and runs the daemon.
 install:
   enabled: false
   # On GKE's Container-Optimized OS: /home/kubernetes/bin/gpu-shared
   prefix: /opt/gpu-shared
-  # Empty: the GPU Operator's, GKE's or the node's own, whichever comes.
+  # The root folder of NVIDIA's driver. Empty: wait for it in the GPU Operator's
+  # folder, GKE's, or /, and take the first that has it.
   driverRoot: ""
   # containerd or crio, or "" to leave the engine alone.
   engine: containerd
-  # Empty: the file that the running engine reads.
+  # The engine's config file. Empty: the one that the running engine reads.
   engineConfig: ""
-  # The engine reads its runtimes only at start. Containers outlive its restart.
+  # The engine reads its runtimes only when it starts. Restarting it stops no container.
   restartEngine: true
-  # Needed to enforce other schedulers' hand-overs.
+  # Makes gpu-shared the engine's default runtime. Needed to enforce the limits that
+  # other schedulers, such as Volcano or KAI, put on pods.
   defaultRuntime: false
 
-# The DeviceClasses and rights that cards with offer = "dra" need.
+# Installs the DeviceClasses and RBAC rules that cards with offer = "dra" need.
 dra:
   enabled: false
 

@@ -44,5 +44,5 @@ spec:
         - name: config
           configMap: {name: {{ .Release.Name }}}
 {{- else if .Values.config }}
-{{- fail "config acts only with install.enabled=true; on a node that has the package, edit its /etc/gpu-shared/config.toml" }}
+{{- fail "config takes effect only with install.enabled=true; on a node that has the package, edit its /etc/gpu-shared/config.toml" }}
 {{- end }}

@@ -24,7 +24,7 @@ spec:
               valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
           resources: {{ toJson .Values.resources }}
           terminationMessagePolicy: FallbackToLogsOnError
-          # Root owns the sockets and folders below. It needs none of root's powers.
+          # It runs as root because root owns the sockets and folders below, but needs no capability.
           securityContext:
             runAsUser: 0
             allowPrivilegeEscalation: false

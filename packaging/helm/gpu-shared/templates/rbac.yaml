@@ -12,7 +12,7 @@ rules:
   - {apiGroups: [""], resources: [events], verbs: [create]}
   # For its labels.
   - {apiGroups: [""], resources: [nodes], verbs: [get, patch]}
-  # To stop the scheduler before the plugin stops, or a card leaves the offer.
+  # To lower the node's allocatable before the plugin stops or withdraws a card.
   - {apiGroups: [""], resources: [nodes/status], verbs: [patch]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1

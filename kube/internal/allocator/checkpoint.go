@@ -1,4 +1,4 @@
-package allot
+package allocator
 
 import (
 	"encoding/json"
@@ -20,12 +20,12 @@ import (
 // before a pod starts, and unlike the PodResources API it has init containers.
 const checkpointFile = "kubelet_internal_checkpoint"
 
-// entry is what kubelet allotted to one container, of one resource.
+// entry is what kubelet allocated to one container, of one resource.
 type entry struct {
 	podUID, container, resource string
 	// units are the device plugin's ids, sorted.
 	units []string
-	// device is the name of the CDI device that Allocate promised. It is empty
+	// device is the name of the CDI device that Allocate returned. It is empty
 	// if another plugin answered.
 	device string
 }

@@ -19,8 +19,8 @@ const (
 	operatorLabel = "nvidia.com/gpu.deploy.device-plugin"
 )
 
-// rivals gives the resources that kubelet now has from other plugins.
-func (p *Plugin) rivals(ctx context.Context) (names []string, err error) {
+// otherResources gives the resources that kubelet now has from other plugins.
+func (p *Plugin) otherResources(ctx context.Context) (names []string, err error) {
 	err = call(ctx, filepath.Join(p.KubeletDir, "pod-resources", kubeletSocket), func(ctx context.Context, conn *grpc.ClientConn) error {
 		const most = 256 << 20 // some plugins offer a device for each MiB
 		all, err := podresources.NewPodResourcesListerClient(conn).GetAllocatableResources(
@@ -60,7 +60,7 @@ func (p *Plugin) nameTaken() cluster.Warning {
 
 func (p *Plugin) offeredTwice() cluster.Warning {
 	return cluster.Warning{Reason: "GPUOfferedTwice", Message: fmt.Sprintf(
-		"another device plugin offers %s beside %s, and its pods have no cap. Unless the two have different cards: %s",
+		"another device plugin offers %s beside gpu-shared's %s, and its pods have no cap. Ignore this if the two offer different cards. %s",
 		nvidiaResource, p.Resource, p.howToStop(),
 	)}
 }

@@ -7,20 +7,20 @@ import (
 	api "k8s.io/kubelet/pkg/apis/deviceplugin/v1beta1"
 
 	"gpu-shared.io/gpu-shared/internal/config"
-	"gpu-shared.io/gpu-shared/kube/internal/allot"
+	"gpu-shared.io/gpu-shared/kube/internal/allocator"
 	"gpu-shared.io/gpu-shared/limiter/client"
 )
 
 const unitPrefix = "gpu-shared-"
 
-// stock is how many units of a resource a node has.
-type stock struct {
+// capacity is how many units of a resource a node has.
+type capacity struct {
 	total, healthy int
 }
 
-func stockOf(settings config.Config, resource string, cards []client.GPUStatus) (s stock) {
-	for _, card := range allot.Cards(settings, resource, cards) {
-		units := allot.Units(settings, resource, card)
+func capacityOf(settings config.Config, resource string, cards []client.GPUStatus) (s capacity) {
+	for _, card := range allocator.Cards(settings, resource, cards) {
+		units := allocator.Units(settings, resource, card)
 		s.total += units
 		if card.Healthy && card.Problem == "" {
 			s.healthy += units
@@ -31,7 +31,7 @@ func stockOf(settings config.Config, resource string, cards []client.GPUStatus) 
 
 // devices keeps the units that are in use healthy as far as it can, since a
 // kubelet that restarts ends a waiting pod that has an unhealthy one.
-func (s stock) devices(inUse map[string]bool) []*api.Device {
+func (s capacity) devices(inUse map[string]bool) []*api.Device {
 	var used, free []*api.Device
 	for i := range s.total {
 		device := &api.Device{ID: fmt.Sprint(unitPrefix, i), Health: api.Unhealthy}

@@ -39,7 +39,7 @@ func TestInitContainersTakeTurnsAtACard(t *testing.T) {
 	s.awaitClean()
 }
 
-func TestPodCanNarrowItsAllotmentAndNeverWidenIt(t *testing.T) {
+func TestPodCanNarrowItsAllocationAndNeverWidenIt(t *testing.T) {
 	t.Parallel()
 	s := withPlugin(t, "t4,t4", offerMemory+"[defaults]\nmemory = \"1Gi\"\n", memoryGiB, 30)
 	bare := container("main", reportGPUs)
@@ -64,17 +64,17 @@ func TestPodCanNarrowItsAllotmentAndNeverWidenIt(t *testing.T) {
 	s.awaitEvent("more", "GPURequestIgnored", "12Gi", "gets the 4Gi")
 	s.awaitEvent("classless", "GPURequestIgnored", "runtimeClassName: gpu-shared")
 	if said := lastWords(s.awaitPhase("variable", core.PodFailed))["main"]; !strings.Contains(said, "add `gpu-shared.io/memory-gib: 2`") {
-		t.Errorf("a variable with no allotment was refused with %q", said)
+		t.Errorf("a variable with no allocation was refused with %q", said)
 	}
 	s.awaitClean()
 
 	s.create(
-		underClass(newPod("unallotted", bare), lab.Request{"memory": "2.5Gi"}),
+		underClass(newPod("no-limit", bare), lab.Request{"memory": "2.5Gi"}),
 		underClass(newPod("uneven", bare.limit(memoryGiB, 5)), lab.Request{"gpus": "2"}),
-		underClass(newPod("slip", four), lab.Request{"mem": "1Gi"}),
+		underClass(newPod("misspelt", four), lab.Request{"mem": "1Gi"}),
 	)
 	for name, words := range map[string]string{
-		"unallotted": "add `gpu-shared.io/memory-gib: 3`", "uneven": "does not split evenly over 2 GPUs", "slip": "no such key",
+		"no-limit": "add `gpu-shared.io/memory-gib: 3`", "uneven": "does not split evenly over 2 GPUs", "misspelt": "no such key",
 	} {
 		s.awaitEvent(name, words)
 		s.expectPending(name)
@@ -82,7 +82,7 @@ func TestPodCanNarrowItsAllotmentAndNeverWidenIt(t *testing.T) {
 	s.AwaitShares(0)
 }
 
-func TestListedContainersDrawOnOneAllotment(t *testing.T) {
+func TestListedContainersDrawOnOneAllocation(t *testing.T) {
 	t.Parallel()
 	s := withPlugin(t, "t4", offerMemory, memoryGiB, 15)
 	s.create(underClass(newPod(

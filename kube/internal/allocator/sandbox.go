@@ -1,4 +1,4 @@
-package allot
+package allocator
 
 import (
 	"context"
@@ -14,7 +14,7 @@ import (
 )
 
 // ServeShim answers the shim's allocation.Admit, until ctx ends.
-func (a *Allotter) ServeShim(ctx context.Context, stateDir string) error {
+func (a *Allocator) ServeShim(ctx context.Context, stateDir string) error {
 	socket := allocation.Socket(stateDir)
 	if err := os.Remove(socket); err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return err
@@ -40,20 +40,20 @@ func (a *Allotter) ServeShim(ctx context.Context, stateDir string) error {
 	return nil
 }
 
-// admit books a joint allotment early, since a container that draws on it may
-// start before the one that holds it, and kubelet tells us only of the latter.
-func (a *Allotter) admit(ctx context.Context, uid string) error {
-	return a.hold(ctx, func(entries []entry) (job, error) {
+// admit books a joint allocation early, because a container that shares it may
+// start before the one that has the limit, and kubelet only tells us of that one.
+func (a *Allocator) admit(ctx context.Context, uid string) error {
+	return a.prepare(ctx, func(entries []entry) (job, error) {
 		j, err := a.jobFor(uid, entries)
 		switch {
 		case err != nil:
 			return j, err
 		case !underClass(j.pod):
-			return j, fmt.Errorf("gpu-shared.io annotations act only with `runtimeClassName: %s`; add that, or remove them", runtimeClass)
-		case len(j.lots) == 0:
+			return j, fmt.Errorf("gpu-shared.io annotations take effect only with `runtimeClassName: %s`; add that, or remove them", runtimeClass)
+		case len(j.allocations) == 0:
 			return j, allocation.Missing(a.Config, j.annotations)
 		case len(j.annotations.Containers) > 0:
-			j.due = &j.lots[0]
+			j.due = &j.allocations[0]
 		}
 		return j, nil
 	})

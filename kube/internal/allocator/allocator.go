@@ -1,0 +1,240 @@
+// Package allocator turns what kubelet allocates to containers into shares.
+//
+// A unit of a resource belongs to no card. kubelet only counts units, and fails a
+// pod for good if Allocate is slow or returns an error. So the card is chosen in
+// PreStartContainer, which kubelet calls again after an error.
+//
+// The package keeps no record of its own: kubelet's checkpoint says which container
+// has which units, and the daemon's ledger says what is booked.
+package allocator
+
+import (
+	"context"
+	"crypto/rand"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/sirupsen/logrus"
+	core "k8s.io/api/core/v1"
+
+	"gpu-shared.io/gpu-shared/internal/config"
+	"gpu-shared.io/gpu-shared/internal/retry"
+	"gpu-shared.io/gpu-shared/kube/internal/cdispec"
+	"gpu-shared.io/gpu-shared/kube/internal/cluster"
+	"gpu-shared.io/gpu-shared/kube/internal/sweep"
+	"gpu-shared.io/gpu-shared/limiter/client"
+	"gpu-shared.io/gpu-shared/limiter/share"
+)
+
+const (
+	// waitFor is how long a call waits for room. kubelet gives up after 30 s, and
+	// after any failure leaves the pod alone for 10 s or more.
+	waitFor    = 20 * time.Second
+	retryEvery = 200 * time.Millisecond
+)
+
+// ErrUnknown means that kubelet's checkpoint names no live pod for a call.
+var ErrUnknown = errors.New("the pod that kubelet is starting is not yet known to gpu-shared-kubelet; if this lasts, check that it reaches the API server")
+
+// Options say where the node's things are.
+type Options struct {
+	Config    config.Config
+	Node      *cluster.Node
+	Daemon    *client.Client
+	PluginDir string
+	CDIDir    string
+	Log       logrus.FieldLogger
+}
+
+// Allocator books and releases the shares of a node's allocations.
+type Allocator struct {
+	Options
+	devices cdispec.Devices
+	sweeper *sweep.Sweeper
+	waiting queue
+}
+
+// New gives an allocator, whose Sweep must be run.
+func New(o Options) *Allocator {
+	// kubelet's checkpoint holds the class in the names of running pods' devices, so it cannot change.
+	a := &Allocator{Options: o, devices: cdispec.Devices{Dir: o.CDIDir, Class: "allotment"}}
+	a.sweeper = &sweep.Sweeper{Kind: share.KindAllotment, Devices: a.devices, Daemon: o.Daemon, Log: o.Log, Unused: a.unused}
+	return a
+}
+
+// Sweep releases the shares of pods that have ended, until ctx ends.
+func (a *Allocator) Sweep(ctx context.Context) {
+	a.sweeper.Run(ctx, 2*time.Second, a.Node.PodsChanged)
+}
+
+func (a *Allocator) unused(_ context.Context, all sweep.Holdings) (sweep.Holdings, error) {
+	if !a.Node.Synced() {
+		return sweep.Holdings{}, nil
+	}
+	entries, err := readCheckpoint(a.PluginDir, a.devices)
+	all.Devices = slices.DeleteFunc(all.Devices, func(device string) bool {
+		return slices.ContainsFunc(entries, func(e entry) bool { return e.device == device && a.Node.LivePod(e.podUID) != nil })
+	})
+	all.Shares = slices.DeleteFunc(all.Shares, func(s share.Share) bool {
+		uid, _, _ := strings.Cut(s.Owner.ID, "/")
+		return a.Node.LivePod(uid) != nil
+	})
+	return all, err
+}
+
+// NewDeviceName gives the name of a CDI device that Prepare will make. Each
+// container gets its own, so that none can start on another's share.
+func (a *Allocator) NewDeviceName() string {
+	return a.devices.Qualified(rand.Text())
+}
+
+// InUse gives the units of a resource that kubelet has handed out.
+func (a *Allocator) InUse(resource string) map[string]bool {
+	entries, _ := readCheckpoint(a.PluginDir, a.devices) // Prepare reports it
+	used := map[string]bool{}
+	for _, e := range entries {
+		for _, unit := range e.units {
+			used[unit] = used[unit] || e.resource == resource
+		}
+	}
+	return used
+}
+
+// Prepare books the share of the container that has these units, and makes its CDI device.
+func (a *Allocator) Prepare(ctx context.Context, resource string, units []string) error {
+	units = slices.Sorted(slices.Values(units))
+	return a.prepare(ctx, func(entries []entry) (job, error) {
+		i := slices.IndexFunc(entries, func(e entry) bool { return e.resource == resource && slices.Equal(e.units, units) })
+		if i < 0 {
+			return job{}, ErrUnknown
+		}
+		if entries[i].device == "" { // another device plugin admitted this pod
+			return job{}, nil
+		}
+		j, err := a.jobFor(entries[i].podUID, entries)
+		if err != nil {
+			return j, err
+		}
+		if i = slices.IndexFunc(j.allocations, func(alloc deviceAllocation) bool { return alloc.is(resource, units) }); i < 0 {
+			return j, ErrUnknown
+		}
+		j.due = &j.allocations[i]
+		return j, nil
+	})
+}
+
+// job is a pod, with the allocation that is to be booked now, if any.
+type job struct {
+	plan
+	pod *core.Pod
+	due *deviceAllocation
+}
+
+func (a *Allocator) jobFor(uid string, entries []entry) (j job, err error) {
+	if j.pod = a.Node.LivePod(uid); j.pod == nil {
+		return j, ErrUnknown
+	}
+	j.plan, err = planFor(j.pod, uid, entries)
+	return j, err
+}
+
+// prepare does the job that find gives. It tries again for a while after an error that may pass.
+func (a *Allocator) prepare(ctx context.Context, find func([]entry) (job, error)) (err error) {
+	var j job
+	warned := false
+	retry.For(ctx, waitFor, retryEvery, func() bool {
+		j, err = a.attempt(ctx, find)
+		noRoom := client.CodeOf(err) == client.CodeNoRoom
+		if noRoom {
+			err = fmt.Errorf("waiting for room on one GPU, as the scheduler only knows the total of the node's GPUs: %w", err)
+		}
+		if j.pod != nil && j.pod.DeletionTimestamp != nil {
+			return true
+		}
+		if noRoom && !warned {
+			warned = a.Node.WarnPod(ctx, j.pod, cluster.Warning{Reason: "WaitingForGPU", Message: err.Error()}) == nil
+		}
+		return !noRoom && !errors.Is(err, ErrUnknown) && !sweep.Unavailable(err)
+	})
+	if err != nil {
+		return err
+	}
+	for _, note := range j.notes {
+		_ = a.Node.WarnPod(ctx, j.pod, cluster.Warning{Reason: "GPURequestIgnored", Message: note}) // it is logged
+	}
+	return nil
+}
+
+func (a *Allocator) attempt(ctx context.Context, find func([]entry) (job, error)) (job, error) {
+	a.sweeper.Booking.RLock()
+	defer a.sweeper.Booking.RUnlock()
+	entries, err := readCheckpoint(a.PluginDir, a.devices)
+	if err != nil {
+		return job{}, err
+	}
+	j, err := find(entries)
+	if err != nil || j.due == nil {
+		return j, err
+	}
+	status, err := a.Daemon.Status(ctx)
+	if err != nil {
+		return j, err
+	}
+	request, notes, err := requestFor(a.Config, *j.due, status.GPUs)
+	if err != nil {
+		return j, err
+	}
+	j.notes = append(j.notes, notes...)
+	for _, alloc := range j.allocations {
+		if alloc.owner != j.due.owner && alloc.overlaps(*j.due) { // an init container that has finished
+			if err := a.release(ctx, alloc, status); err != nil {
+				return j, err
+			}
+		}
+	}
+	grant, err := a.book(ctx, client.Ask{Owner: j.due.owner, Request: request}, status.GPUs)
+	for _, device := range j.due.devices {
+		if err == nil {
+			err = a.devices.Write(device, grant.Edits)
+		}
+	}
+	return j, err
+}
+
+// book avoids the cards that an earlier pod is waiting for, if the others have room.
+func (a *Allocator) book(ctx context.Context, ask client.Ask, cards []client.GPUStatus) (grant client.Grant, err error) {
+	aside, awaited := ask, a.waiting.awaited(ask.Owner, cards, time.Now())
+	aside.Request.Devices = nil
+	for _, card := range cards {
+		if slices.Contains(ask.Request.Devices, card.UUID) && !slices.Contains(awaited, card.UUID) && card.Free >= ask.Request.Memory.Of(card.Usable) {
+			aside.Request.Devices = append(aside.Request.Devices, card.UUID)
+		}
+	}
+	tryAside := len(awaited) > 0 && len(aside.Request.Devices) >= ask.Request.GPUs
+	if tryAside {
+		grant, err = a.Daemon.Grant(ctx, aside)
+	}
+	if !tryAside || err != nil {
+		grant, err = a.Daemon.Grant(ctx, ask)
+	}
+	a.waiting.note(ask, client.CodeOf(err) == client.CodeNoRoom, time.Now())
+	return grant, err
+}
+
+// release takes the devices away first, so that no container is made for a share that has gone.
+func (a *Allocator) release(ctx context.Context, alloc deviceAllocation, status client.Status) error {
+	for _, device := range alloc.devices {
+		if err := a.devices.Remove(device); err != nil {
+			return err
+		}
+	}
+	for _, s := range status.Shares {
+		if sweep.Holds(s, share.KindAllotment) && s.Owner.ID == alloc.owner.ID {
+			return a.Daemon.Release(ctx, s.ID)
+		}
+	}
+	return nil
+}
