@@ -7,10 +7,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io"
 	"maps"
-	"net"
-	"net/http"
 	"net/url"
 	"path/filepath"
 	"slices"
@@ -18,6 +15,7 @@ import (
 	"time"
 
 	"gpu-shared.io/gpu-shared/internal/config"
+	"gpu-shared.io/gpu-shared/internal/unixhttp"
 	"gpu-shared.io/gpu-shared/limiter/share"
 )
 
@@ -37,25 +35,16 @@ func Joint(podUID string) share.Owner {
 // Admit has a pod's annotations checked against its limits, and its Joint share
 // booked if it is to have one.
 func Admit(ctx context.Context, stateDir, podUID string) error {
-	dial := func(ctx context.Context, _, _ string) (net.Conn, error) {
-		return new(net.Dialer).DialContext(ctx, "unix", Socket(stateDir))
-	}
-	request, err := http.NewRequestWithContext(ctx, http.MethodPost, "http://gpu-shared"+Route+url.PathEscape(podUID), nil)
+	ctx, cancel := context.WithTimeout(ctx, time.Minute)
+	defer cancel()
+	status, reason, err := unixhttp.Do(ctx, Socket(stateDir), "POST", Route+url.PathEscape(podUID), nil)
 	if err != nil {
-		return err
+		return fmt.Errorf("gpu-shared-kubelet did not answer (%w); the pod waits for it, so check its DaemonSet", err)
 	}
-	plugin := http.Client{Timeout: time.Minute, Transport: &http.Transport{DialContext: dial, DisableKeepAlives: true}}
-	response, err := plugin.Do(request)
-	if err != nil {
-		return fmt.Errorf("gpu-shared-kubelet did not answer (%w); the pod waits for it, so check its DaemonSet", errors.Unwrap(err))
+	if status != unixhttp.OK {
+		return fmt.Errorf("%.16384s", strings.TrimSpace(string(reason)))
 	}
-	defer response.Body.Close()
-	if response.StatusCode == http.StatusOK {
-		return nil
-	}
-	const most = 16 << 10
-	reason, err := io.ReadAll(io.LimitReader(response.Body, most))
-	return errors.Join(errors.New(strings.TrimSpace(string(reason))), err)
+	return nil
 }
 
 // Missing refuses a request from a container that kubelet gave no GPU, and names the limit to add.
