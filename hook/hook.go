@@ -2,6 +2,7 @@
 package hook
 
 import (
+	"bytes"
 	"context"
 	"encoding/json"
 	"errors"
@@ -16,9 +17,19 @@ import (
 
 	"gpu-shared.io/gpu-shared/internal/layout"
 	"gpu-shared.io/gpu-shared/internal/retry"
+	"gpu-shared.io/gpu-shared/internal/toolkit"
 	"gpu-shared.io/gpu-shared/limiter/client"
 	"gpu-shared.io/gpu-shared/limiter/share"
+	"gpu-shared.io/gpu-shared/shim"
 )
+
+// RunAs runs the program under the name that it was called by.
+func RunAs(ctx context.Context, name string, args []string, stdin io.Reader, stdout io.Writer) error {
+	if filepath.Base(name) == toolkit.Hook {
+		return reported(ctx, stdin, func(stdin io.Reader) error { return StandIn(args, stdin) })
+	}
+	return Run(ctx, args, stdin, stdout)
+}
 
 // Run runs one hook. Running containers hold these command lines in their
 // specs, so none may ever change.
@@ -29,18 +40,34 @@ func Run(ctx context.Context, args []string, stdin io.Reader, stdout io.Writer) 
 	case len(args) == 2 && args[0] == "refuse":
 		return errors.New(args[1])
 	case len(args) == 1 && args[0] == "prestart":
-		return prestart(ctx, stdin)
+		return reported(ctx, stdin, func(stdin io.Reader) error { return prestart(ctx, stdin) })
 	case len(args) == 2 && args[0] == "bind":
-		return bind(ctx, share.ID(args[1]), stdin)
+		return reported(ctx, stdin, func(stdin io.Reader) error { return bind(ctx, share.ID(args[1]), stdin) })
 	case len(args) == 1 && args[0] == "check":
-		return check(stdin)
+		return reported(ctx, stdin, check)
 	case len(args) == 2 && args[0] == "release":
-		// Only a hint, and a container must be able to stop with the daemon away.
-		_ = client.New(layout.StateDir()).Release(ctx, share.ID(args[1]))
+		poststop(ctx, share.ID(args[1]), stdin)
+		return nil
+	case len(args) == 4 && args[0] == "await-restart": // poststop's own child
+		awaitRestart(ctx, share.ID(args[1]), args[2], args[3])
 		return nil
 	default:
 		return errors.New("a container runtime runs this program, as: precreate | prestart | bind SHARE | check | release SHARE")
 	}
+}
+
+// reported runs a stage that reads a container's state, and records its failure as an event.
+func reported(ctx context.Context, stdin io.Reader, stage func(stdin io.Reader) error) error {
+	var seen bytes.Buffer
+	err := stage(io.TeeReader(stdin, &seen))
+	if err == nil {
+		return nil
+	}
+	if state, unreadable := readState(&seen); unreadable == nil {
+		spec, _ := readSpec(state.Bundle) // only for the container's name
+		shim.Refused(ctx, spec, state.ID, err)
+	}
+	return err
 }
 
 // bind runs at createRuntime, when the container's first process is in its cgroup.
@@ -58,7 +85,7 @@ func bindContainer(ctx context.Context, id share.ID, state specs.State) (err err
 	daemon := client.New(layout.StateDir())
 	retry.For(ctx, 45*time.Second, 50*time.Millisecond, func() bool {
 		err = daemon.Bind(ctx, id, client.Binding{PID: state.Pid, Container: state.ID})
-		return err == nil || client.CodeOf(err) != ""
+		return shim.Answered(err)
 	})
 	return err
 }

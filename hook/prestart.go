@@ -14,7 +14,6 @@ import (
 	"github.com/sirupsen/logrus"
 	"golang.org/x/sys/unix"
 
-	"gpu-shared.io/gpu-shared/internal/config"
 	"gpu-shared.io/gpu-shared/internal/layout"
 	"gpu-shared.io/gpu-shared/limiter/client"
 	"gpu-shared.io/gpu-shared/limiter/share"
@@ -46,7 +45,7 @@ func prestart(ctx context.Context, stdin io.Reader) error {
 		return err
 	}
 	minors, err := cardsIn(state.Pid, spec.Root.Path)
-	if request.IsZero() && (err == nil && len(minors) == 0 || !hasDefaults()) {
+	if request.IsZero() && (err == nil && len(minors) == 0 || !shim.HasDefaults()) {
 		logrus.Debugf("container %.12q has no request, and no default applies to its %d GPUs", state.ID, len(minors))
 		return nil
 	}
@@ -84,12 +83,6 @@ func bareRequest(r share.Request, cards int) (share.Request, error) {
 	}
 	r.Isolation = share.IsolationSoft
 	return r.Or(share.Request{GPUs: cards, Devices: []string{"all"}}), nil
-}
-
-// hasDefaults reports whether the config has defaults. If it cannot be read, the daemon is left to decide.
-func hasDefaults() bool {
-	c, err := config.Load(layout.Config())
-	return err != nil || !c.Defaults.IsZero()
 }
 
 var cardNode = regexp.MustCompile(`^nvidia\d+$`)

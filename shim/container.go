@@ -2,7 +2,6 @@ package shim
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"time"
 
@@ -10,6 +9,7 @@ import (
 	"github.com/sirupsen/logrus"
 
 	"gpu-shared.io/gpu-shared/internal/config"
+	"gpu-shared.io/gpu-shared/internal/docker"
 	"gpu-shared.io/gpu-shared/internal/layout"
 	"gpu-shared.io/gpu-shared/internal/retry"
 	"gpu-shared.io/gpu-shared/limiter/client"
@@ -21,14 +21,22 @@ type container struct {
 	spec     *specs.Spec
 	id       string
 	pod      *pod // nil outside Kubernetes
+	docker   docker.Record
 	detached bool
 	daemon   *client.Client
+}
+
+func newContainer(spec *specs.Spec, id string) *container {
+	return &container{spec: spec, id: id, pod: podOf(spec), docker: docker.Find(spec, id), daemon: client.New(layout.StateDir())}
 }
 
 // book gives the container's share, or nil if it is to run as it would without us.
 func (c *container) book(ctx context.Context) (*client.Grant, error) {
 	if c.pod != nil {
 		return c.bookInPod(ctx)
+	}
+	if IsSandbox(c.spec) {
+		return c.unchanged("it only holds the namespaces of a Podman pod")
 	}
 	return c.bookOwn(ctx)
 }
@@ -45,7 +53,10 @@ func (c *container) bookOwn(ctx context.Context) (*client.Grant, error) {
 	if err != nil {
 		return nil, err
 	}
-	ask := client.Ask{Request: request, Minors: givenMinors(c.spec), Detached: c.detached}
+	if message := labelWarning(c.docker.Config.Labels); message != "" && request.IsZero() {
+		c.warn(ctx, message)
+	}
+	ask := client.Ask{Owner: c.owner(), Request: request, Minors: givenMinors(c.spec), Detached: c.detached, Restarts: c.docker.HasRestartPolicy()}
 	visible := visibleDevices(c.spec)
 	if request.IsZero() && visible == "" && len(ask.Minors) == 0 {
 		return c.unchanged("it has no request and asks for no GPU")
@@ -54,15 +65,16 @@ func (c *container) bookOwn(ctx context.Context) (*client.Grant, error) {
 	if visible != "" {
 		ask.Visible, unreadable = share.ParseDevices(visible)
 	}
-	ask.Owner = share.Owner{Kind: share.KindContainer, ID: c.id, Name: containerName(c.spec, c.id)}
 
 	external, err := c.externalLimit(ask)
 	if err != nil {
 		return nil, err
 	}
+	unlimited := request.IsZero() && external.IsZero()
+	ask.WholeCards = unlimited && c.replacesToolkit()
 	// NVIDIA also takes names that we don't, such as a partition's. They mean
 	// that the container is not ours, unless it has a limit to be held to.
-	if unreadable != nil && request.IsZero() && external.IsZero() {
+	if unreadable != nil && unlimited && !ask.WholeCards {
 		return c.unchanged("it has no request, and names devices that are NVIDIA's to give")
 	}
 	if unreadable != nil {
@@ -73,8 +85,11 @@ func (c *container) bookOwn(ctx context.Context) (*client.Grant, error) {
 		ask.Request = external.Or(request)
 		return c.grantExternal(ctx, ask)
 	}
-	logrus.Debugf("its engine names the cards %q, and has given it the device minors %v", ask.Visible, ask.Minors)
-	if request.IsZero() {
+	if !ask.WholeCards || HasDefaults() { // whole cards are not placed, so Docker's choice stands
+		c.countAsDocker(&ask)
+	}
+	logrus.Debugf("its engine names the cards %q, the device minors %v and a count of %d", ask.Visible, ask.Minors, ask.Count)
+	if unlimited && !ask.WholeCards {
 		return c.grantDefaults(ctx, ask)
 	}
 	return c.grant(ctx, ask)
@@ -89,8 +104,8 @@ func (c *container) grantDefaults(ctx context.Context, ask client.Ask) (*client.
 		return &grant, nil
 	case client.CodeOf(err) == client.CodeNoRequest:
 		return c.unchanged("it has no request, and the node has no [defaults]")
-	case errors.Is(err, client.ErrDown):
-		if settings, err := config.Load(layout.Config()); err == nil && settings.Defaults.IsZero() {
+	case !Answered(err):
+		if !HasDefaults() {
 			return c.unchanged("it has no request, and the config has no [defaults]")
 		}
 		return c.grant(ctx, ask)
@@ -99,17 +114,43 @@ func (c *container) grantDefaults(ctx context.Context, ask client.Ask) (*client.
 	}
 }
 
-// grant waits for a restarting daemon if the container is in a pod, because kubelet
-// would count the failure as a crash. kubelet retries a failed sandbox by itself.
+// HasDefaults reports whether the config has defaults. If it cannot be read, the daemon is left to decide.
+func HasDefaults() bool {
+	c, err := config.Load(layout.Config())
+	return err != nil || !c.Defaults.IsZero()
+}
+
+// grant waits for a daemon that is away or has no driver yet.
 func (c *container) grant(ctx context.Context, ask client.Ask) (*client.Grant, error) {
 	var grant client.Grant
 	var err error
-	retry.For(ctx, 45*time.Second, 100*time.Millisecond, func() bool {
+	start := time.Now()
+	retry.Until(ctx, 100*time.Millisecond, func() bool {
 		grant, err = c.daemon.Grant(ctx, ask)
-		return err == nil || c.pod == nil || c.pod.isSandbox || client.CodeOf(err) != ""
+		if Answered(err) || time.Since(start) >= c.patience(err) {
+			return true
+		}
+		logrus.Debugf("waiting up to %v: %v", c.patience(err), err)
+		return false
 	})
 	if err != nil {
 		return nil, err
 	}
 	return &grant, nil
+}
+
+// patience gives how long to wait for the daemon, by what a failed start would cost.
+func (c *container) patience(err error) time.Duration {
+	switch {
+	case c.pod != nil && c.pod.isSandbox:
+		return 0 // kubelet shows the reason, and tries again
+	case c.pod != nil:
+		return 45 * time.Second // kubelet counts it as a crash, but gives up on us after 2 minutes
+	case c.docker.HasRestartPolicy():
+		return 3 * time.Minute // dockerd never tries again after a failed start
+	case c.docker.Dir == "" && client.CodeOf(err) == client.CodeNotReady:
+		return 3 * time.Minute // probably a boot, and other engines do not tell their restart policy
+	default:
+		return 5 * time.Second // enough for a restart of the daemon, with a user waiting
+	}
 }

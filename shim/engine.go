@@ -1,15 +1,22 @@
 package shim
 
 import (
-	"encoding/json"
-	"os"
-	"path/filepath"
+	"cmp"
+	"fmt"
+	"maps"
+	"slices"
 	"strings"
 
 	"github.com/opencontainers/runtime-spec/specs-go"
+
+	"gpu-shared.io/gpu-shared/limiter/client"
+	"gpu-shared.io/gpu-shared/limiter/share"
 )
 
 // This file knows what the engines say of a container.
+
+// The prefixes of their annotations.
+const containerd, crio, kubelet = "io.kubernetes.cri.", "io.kubernetes.cri-o.", "io.kubernetes."
 
 // pod is a container's place in a Kubernetes pod.
 type pod struct {
@@ -20,9 +27,8 @@ type pod struct {
 	isSandbox bool
 }
 
-// podOf gives nil for a container that is in no pod.
+// podOf gives nil for a container that is in no Kubernetes pod.
 func podOf(spec *specs.Spec) *pod {
-	const containerd, crio, kubelet = "io.kubernetes.cri.", "io.kubernetes.cri-o.", "io.kubernetes."
 	a := spec.Annotations
 	if kind := a[containerd+"container-type"]; kind != "" {
 		return &pod{
@@ -30,7 +36,9 @@ func podOf(spec *specs.Spec) *pod {
 			container: a[containerd+"container-name"], isSandbox: kind == "sandbox",
 		}
 	}
-	if kind := a[crio+"ContainerType"]; kind != "" {
+	// Podman marks the containers of its own pods as CRI-O does, but no kubelet stands behind them.
+	podman := a["io.container.manager"] == "libpod" && a[kubelet+"pod.uid"] == ""
+	if kind := a[crio+"ContainerType"]; kind != "" && !podman {
 		return &pod{
 			name: a[kubelet+"pod.name"], uid: a[kubelet+"pod.uid"], sandboxID: a[crio+"SandboxID"],
 			container: a[kubelet+"container.name"], isSandbox: kind == "sandbox",
@@ -39,32 +47,37 @@ func podOf(spec *specs.Spec) *pod {
 	return nil
 }
 
-// IsSandbox reports whether the container only holds a pod's namespaces.
+// IsSandbox reports whether the container only holds the namespaces of a pod, in Kubernetes or in Podman.
 func IsSandbox(spec *specs.Spec) bool {
-	p := podOf(spec)
-	return p != nil && p.isSandbox
+	return cmp.Or(spec.Annotations[containerd+"container-type"], spec.Annotations[crio+"ContainerType"]) == "sandbox"
 }
 
-// containerName gives the name that the container's user knows it by, or "".
-func containerName(spec *specs.Spec, id string) string {
-	if p := podOf(spec); p != nil {
-		return p.name + "/" + p.container
+// owner has the name that the container's user knows it by, if the engine tells that.
+func (c *container) owner() share.Owner {
+	name := cmp.Or(c.spec.Annotations["nerdctl/name"], c.docker.Name)
+	if c.pod != nil {
+		name = c.pod.name + "/" + c.pod.container
 	}
-	if name := spec.Annotations["nerdctl/name"]; name != "" {
-		return name
-	}
-	return dockerName(spec, id)
+	return share.Owner{Kind: share.KindContainer, ID: c.id, Name: name}
 }
 
-// dockerName reads the name from Docker's own record of the container, since
-// the spec lacks it. That record lies beside the files that Docker mounts.
-func dockerName(spec *specs.Spec, id string) string {
-	for _, m := range spec.Mounts {
-		if dir := filepath.Dir(m.Source); m.Destination == "/etc/hostname" && filepath.Base(dir) == id {
-			var record struct{ Name string }
-			if data, err := os.ReadFile(filepath.Join(dir, "config.v2.json")); err == nil && json.Unmarshal(data, &record) == nil {
-				return strings.TrimPrefix(record.Name, "/")
-			}
+// countAsDocker corrects an ask by what the user wrote. For `--gpus 2` Docker's spec
+// names cards 0 and 1, and for named CDI devices it looks the same as for all.
+func (c *container) countAsDocker(ask *client.Ask) {
+	switch count, named := c.docker.GPUs(); {
+	case count > 0:
+		ask.Count, ask.Visible, ask.Minors = count, []string{"all"}, nil
+	case named && len(ask.Request.Devices) == 0:
+		ask.Count = len(ask.Minors)
+	}
+}
+
+// labelWarning says so if the user wrote a request in Docker's labels.
+func labelWarning(labels map[string]string) string {
+	for _, name := range slices.Sorted(maps.Keys(labels)) {
+		if strings.HasPrefix(name, "gpu-shared.io/") || strings.HasPrefix(name, "GPU_SHARED_") {
+			return fmt.Sprintf("the label %.80q has no effect, because Docker does not pass labels to a runtime; "+
+				"write the request under `environment`, like GPU_SHARED_MEMORY=4Gi, or under `annotations`", name)
 		}
 	}
 	return ""

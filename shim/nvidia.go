@@ -1,6 +1,8 @@
 package shim
 
 import (
+	"fmt"
+	"os"
 	"path/filepath"
 	"regexp"
 	"slices"
@@ -10,6 +12,7 @@ import (
 	"github.com/opencontainers/runtime-spec/specs-go"
 
 	"gpu-shared.io/gpu-shared/internal/layout"
+	"gpu-shared.io/gpu-shared/internal/toolkit"
 )
 
 // This file knows the other ways in which a spec can ask for a GPU, or be given one.
@@ -23,6 +26,8 @@ var (
 	// What comes before a card's index or UUID in the name of NVIDIA's CDI device for it.
 	cdiKind = regexp.MustCompile(`[\w.-]*nvidia\.com/gpu=`)
 
+	sysDevices = "/sys/dev/char"
+
 	// Hooks that would mount the driver over our library, or add cards. Ours is
 	// among them for a bundle that is used a second time.
 	gpuHooks = []string{
@@ -33,12 +38,7 @@ var (
 
 // visibleDevices gives the list of GPUs that Docker's or ctr's --gpus, or the image, asks for.
 func visibleDevices(spec *specs.Spec) string {
-	list := ""
-	for _, entry := range spec.Process.Env {
-		if value, ok := strings.CutPrefix(entry, visibleVariable+"="); ok {
-			list = strings.TrimSpace(value)
-		}
-	}
+	list := strings.TrimSpace(toolkit.Variable(spec.Process.Env, visibleVariable))
 	for _, hooks := range hookLists(spec) {
 		for _, hook := range *hooks {
 			for _, arg := range hook.Args {
@@ -57,6 +57,15 @@ func visibleDevices(spec *specs.Spec) string {
 		return "all"
 	}
 	return strings.Join(names, ",")
+}
+
+// replacesToolkit reports whether the container counts on NVIDIA's toolkit for its
+// cards, on a node where `gpu-shared setup` has put us in the toolkit's place.
+func (c *container) replacesToolkit() bool {
+	//nolint:staticcheck // prestart is deprecated, and is where Docker puts NVIDIA's hook
+	return c.docker.Host.Runtime == "nvidia" || c.pod == nil && c.spec.Hooks != nil && slices.ContainsFunc(c.spec.Hooks.Prestart, func(hook specs.Hook) bool {
+		return toolkit.StandsIn(hook.Path, hook.Env)
+	})
 }
 
 // givenMinors gives the cards whose nodes the spec was given, as by a CDI device.
@@ -80,20 +89,19 @@ func givenMinors(spec *specs.Spec) []int {
 
 // removeGPUs takes out of a spec whatever would give it a card or a driver that its share does not.
 func removeGPUs(spec *specs.Spec) {
-	spec.Process.Env = slices.DeleteFunc(spec.Process.Env, func(entry string) bool {
-		return strings.HasPrefix(entry, visibleVariable+"=")
-	})
+	spec.Process.Env = unset(spec.Process.Env, visibleVariable)
 	for _, hooks := range hookLists(spec) {
 		*hooks = slices.DeleteFunc(*hooks, isGPUHook)
 	}
 	spec.Mounts = slices.DeleteFunc(spec.Mounts, func(m specs.Mount) bool {
 		path := filepath.Clean(m.Destination)
-		return gpuNode.MatchString(path) || slices.ContainsFunc(layout.Libraries, func(name string) bool {
+		// A client of the host's MPS server would hold its memory under that server's pid.
+		return gpuNode.MatchString(path) || filepath.Base(path) == "nvidia-mps" || slices.ContainsFunc(layout.Libraries, func(name string) bool {
 			return strings.HasPrefix(filepath.Base(path), name)
 		})
 	})
 	spec.Linux.Devices = slices.DeleteFunc(spec.Linux.Devices, func(device specs.LinuxDevice) bool {
-		if !gpuNode.MatchString(filepath.Clean(device.Path)) {
+		if path := filepath.Clean(device.Path); !gpuNode.MatchString(path) && (filepath.Dir(path) != "/dev/dri" || isOtherVendors(device)) {
 			return false
 		}
 		if r := spec.Linux.Resources; r != nil {
@@ -103,6 +111,14 @@ func removeGPUs(spec *specs.Spec) {
 		}
 		return true
 	})
+}
+
+// isOtherVendors reports whether a device is known not to be NVIDIA's, like an Intel GPU that decodes video.
+func isOtherVendors(device specs.LinuxDevice) bool {
+	dir := fmt.Sprintf("%s/%d:%d", sysDevices, device.Major, device.Minor)
+	_, err := os.Stat(dir)
+	vendor, _ := os.ReadFile(dir + "/device/vendor") // only a PCI device has one
+	return err == nil && strings.TrimSpace(string(vendor)) != "0x10de"
 }
 
 func isGPUHook(hook specs.Hook) bool {

@@ -41,7 +41,7 @@ func (c *container) bookInPod(ctx context.Context) (*client.Grant, error) {
 	switch {
 	case err != nil:
 		return nil, err
-	case settings.KubeletAllots():
+	case settings.KubeletAllocates():
 		return c.joinAllocation(ctx, settings, podRequest, own)
 	case podRequest.IsZero():
 		return c.bookOwn(ctx)

@@ -14,9 +14,9 @@ import (
 	"github.com/sirupsen/logrus"
 	"golang.org/x/sys/unix"
 	"tags.cncf.io/container-device-interface/pkg/cdi"
-	cdispec "tags.cncf.io/container-device-interface/specs-go"
 
 	"gpu-shared.io/gpu-shared/internal/layout"
+	"gpu-shared.io/gpu-shared/internal/toolkit"
 	"gpu-shared.io/gpu-shared/limiter/client"
 	"gpu-shared.io/gpu-shared/shim/internal/jsonmerge"
 )
@@ -39,7 +39,9 @@ func Edit(ctx context.Context, bundle, id string) (undo func(), err error) {
 	// The file keeps its mode and owner, since hooks in a user namespace read it.
 	if err := replace(path, edited); err != nil {
 		undo()
-		return nil, fmt.Errorf("saving the container's spec: %w", err)
+		err = fmt.Errorf("saving the container's spec: %w", err)
+		Refused(ctx, nil, id, err)
+		return nil, err
 	}
 	return undo, nil
 }
@@ -63,32 +65,44 @@ func editSpec(ctx context.Context, original []byte, id string, detached bool) (e
 	if spec.Process == nil || spec.Linux == nil {
 		return nil, func() {}, nil
 	}
-	c := &container{spec: &spec, id: id, pod: podOf(&spec), detached: detached, daemon: client.New(layout.StateDir())}
+	c := newContainer(&spec, id)
+	c.detached = detached
+	defer func() {
+		if err != nil {
+			c.refused(ctx, err)
+		}
+	}()
 	grant, err := c.book(ctx)
 	if err != nil || grant == nil {
 		return nil, func() {}, err
 	}
+	for _, message := range driverWarnings(spec.Process.Env, grant) {
+		c.warn(ctx, message)
+	}
 	logrus.Debugf("container %.12q gets share %q of %v: %s", id, grant.Share.ID, grant.Share.Owner, grant.Share.Terms())
 	undo = func() {
-		if grant.Share.Owner.ID == id { // a pod's share stays for its other containers
+		if grant.Share.ID != "" && grant.Share.Owner.ID == id { // a pod's share stays for its other containers
 			_ = c.daemon.Release(context.WithoutCancel(ctx), grant.Share.ID) // or else it expires
 		}
 	}
-	if edited, err = apply(original, &spec, grant.Edits); err != nil {
+	if edited, err = apply(original, &spec, grant); err != nil {
 		undo()
 		return nil, nil, fmt.Errorf("editing the container's spec: %w", err)
 	}
 	return edited, undo, nil
 }
 
-func apply(original []byte, spec *specs.Spec, edits cdispec.ContainerEdits) ([]byte, error) {
+func apply(original []byte, spec *specs.Spec, grant *client.Grant) ([]byte, error) {
 	before, err := json.Marshal(spec)
 	if err != nil {
 		return nil, err
 	}
 	logged := logEdits(spec)
 	removeGPUs(spec)
-	if err := (&cdi.ContainerEdits{ContainerEdits: &edits}).Apply(spec); err != nil {
+	if list, stale := renumber(toolkit.Variable(spec.Process.Env, cudaVisibleVariable), grant.Share.GPUs); stale {
+		spec.Process.Env = append(unset(spec.Process.Env, cudaVisibleVariable), cudaVisibleVariable+"="+list)
+	}
+	if err := (&cdi.ContainerEdits{ContainerEdits: &grant.Edits}).Apply(spec); err != nil {
 		return nil, err
 	}
 	logged()

@@ -9,6 +9,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"strings"
 	"syscall"
 
 	"github.com/sirupsen/logrus"
@@ -16,6 +17,8 @@ import (
 	"gpu-shared.io/gpu-shared/internal/runlog"
 	"gpu-shared.io/gpu-shared/shim"
 )
+
+const usualPath = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
 func main() {
 	call := parseCall(os.Args[1:])
@@ -28,13 +31,16 @@ func main() {
 // run returns only if it fails.
 func run(call call) error {
 	runtime, err := findRuntime()
+	if call.config != "" && call.config != "config.json" {
+		err = fmt.Errorf("--config %q: only the bundle's config.json can be given a share; rename the file, and leave --config out", call.config)
+	}
 	if err != nil {
+		if call.creates() {
+			shim.Refused(context.Background(), nil, call.id, err)
+		}
 		return err
 	}
 	if call.creates() {
-		if call.config != "" && call.config != "config.json" {
-			return fmt.Errorf("--config %q: only the bundle's config.json can be given a share; rename the file, and leave --config out", call.config)
-		}
 		// runc takes over this process, so the booking ends with runc if that fails.
 		if _, err := shim.Edit(context.Background(), call.bundle, call.id); err != nil {
 			return err
@@ -46,6 +52,11 @@ func run(call call) error {
 }
 
 func findRuntime() (string, error) {
+	if os.Getenv("PATH") == "" {
+		if err := os.Setenv("PATH", enginePath()); err != nil {
+			return "", err
+		}
+	}
 	// crun has runc's command line, and is all that Fedora and RHEL install.
 	for _, name := range []string{"runc", "crun"} {
 		if path, err := exec.LookPath(name); err == nil {
@@ -53,6 +64,18 @@ func findRuntime() (string, error) {
 		}
 	}
 	return "", errors.New("found neither runc nor crun; install one, or put it on the engine's PATH")
+}
+
+// enginePath stands in for a missing PATH. Podman passes its own on to `create`, but
+// none to `kill`, `pause` and `delete`, which must come to the same runtime.
+func enginePath() string {
+	environ, _ := os.ReadFile(fmt.Sprintf("/proc/%d/environ", os.Getppid())) // without it, the usual folders remain
+	for entry := range strings.SplitSeq(string(environ), "\x00") {
+		if path, ok := strings.CutPrefix(entry, "PATH="); ok && path != "" {
+			return path + ":" + usualPath
+		}
+	}
+	return usualPath
 }
 
 // openLog opens runc's log, which is where an engine looks for the message to show its user.

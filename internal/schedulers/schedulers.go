@@ -6,6 +6,7 @@ import (
 	"slices"
 	"strings"
 
+	"gpu-shared.io/gpu-shared/internal/toolkit"
 	"gpu-shared.io/gpu-shared/limiter/share"
 )
 
@@ -22,14 +23,8 @@ type Container struct {
 	Cards int
 }
 
-// variable gives the last value of a variable, as the container would see it.
 func (c Container) variable(name string) string {
-	for _, entry := range slices.Backward(c.Env) {
-		if value, ok := strings.CutPrefix(entry, name+"="); ok {
-			return strings.TrimSpace(value)
-		}
-	}
-	return ""
+	return strings.TrimSpace(toolkit.Variable(c.Env, name))
 }
 
 // A form is one scheduler's way of writing a limit.

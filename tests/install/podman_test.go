@@ -85,3 +85,52 @@ func TestPodmanRunsACappedContainerByTheHookAlone(t *testing.T) {
 		t.Errorf("a container that asks for nothing needs the daemon")
 	}
 }
+
+// Podman gives the runtime no PATH for any of these.
+func TestPodmanPausesStopsKillsAndRemovesAContainer(t *testing.T) {
+	lab.Slow(t)
+	forgetSetUp(t)
+	node := lab.StartNode(t, "t4")
+	podman := node.Podman()
+	lab.Output(t, node.CLI("setup", "podman", "--default-runtime"))
+	do := func(state string, args ...string) {
+		t.Helper()
+		lab.Output(t, podman.Command(args...))
+		lab.Await(t, "the container to be "+state, func() bool {
+			return lab.Output(t, podman.Command("inspect", "--format={{.State.Status}}", "service")) == state
+		})
+	}
+	service := lab.Container{Name: "service", Request: memory("2Gi"), Args: []string{lab.ProbePath, "context 0", "wait"}}
+	do("running", append([]string{"run", "--detach", "--network=none"}, podman.Args(service)...)...)
+	do("paused", "pause", "service")
+	do("running", "unpause", "service")
+	for _, end := range [][]string{{"stop", "--time=0", "service"}, {"kill", "service"}} {
+		node.AwaitShares(1)
+		do("exited", end...)
+		node.AwaitEmpty()
+		do("running", "start", "service")
+	}
+	checkCap(t, probe.Start(t, podman.Command("exec", "--interactive", "service", lab.ProbePath)), 2*GiB)
+	lab.Output(t, podman.Command("rm", "--force", "--time=0", "service"))
+	node.AwaitEmpty()
+}
+
+func TestEachContainerOfAPodmanPodHasItsOwnShare(t *testing.T) {
+	lab.Slow(t)
+	forgetSetUp(t)
+	node := lab.StartNode(t, "t4")
+	podman := node.Podman()
+	lab.Output(t, node.CLI("setup", "podman", "--default-runtime"))
+	args := podman.Args(lab.Container{})
+	image := args[len(args)-2]
+	lab.Output(t, podman.Command("pod", "create", "--name=pod", "--network=none", "--infra-image", image, "--infra-command", lab.ProbePath+" wait"))
+	t.Cleanup(func() { lab.Output(t, podman.Command("pod", "rm", "--force", "--time=0", "pod")) })
+	run := func(c lab.Container) *probe.Probe {
+		return probe.Start(t, podman.Command(append([]string{"run", "--interactive", "--pod=pod"}, podman.Args(c)...)...))
+	}
+	checkCap(t, run(lab.Container{Request: memory("2Gi")}), 2*GiB)
+	checkCap(t, run(lab.Container{Env: memory("3Gi").Variables()}), 3*GiB)
+	node.AwaitShares(2)
+	lab.Output(t, podman.Command("pod", "stop", "--time=0", "pod"))
+	node.AwaitEmpty()
+}

@@ -9,6 +9,9 @@ import (
 
 // Docker is a private dockerd that knows the runtime gpu-shared.
 type Docker struct {
+	// Daemon is the dockerd that was started last.
+	Daemon *Process
+
 	node      *Node
 	tool, dir string
 	annotates bool
@@ -42,18 +45,30 @@ func (n *Node) Docker(version string) *Docker {
 		settings["cdi-spec-dirs"] = []string{n.CDIDir()}
 	}
 	WriteFile(t, config, string(toJSON(t, settings)), 0o644)
+	d.Start()
+	return d
+}
 
+// Start starts dockerd, or starts it again once the last one has ended. It waits for the socket,
+// which dockerd answers on only when it has started the containers that have a restart policy.
+func (d *Docker) Start() {
+	n, t := d.node, d.node.t
+	t.Helper()
 	// Debian has dockerd in sbin, and Ubuntu in bin.
-	cmd := n.Command("/usr/bin/env", "dockerd", "--config-file", config)
+	cmd := n.Command("/usr/bin/env", "dockerd", "--config-file", filepath.Join(d.dir, "daemon.json"))
 	cmd.Env = append(cmd.Env, n.enginePath(d.tool), "LD_LIBRARY_PATH="+filepath.Join(d.tool, "lib/x86_64-linux-gnu"))
-	Start(t, cmd).awaitReady(func() bool { return listens(d.dir + "/docker.sock") })
+	daemon := Start(t, cmd)
+	d.Daemon = daemon
+	daemon.awaitReady(func() bool { return listens(d.dir + "/docker.sock") })
 	t.Cleanup(func() {
+		if daemon.Exited() {
+			return
+		}
 		if left := strings.Fields(Output(t, d.Command("ps", "--quiet"))); len(left) > 0 {
 			// One that is on its way out may be gone by now.
 			_ = d.Command(append([]string{"kill"}, left...)...).Run()
 		}
 	})
-	return d
 }
 
 func (d *Docker) host() string { return "unix://" + d.dir + "/docker.sock" }

@@ -73,8 +73,14 @@ func (p *Podman) Command(args ...string) *exec.Cmd {
 // Run is as Engine.Run. The container's Flags choose the runtime or the hooks.
 func (p *Podman) Run(c Container) *exec.Cmd {
 	p.node.t.Helper()
+	return p.Command(append([]string{"run", "--rm", "--interactive", "--network=none"}, p.Args(c)...)...)
+}
+
+// Args loads the container's image, and returns what follows `podman run`, but for a network.
+func (p *Podman) Args(c Container) []string {
+	p.node.t.Helper()
 	c = p.node.complete(c)
 	p.images.need(p.node.t, c.Image, func(archive string) *exec.Cmd { return p.Command("load", "--input", archive) })
-	return p.Command(slices.Concat([]string{"run", "--rm", "--interactive", "--network=none", "--pull=never", "--name", c.Name},
-		each("--annotation", c.Request.Annotations()), each("--env", c.Env), c.Flags, []string{c.Image.name}, c.Args)...)
+	return slices.Concat([]string{"--pull=never", "--name", c.Name},
+		each("--annotation", c.Request.Annotations()), each("--env", c.Env), c.Flags, []string{c.Image.name}, c.Args)
 }
