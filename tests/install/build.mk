@@ -12,3 +12,10 @@ test-install: test-builds packages $(DEBIAN_ROOT)/.made ## Install the packages 
 $(DEBIAN_ROOT)/.made: tests/install/make-debian
 	$< $(@D)
 	touch $@
+
+BENCHES += bench-metrics
+
+.PHONY: bench-metrics
+
+bench-metrics: ## Measure the memory that two scrapes take on a node with 1,024 shares of 16 GPUs
+	$(GO) test -run '^$$' -bench Scrapes -benchtime 5x ./limiter/internal/metrics

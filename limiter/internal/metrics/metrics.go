@@ -2,11 +2,12 @@
 package metrics
 
 import (
+	"bufio"
 	"cmp"
+	"fmt"
 	"slices"
 	"strconv"
-
-	"github.com/prometheus/client_golang/prometheus"
+	"strings"
 
 	"gpu-shared.io/gpu-shared/internal/text"
 	"gpu-shared.io/gpu-shared/limiter/client"
@@ -14,14 +15,14 @@ import (
 )
 
 const (
-	gauge   = prometheus.GaugeValue
-	counter = prometheus.CounterValue
+	gauge   = "gauge"
+	counter = "counter"
 )
 
 // A series is one figure of every T. Dashboards hold these names and labels, so none may change.
 type series[T any] struct {
 	name  string
-	kind  prometheus.ValueType
+	kind  string
 	help  string
 	value func(T) float64
 }
@@ -39,18 +40,20 @@ var nodeSeries = []series[client.Status]{
 }
 
 var cardSeries = []series[client.GPUStatus]{
-	{"card_healthy", gauge, "1 if NVML answers for the card.", func(g client.GPUStatus) float64 { return truth(g.Healthy) }},
+	{"card_healthy", gauge, "1 if NVML answers for the card, and it needs no reset.", func(g client.GPUStatus) float64 { return truth(g.Healthy) }},
+	{"card_unwatched", gauge, "1 if the watchdog gets no samples of the card's processes.", func(g client.GPUStatus) float64 { return truth(g.Unwatched != "") }},
 	{"card_memory_total_bytes", gauge, "The card's memory.", func(g client.GPUStatus) float64 { return float64(g.Total) }},
 	{"card_memory_usable_bytes", gauge, "The total less the driver's own memory and the reserve.", func(g client.GPUStatus) float64 { return float64(g.Usable) }},
 	{"card_memory_booked_bytes", gauge, "The sum of the caps on the card.", func(g client.GPUStatus) float64 { return float64(g.Booked) }},
-	{"card_memory_others_bytes", gauge, "Memory held by processes that have no share.", func(g client.GPUStatus) float64 { return float64(g.Others) }},
+	{"card_memory_others_bytes", gauge, "Memory in use outside any share.", func(g client.GPUStatus) float64 { return float64(g.Others) }},
+	{"card_memory_unlisted_bytes", gauge, "Memory in use that NVML lists under no process.", func(g client.GPUStatus) float64 { return float64(g.Unlisted) }},
 	{"card_memory_free_bytes", gauge, "Memory that can still be booked.", func(g client.GPUStatus) float64 { return float64(g.Free) }},
 	{"card_compute_booked_ratio", gauge, "The sum of the guarantees of GPU time on the card.", func(g client.GPUStatus) float64 { return ratio(g.Compute) }},
 	{"card_kills_total", counter, "Kills by the watchdog on the card.", func(g client.GPUStatus) float64 { return float64(g.Kills) }},
 }
 
 var shareSeries = []series[client.ShareStatus]{
-	{"share_refusals_total", counter, "Allocations that the library refused, on the tenant's word.", func(s client.ShareStatus) float64 { return float64(s.Refusals) }},
+	{"share_refusals_total", counter, "Allocations that the library refused, as the tenant itself reports.", func(s client.ShareStatus) float64 { return float64(s.Refusals) }},
 }
 
 var partSeries = []series[part]{
@@ -59,60 +62,89 @@ var partSeries = []series[part]{
 	{"share_memory_peak_bytes", gauge, "The most memory that the tenant was seen to hold on the card.", func(p part) float64 { return float64(p.Peak) }},
 	{"share_processes", gauge, "The tenant's processes on the card.", func(p part) float64 { return float64(p.Processes) }},
 	{"share_compute_guarantee_ratio", gauge, "GPU time that the tenant is guaranteed.", func(p part) float64 { return ratio(p.Compute) }},
-	{"share_compute_limit_ratio", gauge, "GPU time that the tenant never passes.", func(p part) float64 { return ratio(cmp.Or(p.limit, 100)) }},
+	{"share_compute_limit_ratio", gauge, "GPU time that the tenant may never exceed.", func(p part) float64 { return ratio(cmp.Or(p.limit, 100)) }},
 	{"share_gpu_seconds_total", counter, "GPU time that the tenant got.", func(p part) float64 { return p.GPUSeconds }},
-	{"share_held_seconds_total", counter, "Time for which the tenant had work and was held back.", func(p part) float64 { return p.HeldSeconds }},
+	{"share_held_seconds_total", counter, "Time for which the tenant had work and was throttled.", func(p part) float64 { return p.HeldSeconds }},
 	{"share_kills_total", counter, "Kills by the watchdog in the share.", func(p part) float64 { return float64(p.Kills) }},
 }
 
 var layers = []client.Layer{client.LayerMIG, client.LayerDriver, client.LayerLibrary, client.LayerWatchdog}
 
-// collector takes one status for each scrape, so that its figures agree with each other.
-type collector func() client.Status
+// write gives a status in Prometheus' text format. It holds one line at a time, where
+// the client library would hold them all: over 150,000 on a full node.
+func write(w *bufio.Writer, status client.Status) {
+	writeAll(w, []series[int]{{"info", gauge, "The versions of the daemon and the driver.", func(int) float64 { return 1 }}},
+		func(yield func(int, []string)) {
+			yield(0, []string{label("driver", status.Driver), label("version", status.Version)})
+		})
+	writeAll(w, nodeSeries, func(yield func(client.Status, []string)) { yield(status, nil) })
 
-// Describe sends nothing, or registering would sample the cards.
-func (collector) Describe(chan<- *prometheus.Desc) {}
-
-func (c collector) Collect(out chan<- prometheus.Metric) {
-	status := c()
-	send(out, "info", gauge, "The versions of the daemon and the driver.", 1, "version", status.Version, "driver", status.Driver)
-	sendAll(out, nodeSeries, status)
-	index := map[string]string{}
-	for _, g := range status.GPUs {
-		index[g.UUID] = strconv.Itoa(g.Index)
-		sendAll(out, cardSeries, g, "gpu", strconv.Itoa(g.Index), "uuid", g.UUID, "model", g.Name)
-	}
-	for _, s := range status.Shares {
-		owner := []string{"share", string(s.ID), "kind", string(s.Owner.Kind), "name", text.Plain(cmp.Or(s.Owner.Name, s.Owner.ID))}
-		sendAll(out, shareSeries, s, owner...)
-		for _, layer := range layers {
-			send(out, "share_layer", gauge, "1 if that layer holds the share to its cap.",
-				truth(slices.Contains(s.Layers, layer)), slices.Concat(owner, []string{"layer", string(layer)})...)
+	index, uuid := map[string]string{}, map[string]string{} // as labels
+	writeAll(w, cardSeries, func(yield func(client.GPUStatus, []string)) {
+		for _, g := range status.GPUs {
+			index[g.UUID], uuid[g.UUID] = label("gpu", strconv.Itoa(g.Index)), label("uuid", g.UUID)
+			yield(g, []string{index[g.UUID], label("model", g.Name), uuid[g.UUID]})
 		}
-		for i, g := range s.GPUs {
-			sendAll(out, partSeries, part{g, s.Use[i], s.ComputeLimit}, slices.Concat(owner, []string{"gpu", index[g.UUID], "uuid", g.UUID})...)
-		}
+	})
+	if len(status.Shares) == 0 {
+		return
 	}
+	kinds, names := make([]string, len(status.Shares)), make([]string, len(status.Shares))
+	for i, s := range status.Shares {
+		kinds[i] = label("kind", string(s.Owner.Kind))
+		names[i] = label("name", text.Plain(cmp.Or(s.Owner.Name, s.Owner.ID))) + "," + label("share", string(s.ID))
+	}
+	writeAll(w, shareSeries, func(yield func(client.ShareStatus, []string)) {
+		for i, s := range status.Shares {
+			yield(s, []string{kinds[i], names[i]})
+		}
+	})
+	writeAll(w, []series[bool]{{"share_layer", gauge, "1 if that layer enforces the share's cap.", truth}}, func(yield func(bool, []string)) {
+		for i, s := range status.Shares {
+			for _, layer := range layers {
+				yield(slices.Contains(s.Layers, layer), []string{kinds[i], label("layer", string(layer)), names[i]})
+			}
+		}
+	})
+	writeAll(w, partSeries, func(yield func(part, []string)) {
+		var labels []string
+		for i, s := range status.Shares {
+			for j, g := range s.GPUs {
+				if uuid[g.UUID] == "" { // a card that the node has lost
+					index[g.UUID], uuid[g.UUID] = label("gpu", ""), label("uuid", g.UUID)
+				}
+				labels = append(labels[:0], index[g.UUID], kinds[i], names[i], uuid[g.UUID])
+				yield(part{g, s.Use[j], s.ComputeLimit}, labels)
+			}
+		}
+	})
 }
 
-func sendAll[T any](out chan<- prometheus.Metric, all []series[T], of T, labels ...string) {
+// writeAll writes each series for each T with its labels. w keeps the first error for Flush.
+func writeAll[T any](w *bufio.Writer, all []series[T], each func(yield func(T, []string))) {
+	var line []byte
 	for _, s := range all {
-		send(out, s.name, s.kind, s.help, s.value(of), labels...)
+		name := "gpu_shared_" + s.name
+		fmt.Fprintf(w, "# HELP %s %s\n# TYPE %[1]s %[3]s\n", name, s.help, s.kind)
+		each(func(of T, labels []string) {
+			line = append(line[:0], name...)
+			separator := byte('{')
+			for _, l := range labels {
+				line, separator = append(append(line, separator), l...), ','
+			}
+			if len(labels) > 0 {
+				line = append(line, '}')
+			}
+			line = append(strconv.AppendFloat(append(line, ' '), s.value(of), 'g', -1, 64), '\n')
+			_, _ = w.Write(line)
+		})
 	}
 }
 
-// send takes its labels as names and values in turn.
-func send(out chan<- prometheus.Metric, name string, kind prometheus.ValueType, help string, value float64, labels ...string) {
-	set := prometheus.Labels{}
-	for pair := range slices.Chunk(labels, 2) {
-		set[pair[0]] = pair[1]
-	}
-	desc := prometheus.NewDesc("gpu_shared_"+name, help, nil, set)
-	metric, err := prometheus.NewConstMetric(desc, kind, value)
-	if err != nil {
-		metric = prometheus.NewInvalidMetric(desc, err)
-	}
-	out <- metric
+var labelEscapes = strings.NewReplacer(`\`, `\\`, `"`, `\"`, "\n", `\n`)
+
+func label(name, value string) string {
+	return name + `="` + labelEscapes.Replace(strings.ToValidUTF8(value, "?")) + `"`
 }
 
 func truth(b bool) float64 {

@@ -1,17 +1,22 @@
 package metrics
 
 import (
+	"bufio"
+	"compress/gzip"
 	"context"
+	"io"
 	"net"
 	"net/http"
+	"strings"
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/collectors"
-	"github.com/prometheus/client_golang/prometheus/promhttp"
+	"github.com/prometheus/common/expfmt"
 	"github.com/sirupsen/logrus"
 	"golang.org/x/net/netutil"
 
+	"gpu-shared.io/gpu-shared/internal/retry"
 	"gpu-shared.io/gpu-shared/limiter/client"
 )
 
@@ -28,17 +33,15 @@ const (
 // again and again: at boot it may come later, and the watchdog must not wait for it.
 func Serve(ctx context.Context, address string, status func() client.Status, log logrus.FieldLogger) {
 	routes := handler(status, log)
-	for logged := ""; ; {
+	logged := ""
+	retry.Until(ctx, retryAfter, func() bool {
 		err := serve(ctx, address, routes, log)
-		if ctx.Err() != nil {
-			return
-		}
-		if err.Error() != logged {
+		if ctx.Err() == nil && err.Error() != logged {
 			logged = err.Error()
-			log.WithError(err).Error("serving no metrics; free that address, or change metrics.address in the config")
+			log.WithError(err).Error("cannot serve metrics; free that address, or change metrics.address in the config")
 		}
-		time.Sleep(retryAfter)
-	}
+		return false
+	})
 }
 
 func serve(ctx context.Context, address string, routes http.Handler, log logrus.FieldLogger) error {
@@ -53,11 +56,36 @@ func serve(ctx context.Context, address string, routes http.Handler, log logrus.
 }
 
 func handler(status func() client.Status, log logrus.FieldLogger) http.Handler {
-	registry := prometheus.NewRegistry()
-	registry.MustRegister(collector(status), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
+	process := prometheus.NewRegistry()
+	process.MustRegister(collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
+	scrapes := make(chan struct{}, maxScrapes)
 	mux := http.NewServeMux()
-	mux.Handle("GET /metrics", promhttp.HandlerFor(registry, promhttp.HandlerOpts{
-		ErrorLog: log, ErrorHandling: promhttp.ContinueOnError, MaxRequestsInFlight: maxScrapes,
-	}))
+	mux.HandleFunc("GET /metrics", func(w http.ResponseWriter, r *http.Request) {
+		select {
+		case scrapes <- struct{}{}:
+			defer func() { <-scrapes }()
+		default:
+			http.Error(w, "too many scrapes at once; try again", http.StatusServiceUnavailable)
+			return
+		}
+		w.Header().Set("Content-Type", string(expfmt.NewFormat(expfmt.TypeTextPlain)))
+		var body io.Writer = w
+		if strings.Contains(r.Header.Get("Accept-Encoding"), "gzip") {
+			w.Header().Set("Content-Encoding", "gzip")
+			zipped, _ := gzip.NewWriterLevel(w, gzip.BestSpeed) // the level is valid
+			defer zipped.Close()
+			body = zipped
+		}
+		out := bufio.NewWriter(body)
+		write(out, status()) // one status, so that the figures agree with each other
+		families, err := process.Gather()
+		if err != nil {
+			log.WithError(err).Error("reading the daemon's own metrics")
+		}
+		for _, family := range families {
+			_, _ = expfmt.MetricFamilyToText(out, family)
+		}
+		_ = out.Flush() // fails only if the scraper has gone
+	})
 	return mux
 }

@@ -7,6 +7,8 @@ tests:
       - { series: 'up{job="gpu-shared", instance="bad"}', values: 0x30 }
       - { series: 'gpu_shared_card_healthy{instance="good"}', values: 1x30 }
       - { series: 'gpu_shared_card_healthy{instance="bad"}', values: 0x30 }
+      - { series: 'gpu_shared_card_unwatched{instance="good"}', values: 0x30 }
+      - { series: 'gpu_shared_card_unwatched{instance="bad"}', values: 1x30 }
       - { series: 'gpu_shared_card_kills_total{instance="good"}', values: 4x30 }
       - { series: 'gpu_shared_card_kills_total{instance="bad"}', values: 0x20 1x10 }
       - { series: 'gpu_shared_share_memory_cap_bytes{instance="good"}', values: 4x30 }
@@ -25,4 +27,4 @@ tests:
       - expr: count by (instance) (ALERTS{alertstate="firing"})
         eval_time: 25m
         exp_samples:
-          - { labels: '{instance="bad"}', value: 6 }
+          - { labels: '{instance="bad"}', value: 7 }
