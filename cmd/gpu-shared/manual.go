@@ -1,6 +1,8 @@
 package main
 
 import (
+	"cmp"
+	_ "embed"
 	"errors"
 	"fmt"
 	"os"
@@ -51,12 +53,25 @@ func verbs(command *cli.Command) (all []*cli.Command) {
 	return all
 }
 
+//go:embed manual.md
+var manualText string
+
+// manualSection gives the text under a heading of a page in manual.md, or "".
+func manualSection(page, heading string) string {
+	between := func(text, start, end string) string {
+		_, text, _ = strings.Cut(text, start)
+		text, _, _ = strings.Cut(text, end)
+		return text
+	}
+	return between(between(manualText, "\n% "+page+"\n", "\n% "), "\n# "+heading+"\n", "\n# ")
+}
+
 func manPage(call string, command *cli.Command) string {
 	var page strings.Builder
 	name := strings.ReplaceAll(call, " ", "-")
 	fmt.Fprintf(&page, "%% %s 1\n\n# NAME\n\n%s - %s\n\n# SYNOPSIS\n\n**%s** [OPTION...] %s\n\n", strings.ToUpper(name), name, command.Usage, call, command.ArgsUsage)
-	if command.Description != "" {
-		fmt.Fprintf(&page, "# DESCRIPTION\n\n%s\n\n", strings.ReplaceAll(command.Description, "_", `\_`))
+	if description := strings.ReplaceAll(command.Description, "_", `\_`) + manualSection(name, "DESCRIPTION"); description != "" {
+		fmt.Fprintf(&page, "# DESCRIPTION\n\n%s\n\n", description)
 	}
 	heading := "# COMMANDS\n\n"
 	for _, verb := range verbs(command) {
@@ -68,6 +83,11 @@ func manPage(call string, command *cli.Command) string {
 		spelling, usage, _ := strings.Cut(flag.String(), "\t")
 		fmt.Fprintf(&page, "%s**%s**\n: %s\n\n", heading, spelling, strings.ReplaceAll(usage, "_", `\_`))
 		heading = ""
+	}
+	for _, heading := range []string{"OUTPUT", "EXIT STATUS", "ENVIRONMENT", "FILES", "EXAMPLES"} {
+		if section := cmp.Or(manualSection(name, heading), manualSection("all", heading)); section != "" {
+			fmt.Fprintf(&page, "# %s\n%s\n\n", heading, section)
+		}
 	}
 	page.WriteString("# SEE ALSO\n\n**gpu-shared**(1), **gpu-shared-runtime**(1), a page **gpu-shared-COMMAND**(1) for each command, and the manual in share/doc/gpu-shared\n")
 	return string(md2man.Render([]byte(page.String())))
