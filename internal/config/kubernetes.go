@@ -74,9 +74,6 @@ func (c Config) Offers(ways ...Offer) bool {
 	return slices.Contains(ways, c.Kubernetes.Offer)
 }
 
-// KubeletAllots is KubeletAllocates.
-func (c Config) KubeletAllots() bool { return c.KubeletAllocates() }
-
 // KubeletAllocates reports whether a pod gets a GPU from kubelet, and in no other way.
 func (c Config) KubeletAllocates() bool {
 	return c.Offers(OfferMemory, OfferSlices, OfferDRA)
