@@ -4,7 +4,6 @@ import (
 	"fmt"
 	"io"
 	"strings"
-	"unicode"
 
 	"github.com/urfave/cli/v2"
 
@@ -14,9 +13,9 @@ import (
 
 var doctorCommand = &cli.Command{
 	Name:  "doctor",
-	Usage: "check this node, and say how to mend what is wrong",
-	Description: "Checks the config, our files, the kernel, the driver, the daemon, the cards and the engines, and then\n" +
-		"makes a small allocation under a cap. The status is 1 if a check fails, and 0 if at most some warn.",
+	Usage: "check this node, and say how to fix what is wrong",
+	Description: "Checks the config, our files, the kernel, the driver, the daemon, the GPUs and the container engines, and\n" +
+		"then makes a small CUDA allocation under a cap. It exits with 1 if a check fails; warnings alone give 0.",
 	Flags: []cli.Flag{
 		&cli.BoolFlag{Name: "json", Usage: "print JSON"},
 		&cli.BoolFlag{Name: "trial", Hidden: true}, // what the last check runs under the cap
@@ -42,21 +41,14 @@ var doctorCommand = &cli.Command{
 }
 
 func printReport(w io.Writer, report doctor.Report) {
-	// Many findings quote a name, which would make text.Plain quote the whole.
-	plain := func(s string) string {
-		if strings.ContainsFunc(s, func(r rune) bool { return !unicode.IsPrint(r) }) {
-			return text.Plain(s)
-		}
-		return s
-	}
 	for _, f := range report.Findings {
 		result := string(f.Result)
 		if f.Result == doctor.Fail || f.Result == doctor.Warn {
 			result = strings.ToUpper(result)
 		}
-		fmt.Fprintf(w, "%-5s %-11s %s\n", result, f.Check, plain(f.Detail))
+		fmt.Fprintf(w, "%-5s %-11s %s\n", result, f.Check, text.Line(f.Detail))
 		if f.Fix != "" {
-			fmt.Fprintf(w, "%17s Fix: %s\n", "", plain(f.Fix))
+			fmt.Fprintf(w, "%17s Fix: %s\n", "", text.Line(f.Fix))
 		}
 	}
 }

@@ -12,10 +12,10 @@ import (
 
 var eventsCommand = &cli.Command{
 	Name:  "events",
-	Usage: "show kills, changed caps and changes in a card's health",
+	Usage: "show kills, refused requests, changed caps and changes in a GPU's health",
 	Flags: []cli.Flag{
 		&cli.BoolFlag{Name: "json", Usage: "print a JSON object a line, with sizes in bytes"},
-		&cli.BoolFlag{Name: "follow", Aliases: []string{"f"}, Usage: "go on to print new events, also across a restart of the daemon"},
+		&cli.BoolFlag{Name: "follow", Aliases: []string{"f"}, Usage: "keep printing new events, also across a restart of the daemon"},
 	},
 	Action: func(c *cli.Context) error {
 		events, err := daemon(c).Events(c.Context, 0)

@@ -10,15 +10,16 @@ import (
 
 	"github.com/urfave/cli/v2"
 
+	"gpu-shared.io/gpu-shared/cmd/gpu-shared/internal/describe"
 	"gpu-shared.io/gpu-shared/limiter/client"
 	"gpu-shared.io/gpu-shared/limiter/share"
 )
 
 var migCommand = &cli.Command{
 	Name:  "mig",
-	Usage: "show partitions, or turn MIG on or off",
+	Usage: "show MIG partitions, or turn MIG on or off",
 	Subcommands: []*cli.Command{
-		{Name: "list", Usage: "draw each card's slices", Flags: []cli.Flag{jsonFlag}, Before: noArguments, OnUsageError: usageError, Action: listMIG},
+		{Name: "list", Usage: "show each GPU's MIG mode and partitions", Flags: []cli.Flag{jsonFlag}, Before: noArguments, OnUsageError: usageError, Action: listMIG},
 		migModeCommand("enable", "put an idle card into MIG mode", true),
 		migModeCommand("disable", "take an idle card out of MIG mode", false),
 	},
@@ -33,7 +34,7 @@ var migCommand = &cli.Command{
 func migModeCommand(name, usage string, enabled bool) *cli.Command {
 	return &cli.Command{
 		Name: name, Usage: usage, ArgsUsage: "GPU", OnUsageError: usageError,
-		Description: "GPU is an index or a UUID. This never resets a card. If one is needed it says so, and fails.",
+		Description: "GPU is an index or a UUID. This never resets a GPU. If the change needs a reset, it says so and fails.",
 		Action: func(c *cli.Context) error {
 			if c.NArg() != 1 {
 				return fmt.Errorf("mig %s needs one GPU, as in `gpu-shared mig %[1]s 0`", name)
@@ -44,7 +45,7 @@ func migModeCommand(name, usage string, enabled bool) *cli.Command {
 			}
 			if g.MIG == nil || g.MIG.Enabled != enabled {
 				return fmt.Errorf("GPU %d changes its mode only at a reset, which gpu-shared never does. Reboot; or stop the daemon "+
-					"and whatever else holds the card, run `nvidia-smi --gpu-reset -i %[1]d`, and start them again", g.Index)
+					"and whatever else uses the GPU, run `nvidia-smi --gpu-reset -i %[1]d`, and start them again", g.Index)
 			}
 			fmt.Fprintf(c.App.Writer, "GPU %d (%s): %s\n", g.Index, g.Name, migMode(g.MIG))
 			return nil
@@ -55,7 +56,7 @@ func migModeCommand(name, usage string, enabled bool) *cli.Command {
 func listMIG(c *cli.Context) error {
 	status, err := daemon(c).Status(c.Context)
 	if err != nil {
-		return err
+		return describe.Error(err)
 	}
 	if c.Bool("json") {
 		return printJSON(c, status.GPUs)
@@ -113,7 +114,7 @@ func printPartitions(w io.Writer, m *client.MIGStatus, shares []client.ShareStat
 	}
 	for i, p := range m.Partitions {
 		if i == 0 {
-			fmt.Fprintln(w, "  SLICE\tPROFILE\tMEMORY\tMADE BY\tHELD BY")
+			fmt.Fprintln(w, "  SLICE\tPROFILE\tMEMORY\tMADE BY\tUSED BY")
 		}
 		maker, idle := "gpu-shared", "nobody"
 		if p.Foreign {

@@ -12,11 +12,11 @@ import (
 var keyUsage = map[string]string{
 	"memory":        "cap on each GPU, as a `SIZE` like 4Gi or a percentage like 25%",
 	"compute":       "`PERCENT` of GPU time that is guaranteed when others compete",
-	"compute-limit": "`PERCENT` of GPU time that is never passed",
+	"compute-limit": "`PERCENT` of GPU time that is never exceeded",
 	"gpus":          "`NUMBER` of distinct GPUs, each with the cap",
 	"devices":       "`LIST` of GPUs to choose from, by index or UUID",
-	"isolation":     "`KIND` of share: auto, mig or soft",
-	"on-overrun":    "`WHAT` the watchdog stops: kill-process or kill-container",
+	"isolation":     "`KIND` of isolation: mig (a hardware partition), soft (our library) or auto",
+	"on-overrun":    "`WHAT` the watchdog kills when the cap is exceeded: kill-process or kill-container",
 	"containers":    "`LIST` of a pod's containers that get the GPU",
 }
 

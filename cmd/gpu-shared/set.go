@@ -8,17 +8,18 @@ import (
 
 	"github.com/urfave/cli/v2"
 
+	"gpu-shared.io/gpu-shared/cmd/gpu-shared/internal/describe"
 	"gpu-shared.io/gpu-shared/limiter/client"
 )
 
 var setCommand = &cli.Command{
 	Name:      "set",
-	Usage:     "change the share of a running tenant",
+	Usage:     "change the memory cap or GPU time of a running container or command",
 	ArgsUsage: "SHARE",
-	Description: "SHARE is the share's id, its owner's name or id, or a unique prefix of one.\n" +
+	Description: "SHARE is the share's id from `gpu-shared status`, the container's name or id, or a unique prefix of an id.\n" +
 		"The change lasts until the tenant stops.",
 	Flags: append(keyFlags("memory", "compute", "compute-limit"),
-		&cli.BoolFlag{Name: "force", Usage: "allow a cap below what the tenant uses; the watchdog then kills until it fits"}),
+		&cli.BoolFlag{Name: "force", Usage: "allow a cap below what the tenant uses; the watchdog then kills processes until it fits"}),
 	Action: func(c *cli.Context) error {
 		if !c.Args().Present() {
 			return errors.New("set needs a share, as in `gpu-shared set train --memory 6Gi`")
@@ -38,7 +39,7 @@ var setCommand = &cli.Command{
 			return err
 		}
 		fmt.Fprintf(c.App.Writer, "%v (share %s) now has %s.\n", s.Owner, s.ID, s.Terms())
-		fmt.Fprintf(c.App.Writer, "This lasts until the %s stops; to keep it, change the request.\n", s.Owner.Kind)
+		fmt.Fprintf(c.App.Writer, "This lasts until the %s stops; to keep it, change the request.\n", describe.Kind(s.Owner.Kind))
 		return nil
 	},
 }

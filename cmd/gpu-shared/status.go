@@ -5,66 +5,85 @@ import (
 	"fmt"
 	"io"
 	"strings"
-	"text/tabwriter"
 	"time"
 
 	"github.com/urfave/cli/v2"
 
+	"gpu-shared.io/gpu-shared/cmd/gpu-shared/internal/describe"
 	"gpu-shared.io/gpu-shared/internal/text"
 	"gpu-shared.io/gpu-shared/limiter/client"
 )
 
+const nameColumns = 40
+
 var statusCommand = &cli.Command{
 	Name:  "status",
-	Usage: "show the cards, the shares and what holds them",
+	Usage: "show the GPUs, the shares, and what enforces each cap",
 	Flags: []cli.Flag{jsonFlag},
 	Action: func(c *cli.Context) error {
 		status, err := daemon(c).Status(c.Context)
 		if err != nil {
-			return err
+			return describe.Error(err)
 		}
 		if c.Bool("json") {
 			return printJSON(c, status)
 		}
-		table := tabwriter.NewWriter(c.App.Writer, 0, 0, 2, ' ', 0)
-		printCards(table, status)
-		printShares(table, status)
-		printOutsiders(table, status)
-		if status.LargestFit > 0 {
-			fmt.Fprintf(table, "\nThe largest request that fits is %v.\n", status.LargestFit)
-		} else {
-			fmt.Fprintln(table, "\nNo request fits now.")
-		}
-		return table.Flush()
+		_, err = io.WriteString(c.App.Writer, statusText(status))
+		return err
 	},
 }
 
-func printCards(w io.Writer, status client.Status) {
-	fmt.Fprintln(w, "GPU\tNAME\tUSABLE\tBOOKED\tOTHERS\tFREE\tSTATE")
-	for _, g := range status.GPUs {
-		fmt.Fprintf(w, "%d\t%s\t%v\t%v\t%v\t%v\t%s\n", g.Index, g.Name, g.Usable, g.Booked, g.Others, g.Free, cmp.Or(g.Problem, "ok"))
+func statusText(status client.Status) string {
+	fit := "No request fits now.\n"
+	if status.LargestFit > 0 {
+		fit = fmt.Sprintf("The largest request that fits is %v.\n", status.LargestFit)
 	}
+	return cardTable(status) + "\n" + shareTable(status) + "\n" + outsiderTable(status) + fit
 }
 
-func printShares(w io.Writer, status client.Status) {
+func row(cells ...any) (texts []string) {
+	for _, cell := range cells {
+		texts = append(texts, fmt.Sprint(cell))
+	}
+	return texts
+}
+
+func cardTable(status client.Status) string {
+	rows, notes := [][]string{{"GPU", "NAME", "USABLE", "BOOKED", "OTHERS", "FREE", "STATE"}}, ""
+	for _, g := range status.GPUs {
+		state := "ok"
+		if g.Unwatched != "" {
+			state = "unwatched"
+		}
+		rows = append(rows, row(g.Index, g.Name, g.Usable, g.Booked, g.Others, g.Free, cmp.Or(g.Problem, state)))
+		for _, warning := range describe.Warnings(g) {
+			notes += fmt.Sprintf("GPU %d: %s.\n", g.Index, warning.Cause)
+		}
+	}
+	if notes != "" {
+		notes = "\n" + notes + "`gpu-shared doctor` says what to do.\n"
+	}
+	return text.Table(rows) + notes
+}
+
+func shareTable(status client.Status) string {
 	if len(status.Shares) == 0 {
-		fmt.Fprintln(w, "\nNo shares.")
-		return
+		return "No shares.\n"
 	}
 	index := map[string]string{}
 	for _, g := range status.GPUs {
 		index[g.UUID] = fmt.Sprint(g.Index)
 	}
-	fmt.Fprintln(w, "\nSHARE\tKIND\tNAME\tGPU\tCAP\tUSED\tPEAK\tPROCS\tCOMPUTE\tLIMIT\tGPU TIME\tWAITED\tHELD BY")
+	rows := [][]string{{"SHARE", "KIND", "NAME", "GPU", "CAP", "USED", "PEAK", "PROCS", "GUARANTEE", "LIMIT", "GPU TIME", "THROTTLED", "ENFORCED BY"}}
 	for _, s := range status.Shares {
-		name := text.Plain(cmp.Or(s.Owner.Name, fmt.Sprintf("%.12s", s.Owner.ID)))
+		name := describe.Name(s.Owner, nameColumns)
 		for i, g := range s.GPUs {
 			use := s.Use[i]
-			fmt.Fprintf(w, "%s\t%s\t%s\t%s\t%v\t%v\t%v\t%d\t%s\t%s\t%s\t%s\t%s\n",
-				s.ID, s.Owner.Kind, name, cmp.Or(index[g.UUID], g.UUID), g.Cap, use.Memory, use.Peak, use.Processes,
-				orDash(g.Compute), orDash(s.ComputeLimit), seconds(use.GPUSeconds), seconds(use.HeldSeconds), heldBy(s))
+			rows = append(rows, row(s.ID, describe.Kind(s.Owner.Kind), name, cmp.Or(index[g.UUID], g.UUID), g.Cap, use.Memory, use.Peak, use.Processes,
+				orDash(g.Compute), orDash(s.ComputeLimit), seconds(use.GPUSeconds), seconds(use.HeldSeconds), enforcedBy(s)))
 		}
 	}
+	return text.Table(rows)
 }
 
 func orDash[T interface {
@@ -82,26 +101,29 @@ func seconds(s float64) string {
 	return orDash(time.Duration(s * float64(time.Second)).Round(100 * time.Millisecond))
 }
 
-func heldBy(s client.ShareStatus) string {
-	if !s.Bound {
-		return "(not started)"
+// enforcedBy gives the state of a share that has no processes to enforce anything on.
+func enforcedBy(s client.ShareStatus) string {
+	if state := describe.State(s); state != "" {
+		return "(" + state + ")"
 	}
 	layers := make([]string, len(s.Layers))
 	for i, layer := range s.Layers {
-		layers[i] = string(layer)
-	}
-	if s.Partitioned() {
-		layers[0] += " " + s.GPUs[0].Partition.Profile
-	}
-	return strings.Join(layers, ", ")
-}
-
-func printOutsiders(w io.Writer, status client.Status) {
-	heading := "\nWith no share:\nGPU\tPID\tUSED\tCOMMAND\n"
-	for _, g := range status.GPUs {
-		for _, p := range g.Outsiders {
-			fmt.Fprintf(w, "%s%d\t%d\t%v\t%s\n", heading, g.Index, p.PID, p.Memory, cmp.Or(text.Plain(p.Command), "?"))
-			heading = ""
+		if layers[i] = string(layer); layer == client.LayerMIG {
+			layers[i] += " " + s.GPUs[0].Partition.Profile
 		}
 	}
+	return cmp.Or(strings.Join(layers, ", "), "nothing")
+}
+
+func outsiderTable(status client.Status) string {
+	rows := [][]string{{"GPU", "PID", "USED", "COMMAND"}}
+	for _, g := range status.GPUs {
+		for _, p := range g.Outsiders {
+			rows = append(rows, row(g.Index, p.PID, p.Memory, describe.Command(p, nameColumns)))
+		}
+	}
+	if len(rows) == 1 {
+		return ""
+	}
+	return "Processes with no share:\n" + text.Table(rows) + "\n"
 }

@@ -11,8 +11,9 @@ import (
 
 var topCommand = &cli.Command{
 	Name:  "top",
-	Usage: "watch each card and tenant: memory against the cap, GPU time and kills",
-	Description: "TIME is the GPU time that a paced tenant got, OWED is its guarantee and LIMIT its ceiling.\n" +
+	Usage: "watch each GPU and tenant: memory against the cap, GPU time and kills",
+	Description: "TIME is the part of the GPU's time that a tenant got, which is known only while compute is throttled.\n" +
+		"GUARANTEE is its --compute, and LIMIT its --compute-limit.\n" +
 		"q quits. Into a pipe or a file it prints one plain frame. NO_COLOR turns colour off.",
 	Flags: []cli.Flag{&cli.DurationFlag{Name: "interval", Usage: "take a sample every `TIME`", Value: time.Second}},
 	Action: func(c *cli.Context) error {

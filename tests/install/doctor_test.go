@@ -9,19 +9,26 @@ import (
 	"strings"
 	"testing"
 
-	"gpu-shared.io/gpu-shared/cmd/gpu-shared/internal/doctor"
 	"gpu-shared.io/gpu-shared/tests/lab"
 	"gpu-shared.io/gpu-shared/tests/probe"
 	"gpu-shared.io/gpu-shared/tests/simgpu"
 )
 
+// doctorReport is what doctor --json prints.
+type doctorReport struct {
+	OK       bool
+	Findings []finding
+}
+
+type finding struct{ Check, Result, Detail, Fix string }
+
 // examine runs a command of doctor --json, and checks that its status agrees with its report.
-func examine(t *testing.T, cmd *exec.Cmd) (report doctor.Report) {
+func examine(t *testing.T, cmd *exec.Cmd) (report doctorReport) {
 	t.Helper()
 	p := lab.Start(t, cmd)
 	status := p.Wait()
 	lab.Check(t, json.Unmarshal([]byte(p.Stdout()), &report))
-	failed := slices.ContainsFunc(report.Findings, func(f doctor.Finding) bool { return f.Result == doctor.Fail })
+	failed := slices.ContainsFunc(report.Findings, func(f finding) bool { return f.Result == "fail" })
 	if report.OK == failed || failed != (status == 1) {
 		t.Errorf("the status is %d for\n%s", status, p.Stdout())
 	}
@@ -65,8 +72,8 @@ func TestDoctorPassesASoundNodeAndAllocatesUnderACap(t *testing.T) {
 	node := soundNode(t)
 	report := examine(t, node.CLI("doctor", "--json"))
 	for check := range strings.FieldsSeq("config files kernel driver daemon cards mig docker containerd allocation") {
-		i := slices.IndexFunc(report.Findings, func(f doctor.Finding) bool { return f.Check == check })
-		if i < 0 || report.Findings[i].Result != doctor.Pass {
+		i := slices.IndexFunc(report.Findings, func(f finding) bool { return f.Check == check })
+		if i < 0 || report.Findings[i].Result != "ok" {
 			t.Errorf("%s did not pass in %+v", check, report.Findings)
 		}
 	}
@@ -89,10 +96,10 @@ func TestDoctorNamesEachFaultAndItsFix(t *testing.T) {
 	edit := func(path, old, replacement string) plant {
 		return func(t *testing.T, _ *lab.Node, _ *exec.Cmd) { replaceIn(t, path, old, replacement) }
 	}
-	const warn, fail = doctor.Warn, doctor.Fail
+	const warn, fail = "warn", "fail"
 	for name, c := range map[string]struct {
 		check       string
-		result      doctor.Result
+		result      string
 		detail, fix string
 		plant       plant
 	}{
@@ -117,7 +124,27 @@ func TestDoctorNamesEachFaultAndItsFix(t *testing.T) {
 		"an upgraded driver": {"daemon", warn, "600.10.01", "systemctl restart", func(t *testing.T, node *lab.Node, _ *exec.Cmd) {
 			lab.Check(t, node.Sim.UpgradeDriver("600.10.01"))
 		}},
-		"a desktop": {"cards", warn, "Xorg", `reserve = "2Gi"`, func(t *testing.T, node *lab.Node, _ *exec.Cmd) { hold(t, node, "Xorg", 600<<20) }},
+		"a desktop":                 {"cards", warn, "Xorg", `reserve = "2Gi"`, func(t *testing.T, node *lab.Node, _ *exec.Cmd) { hold(t, node, "Xorg", 600<<20) }},
+		"a card that needs a reset": {"cards", fail, "reset", "--gpu-reset", tune(func(k *simgpu.Knobs) { k.Cards[0].NeedsReset = true })},
+		"no samples": {"cards", warn, "gets no samples", "nvidia-smi", func(t *testing.T, node *lab.Node, _ *exec.Cmd) {
+			node.Sim.Tune(func(k *simgpu.Knobs) { k.Cards[0].NoProcessMemory = true })
+			hold(t, node, "python", GiB)
+		}},
+		"an exclusive card": {"cards", warn, "EXCLUSIVE_PROCESS", "-i 0 -c DEFAULT", tune(func(k *simgpu.Knobs) { k.Cards[0].ComputeMode = simgpu.ExclusiveProcess })},
+		"unlisted memory": {"cards", warn, "3Gi", "fuser", func(t *testing.T, node *lab.Node, _ *exec.Cmd) {
+			release, err := node.Sim.Hold(0, os.Getpid(), 3*GiB, simgpu.Unlisted)
+			lab.Check(t, err)
+			t.Cleanup(release)
+			lab.Await(t, "it to be counted", func() bool { return node.Status().GPUs[0].Unlisted > 0 })
+		}},
+		"an edited config": {"daemon", warn, "older config", "systemctl restart", func(_ *testing.T, node *lab.Node, _ *exec.Cmd) {
+			node.Configure(`reserve = "1Gi"`)
+		}},
+		"a request in a label": {"labels", warn, `"web"`, "GPU_SHARED_MEMORY", func(t *testing.T, node *lab.Node, _ *exec.Cmd) {
+			docker := node.Docker("26")
+			args := docker.Args(lab.Container{Name: "web", Flags: []string{"--label", "gpu-shared.io/memory=4Gi"}})
+			lab.Output(t, docker.Command(append([]string{"create"}, args...)...))
+		}},
 		"MIG pending": {"mig", warn, "waits for a reset", "--gpu-reset -i 1", func(_ *testing.T, node *lab.Node, _ *exec.Cmd) {
 			_ = node.CLI("mig", "enable", "1").Run() // it reports the same
 		}},
@@ -140,7 +167,7 @@ func TestDoctorNamesEachFaultAndItsFix(t *testing.T) {
 			cmd := node.CLI("doctor", "--json")
 			c.plant(t, node, cmd)
 			report := examine(t, cmd)
-			if !slices.ContainsFunc(report.Findings, func(f doctor.Finding) bool {
+			if !slices.ContainsFunc(report.Findings, func(f finding) bool {
 				return f.Check == c.check && f.Result == c.result && strings.Contains(f.Detail, c.detail) && strings.Contains(f.Fix, c.fix)
 			}) {
 				t.Errorf("no %s of %s has %q and the fix %q in %+v", c.result, c.check, c.detail, c.fix, report.Findings)

@@ -136,6 +136,18 @@ func TestMetricsShowEachTenantItsOwnAndPromtoolAcceptsThem(t *testing.T) {
 	lab.CheckHas(t, lab.ReadFile(t, lab.Source("docs/monitoring.md")), names.FindAllString(metrics, -1)...)
 }
 
+func TestCardWithNoSamplesShowsInStatusTopAndTheMetrics(t *testing.T) {
+	t.Parallel()
+	node, held := watchedNode(t)
+	startNamed(t, node, "train", lab.Request{"memory": "2Gi", "devices": "1"})
+	node.Sim.Tune(func(k *simgpu.Knobs) { k.Cards[1].NoProcessMemory = true })
+	lab.CheckHas(t, lab.Output(t, node.CLI("status")), "unwatched", "GPU 1: the watchdog gets no samples")
+	lab.CheckHas(t, lab.Output(t, node.CLI("top", "--interval", "100ms")), "the watchdog gets no samples")
+	if metrics := scrape(t, held); !regexp.MustCompile(`card_unwatched\{gpu="0".* 0\n.*card_unwatched\{gpu="1".* 1\n`).MatchString(metrics) {
+		t.Errorf("GPU 1 alone should be unwatched in\n%s", metrics)
+	}
+}
+
 func TestAlertsFireAndTheDashboardsQueriesParse(t *testing.T) {
 	t.Parallel()
 	lab.Output(t, promtool(t, "check", "rules", "--lint-fatal", lab.Source("packaging/monitoring/alerts.yml")))
@@ -149,7 +161,7 @@ func TestAlertsFireAndTheDashboardsQueriesParse(t *testing.T) {
 	}
 	path := filepath.Join(t.TempDir(), "rules.yml")
 	put(t, path, rules)
-	lab.CheckHas(t, lab.Output(t, promtool(t, "check", "rules", path)), "12 rules")
+	lab.CheckHas(t, lab.Output(t, promtool(t, "check", "rules", path)), "14 rules")
 }
 
 func TestNamesWithControlCharactersStayText(t *testing.T) {

@@ -3,14 +3,21 @@ package doctor
 import (
 	"context"
 	"fmt"
+	"io"
+	"maps"
 	"os"
 	"os/exec"
 	"path/filepath"
 	"regexp"
 	"slices"
-	"strings"
 
+	"github.com/NVIDIA/nvidia-container-toolkit/pkg/lookup"
+	"github.com/sirupsen/logrus"
+
+	"gpu-shared.io/gpu-shared/cmd/gpu-shared/internal/describe"
+	"gpu-shared.io/gpu-shared/internal/devices"
 	"gpu-shared.io/gpu-shared/internal/text"
+	"gpu-shared.io/gpu-shared/internal/toolkit"
 	"gpu-shared.io/gpu-shared/limiter"
 	"gpu-shared.io/gpu-shared/limiter/client"
 	"gpu-shared.io/gpu-shared/limiter/share"
@@ -31,6 +38,22 @@ func (v *visit) checkDriver(context.Context) {
 	// The daemon has that helper make the node when it is first needed.
 	if _, err := exec.LookPath("nvidia-modprobe"); err != nil && !v.driverHas("dev/nvidia-uvm") {
 		v.note(Fail, "install nvidia-modprobe, and run `nvidia-modprobe -u -c=0` as root", "/dev/nvidia-uvm is missing, and CUDA in a container cannot make it")
+	}
+	v.checkDriverParts()
+}
+
+// checkDriverParts names the libraries that distributions package apart from the driver's core.
+func (v *visit) checkDriverParts() {
+	quiet := logrus.New()
+	quiet.SetOutput(io.Discard)
+	cuda, err := lookup.NewLibraryLocator(lookup.WithRoot(v.paths.DriverRoot), lookup.WithLogger(quiet)).Locate("libcuda.so.1")
+	if err != nil || len(cuda) == 0 {
+		return // the trial allocation reports it
+	}
+	files, _ := filepath.Glob(filepath.Join(filepath.Dir(cuda[0]), "lib*")) // a bad pattern matches nothing
+	// A headless node often has neither, so this is no warning.
+	for _, missing := range toolkit.MissingParts("video,graphics", files) {
+		v.note(Pass, "", "optional: %s", missing)
 	}
 }
 
@@ -58,34 +81,48 @@ var displayServer = regexp.MustCompile(`^(X|Xorg|Xwayland|gnome-shell|kwin_\w+|m
 
 func (v *visit) checkCards(context.Context) {
 	if v.status == nil {
-		v.note(Skip, "", "there is no driver to ask")
+		v.note(Skip, "", "this check needs the driver")
 		return
 	}
 	for _, g := range v.status.GPUs {
+		warnings := describe.Warnings(g)
 		desktop := slices.IndexFunc(g.Outsiders, func(p client.Process) bool { return displayServer.MatchString(p.Command) })
 		switch {
 		case !g.Healthy:
-			v.note(Fail, "look for Xid errors in `dmesg`, and reset the card or reboot", "%s is %s", label(g), g.Problem)
+			v.noteError(Fail, fmt.Errorf("%s takes no shares: %s", label(g), g.Problem),
+				fmt.Sprintf("look for Xid errors in `dmesg`, then stop all that uses the GPU and run `nvidia-smi --gpu-reset -i %d`, or reboot", g.Index))
+			continue // the rest is out of date
 		case g.Total == 0:
-			v.note(Fail, fmt.Sprintf(`give it under [gpu.%d] in %s, like capacity = "96Gi"`, g.Index, v.paths.Config), "NVML cannot tell the memory of %s", label(g))
+			v.note(Fail, fmt.Sprintf(`give its size under [gpu.%d] in %s, like capacity = "96Gi"`, g.Index, v.paths.Config), "NVML cannot tell the memory of %s", label(g))
 		case inMIGMode(g):
 			v.note(Pass, "", "%s is in MIG mode", label(g))
-		case g.Problem != "":
+		case g.Problem != "" && !g.Exclusive: // whose warning has the cause and the fix
 			v.noteError(Fail, fmt.Errorf("%s takes no shares: %s", label(g), g.Problem), "see `gpu-shared events`")
 		case desktop >= 0 && v.config != nil && !v.reserves(g):
 			// A desktop grows with each window and screen.
 			reserve := (2*g.Others/share.GiB + 1) * share.GiB
 			v.note(Warn, fmt.Sprintf(`put reserve = "%v" under [gpu.%d] in %s, and restart the daemon`, reserve, g.Index, v.paths.Config),
-				"%s drives a desktop (%s, %v in all), which tenants could leave with no memory to grow", label(g), text.Plain(g.Outsiders[desktop].Command), g.Others)
-		default:
+				"%s drives a desktop (%s, %v in all), which could run out of memory once shares fill the GPU", label(g), text.Plain(g.Outsiders[desktop].Command), g.Others)
+		case len(warnings) == 0:
 			v.note(Pass, "", "%s has %v free of %v", label(g), g.Free, g.Usable)
+		}
+		for _, warning := range warnings {
+			v.note(Warn, warning.Fix, "%s: %s", label(g), warning.Cause)
+		}
+	}
+	if v.config == nil {
+		return
+	}
+	for _, name := range slices.Sorted(maps.Keys(v.config.Cards)) {
+		if !slices.ContainsFunc(v.status.GPUs, func(g client.GPUStatus) bool { return devices.Matches(name, g.Index, g.UUID) }) {
+			v.note(Warn, "name a GPU that `nvidia-smi -L` lists, or remove the table", "[gpu.%s] in %s matches no GPU, so it has no effect", name, v.paths.Config)
 		}
 	}
 }
 
 func (v *visit) reserves(g client.GPUStatus) bool {
 	for name, card := range v.config.Cards {
-		if card.Reserve != nil && (name == fmt.Sprint(g.Index) || strings.HasPrefix(g.UUID, name)) {
+		if card.Reserve != nil && devices.Matches(name, g.Index, g.UUID) {
 			return true
 		}
 	}

@@ -1,4 +1,4 @@
-// Package doctor finds out why a node cannot run capped containers, and says how to mend it.
+// Package doctor finds out why a node cannot run capped containers, and says how to fix it.
 package doctor
 
 import (
@@ -19,7 +19,7 @@ import (
 // Result is how a check came out.
 type Result string
 
-// The results. Only a failure keeps containers from running, or from being held.
+// The results. Only a failure keeps containers from running, or their caps from being enforced.
 const (
 	Pass Result = "ok"
 	Warn Result = "warn"
@@ -74,6 +74,7 @@ func Examine(ctx context.Context, paths limiter.Paths, trialArgs []string) (Repo
 		{"cards", v.checkCards},
 		{"mig", v.checkMIG},
 		{"engines", v.checkEngines},
+		{"labels", v.checkLabels},
 		{"allocation", func(ctx context.Context) { v.checkAllocation(ctx, trialArgs) }},
 	} {
 		v.check = c.name
@@ -111,9 +112,9 @@ func (v *visit) checkConfig(context.Context) {
 		return
 	}
 	if v.config = &c; c.ReportOnly {
-		v.note(Warn, `set action = "kill" under [watchdog] once you trust what it reports`, "the watchdog only reports, so a tenant that goes around the library is not stopped")
+		v.note(Warn, `set action = "kill" under [watchdog] once you trust what it reports`, "the watchdog only reports, so a process that goes around the library can exceed its cap")
 	} else {
-		v.note(Pass, "", "no fault in %s", v.paths.Config)
+		v.note(Pass, "", "%s is valid", v.paths.Config)
 	}
 }
 
@@ -136,13 +137,13 @@ func (v *visit) checkEngines(ctx context.Context) {
 	for i, engine := range engines {
 		switch v.check = engine.Name; {
 		case faults[i] == nil:
-			v.note(Pass, "", "it has the runtime gpu-shared")
+			v.note(Pass, "", "the runtime gpu-shared is registered")
 		case errors.Is(faults[i], setup.ErrNoNeed):
 			v.note(Pass, "", "%v", setup.ErrNoNeed)
 		case errors.Is(faults[i], setup.ErrNotSetUp):
 			v.noteError(unused, faults[i], "")
 		case errors.Is(faults[i], fs.ErrPermission):
-			v.note(Skip, "", "only root can look at it")
+			v.note(Skip, "", "only root can read its config")
 		default:
 			v.noteError(Fail, faults[i], "run `gpu-shared setup "+engine.Name+"` as root")
 		}

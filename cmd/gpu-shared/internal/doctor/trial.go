@@ -27,14 +27,14 @@ const (
 // checkAllocation runs Allocate under `gpu-shared exec`, as a user would run a program.
 func (v *visit) checkAllocation(ctx context.Context, trialArgs []string) {
 	if v.status == nil || v.failed("config", "files") {
-		v.note(Skip, "", "it needs the driver, the config and our files")
+		v.note(Skip, "", "this check needs the driver, a valid config and all of gpu-shared's files")
 		return
 	}
 	card := slices.IndexFunc(v.status.GPUs, func(g client.GPUStatus) bool {
 		return !inMIGMode(g) && min(g.Free, v.status.LargestFit) >= trialCap
 	})
 	if card < 0 {
-		v.note(Skip, "", "no card that is not in MIG mode has %v to give", trialCap)
+		v.note(Skip, "", "this check needs %v free on a GPU that is not in MIG mode", trialCap)
 		return
 	}
 	g := v.status.GPUs[card]

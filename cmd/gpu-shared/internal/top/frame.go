@@ -2,13 +2,13 @@
 package top
 
 import (
-	"cmp"
 	"fmt"
 	"math"
 	"slices"
 	"strings"
 	"time"
 
+	"gpu-shared.io/gpu-shared/cmd/gpu-shared/internal/describe"
 	"gpu-shared.io/gpu-shared/internal/text"
 	"gpu-shared.io/gpu-shared/limiter/client"
 	"gpu-shared.io/gpu-shared/limiter/share"
@@ -17,7 +17,7 @@ import (
 const (
 	nameWidth = 20
 	// textWidth is what a row takes without its bar.
-	textWidth      = 62
+	textWidth      = 70
 	minBar, maxBar = 10, 50
 	recentKills    = 5
 )
@@ -59,7 +59,7 @@ func draw(before, now sample, width int, colour bool) []string {
 	}
 	for _, e := range slices.Backward(now.kills[max(0, len(now.kills)-recentKills):]) {
 		f.line(red, "  %s  %s: pid %d (%s), at %v of %v", e.Time.Local().Format(time.DateTime),
-			nameOf(e.Owner), e.Process.PID, text.Plain(e.Process.Command), e.Use, e.Cap)
+			describe.Name(e.Owner, nameWidth), e.Process.PID, describe.Command(e.Process, nameWidth), e.Use, e.Cap)
 	}
 	return f.lines
 }
@@ -70,6 +70,9 @@ func (f *frame) card(g client.GPUStatus, before, now sample) {
 	if g.Problem != "" {
 		f.line(red, "  %s", g.Problem)
 	}
+	for _, warning := range describe.Warnings(g) {
+		f.line(yellow, "  %s", warning.Cause)
+	}
 	tenants := slices.DeleteFunc(slices.Clone(now.status.Shares), func(s client.ShareStatus) bool { return s.Index(g.UUID) < 0 })
 	slices.SortStableFunc(tenants, func(a, b client.ShareStatus) int { return a.Created.Compare(b.Created) })
 	used := g.Others
@@ -78,7 +81,7 @@ func (f *frame) card(g client.GPUStatus, before, now sample) {
 	}
 	heading := ""
 	if len(tenants) > 0 {
-		heading = times("TIME", "OWED", "LIMIT")
+		heading = times("TIME", "GUARANTEE", "LIMIT")
 	}
 	f.row("whole card", used, g.Usable, heading)
 	for _, s := range tenants {
@@ -88,15 +91,19 @@ func (f *frame) card(g client.GPUStatus, before, now sample) {
 			rate := (s.Use[i].GPUSeconds - before.status.Shares[j].Use[i].GPUSeconds) / now.at.Sub(before.at).Seconds()
 			got = fmt.Sprintf("%.0f%%", 100*min(max(rate, 0), 1)) // a restart of the daemon sets the count back
 		}
-		f.row("  "+nameOf(s.Owner), s.Use[i].Memory, s.GPUs[i].Cap, times(got, percent(s.GPUs[i].Compute), percent(s.ComputeLimit)))
+		tail := times(got, percent(s.GPUs[i].Compute), percent(s.ComputeLimit))
+		if state := describe.State(s); state != "" {
+			tail = " (" + state + ")"
+		}
+		f.row("  "+describe.Name(s.Owner, nameWidth-2), s.Use[i].Memory, s.GPUs[i].Cap, tail)
 	}
 	for _, p := range g.Outsiders {
-		f.line(dim, "    %s (pid %d) holds %v with no share", cmp.Or(text.Plain(p.Command), "?"), p.PID, p.Memory)
+		f.line(dim, "    %s (pid %d) uses %v with no share", describe.Command(p, nameWidth), p.PID, p.Memory)
 	}
 }
 
-func times(got, owed, limit string) string {
-	return fmt.Sprintf("%5s%6s%6s", got, owed, limit)
+func times(got, guarantee, limit string) string {
+	return fmt.Sprintf("%5s%11s%6s", got, guarantee, limit)
 }
 
 func percent(p share.Percent) string {
@@ -104,10 +111,6 @@ func percent(p share.Percent) string {
 		return "-"
 	}
 	return fmt.Sprintf("%.0f%%", float64(p))
-}
-
-func nameOf(owner share.Owner) string {
-	return text.Plain(cmp.Or(owner.Name, fmt.Sprintf("%.12s", owner.ID)))
 }
 
 // row adds a bar of use against a whole.
@@ -121,17 +124,21 @@ func (f *frame) row(name string, used, whole share.Bytes, tail string) {
 	} else if part >= 0.75 {
 		look = yellow
 	}
-	// The end of a long name is what tells a pod from its replicas.
-	if runes := []rune(name); len(runes) > nameWidth {
-		name = string(runes[:nameWidth/2-1]) + "~" + string(runes[len(runes)-nameWidth/2:])
-	}
 	bar := strings.Repeat("|", filled)
-	head, rest := fmt.Sprintf("  %-*s [", nameWidth, name), fmt.Sprintf("%*s] %8v / %-8v%s", size-filled, "", used, whole, tail)
+	head, rest := "  "+text.Pad(name, nameWidth)+" [", fmt.Sprintf("%*s] %9v / %-9v%s", size-filled, "", used, whole, tail)
 	f.lines = append(f.lines, head+f.paint(look, bar)+strings.TrimRight(rest, " "))
 }
 
+// line adds text, and breaks it between words where it is wider than the frame.
 func (f *frame) line(look, format string, args ...any) {
-	f.lines = append(f.lines, f.paint(look, fmt.Sprintf(format, args...)))
+	line := ""
+	for word := range strings.SplitAfterSeq(fmt.Sprintf(format, args...), " ") {
+		if strings.TrimSpace(line) != "" && text.Width(line+word) > f.width {
+			f.lines, line = append(f.lines, f.paint(look, strings.TrimRight(line, " "))), "    "
+		}
+		line += word
+	}
+	f.lines = append(f.lines, f.paint(look, line))
 }
 
 func (f *frame) paint(look, s string) string {

@@ -12,6 +12,7 @@ import (
 	"golang.org/x/sys/unix"
 	"golang.org/x/term"
 
+	"gpu-shared.io/gpu-shared/cmd/gpu-shared/internal/describe"
 	"gpu-shared.io/gpu-shared/limiter/client"
 )
 
@@ -46,7 +47,7 @@ func Run(ctx context.Context, daemon *client.Client, interval time.Duration) err
 
 func take(ctx context.Context, daemon *client.Client) (s sample, err error) {
 	if s.status, err = daemon.Status(ctx); err != nil {
-		return s, err
+		return s, describe.Error(err)
 	}
 	s.at = time.Now()
 	events, err := daemon.Events(ctx, 0)
@@ -67,15 +68,17 @@ func live(ctx context.Context, daemon *client.Client, now sample, interval time.
 	defer fmt.Print(leaveScreen)
 
 	var before sample
-	var away error
+	var failure error
 	for tick := time.Tick(interval); ; {
 		width, height, err := term.GetSize(unix.Stdout)
 		if err != nil || height == 0 {
 			width, height = plainWidth, plainHeight
 		}
 		lines := draw(before, now, width, os.Getenv("NO_COLOR") == "")
-		if away != nil {
-			lines = []string{away.Error()}
+		if failure != nil {
+			f := &frame{width: width}
+			f.line("", "%v", failure)
+			lines = f.lines
 		}
 		if hidden := len(lines) - height + 1; hidden > 1 {
 			lines = append(lines[:height-1], fmt.Sprintf("%d more lines: `gpu-shared top | less` shows them", hidden))
@@ -89,7 +92,7 @@ func live(ctx context.Context, daemon *client.Client, now sample, interval time.
 		case <-resized:
 		case <-tick:
 			var next sample
-			if next, away = take(ctx, daemon); away == nil {
+			if next, failure = take(ctx, daemon); failure == nil {
 				before, now = now, next
 			}
 		}

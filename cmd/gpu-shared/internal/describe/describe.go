@@ -1,0 +1,81 @@
+// Package describe holds the words that status, top and doctor share.
+package describe
+
+import (
+	"cmp"
+	"fmt"
+
+	"gpu-shared.io/gpu-shared/internal/text"
+	"gpu-shared.io/gpu-shared/limiter/client"
+	"gpu-shared.io/gpu-shared/limiter/share"
+)
+
+// muchUnlisted is the size from which the daemon records an event, too.
+const muchUnlisted = share.GiB
+
+// Name gives an owner's name or the start of its id, safe to print and at most so many columns wide.
+func Name(owner share.Owner, columns int) string {
+	return text.Cut(text.Plain(cmp.Or(owner.Name, fmt.Sprintf("%.12s", owner.ID))), columns)
+}
+
+// Command is Name for a process.
+func Command(p client.Process, columns int) string {
+	return text.Cut(cmp.Or(text.Plain(p.Command), "?"), columns)
+}
+
+// Kind gives the word for a kind of owner.
+func Kind(kind share.Kind) string {
+	if kind == share.KindAllotment {
+		return "allocation"
+	}
+	return string(kind)
+}
+
+// State gives "" for a share that is simply running.
+func State(s client.ShareStatus) string {
+	switch {
+	case s.State == client.StateBooked, s.State == "" && !s.Bound: // an older daemon sends no state
+		return "not started"
+	case s.State == client.StateRunning:
+		return ""
+	default:
+		return string(s.State)
+	}
+}
+
+// A Warning is something wrong with a card that may still take shares.
+type Warning struct {
+	Cause, Fix string
+}
+
+// Warnings gives a card's, each with a cause that reads on from "GPU 0: ".
+func Warnings(g client.GPUStatus) (all []Warning) {
+	if g.Unwatched != "" {
+		all = append(all, Warning{
+			fmt.Sprintf("the watchdog gets no samples (%s), so it cannot stop a process that goes around the library", text.Line(g.Unwatched)),
+			"check that `nvidia-smi --query-compute-apps=pid,used_memory --format=csv` shows each process's memory; " +
+				"if it does not, upgrade the driver, and if it does, run the daemon in the host's pid namespace",
+		})
+	}
+	if g.Exclusive {
+		all = append(all, Warning{
+			"its compute mode is EXCLUSIVE_PROCESS, so only one process can use it at a time",
+			fmt.Sprintf("run `nvidia-smi -i %d -c DEFAULT` as root", g.Index),
+		})
+	}
+	if g.Unlisted >= muchUnlisted {
+		all = append(all, Warning{
+			fmt.Sprintf("%v is in use that NVML lists under no process, and cannot be booked", g.Unlisted),
+			"run `fuser -v /dev/nvidia*` as root on the host, and stop what should not be there, such as the workers of a program that has died",
+		})
+	}
+	return all
+}
+
+// Error adds what to expect, if the daemon is still waiting for the driver.
+func Error(err error) error {
+	if client.CodeOf(err) == client.CodeNotReady {
+		return fmt.Errorf("%w. The daemon is running, and serves as soon as NVIDIA's driver is loaded; `gpu-shared doctor` checks the driver", err)
+	}
+	return err
+}
