@@ -141,9 +141,10 @@ func TestDoctorNamesEachFaultAndItsFix(t *testing.T) {
 			node.Configure(`reserve = "1Gi"`)
 		}},
 		"a request in a label": {"labels", warn, `"web"`, "GPU_SHARED_MEMORY", func(t *testing.T, node *lab.Node, _ *exec.Cmd) {
-			docker := node.Docker("26")
-			args := docker.Args(lab.Container{Name: "web", Flags: []string{"--label", "gpu-shared.io/memory=4Gi"}})
-			lab.Output(t, docker.Command(append([]string{"create"}, args...)...))
+			docker := startStockDocker(t, node, "26")
+			archive, image := lab.NewImage(t).Archive()
+			lab.Output(t, docker.command("load", "--input", archive))
+			lab.Output(t, docker.command("create", "--name=web", "--label=gpu-shared.io/memory=4Gi", image, lab.ProbePath))
 		}},
 		"MIG pending": {"mig", warn, "waits for a reset", "--gpu-reset -i 1", func(_ *testing.T, node *lab.Node, _ *exec.Cmd) {
 			_ = node.CLI("mig", "enable", "1").Run() // it reports the same

@@ -23,8 +23,8 @@ func DockerContainers(ctx context.Context) (all []DockerContainer, err error) {
 	if err != nil {
 		return nil, err
 	}
-	if d.process == nil || d.socket(s) == "" {
-		return nil, errors.New("no dockerd listens on a local socket")
+	if d.socket(s) == "" {
+		return nil, errors.New("dockerd listens only on the network")
 	}
 	ctx, cancel := context.WithTimeout(ctx, 30*time.Second)
 	defer cancel()
