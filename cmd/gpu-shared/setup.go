@@ -19,12 +19,14 @@ var setupCommand = &cli.Command{
 	ArgsUsage: "[" + strings.Join(setup.Names, "|") + "]",
 	Description: "With no engine named, it sets up each one that is installed. It keeps your settings, has the engine\n" +
 		"check the result, and puts the file back if that fails. A running dockerd is told to read its\n" +
-		"config again, which stops no container. Nothing is restarted without --restart.",
+		"config again, which stops no container. Nothing is restarted without --restart.\n\n" +
+		"On a node without NVIDIA's Container Toolkit it also makes Docker accept --gpus, Compose's GPU\n" +
+		"syntax and the runtime name nvidia. --gpus works once dockerd has been restarted.",
 	Flags: []cli.Flag{
 		&cli.BoolFlag{Name: "dry-run", Usage: "print the change as a diff, and make none"},
-		&cli.BoolFlag{Name: "undo", Usage: "take the runtime out again"},
+		&cli.BoolFlag{Name: "undo", Usage: "take the runtime out again; existing containers then start on plain runc"},
 		&cli.BoolFlag{Name: "default-runtime", Usage: "also make it the runtime of containers that name none"},
-		&cli.BoolFlag{Name: "restart", Usage: "restart containerd or CRI-O, which read their runtimes only at start"},
+		&cli.BoolFlag{Name: "restart", Usage: "restart containerd or CRI-O if they need it, and dockerd if that stops no container"},
 		&cli.StringFlag{Name: "engine-config", Usage: "edit `FILE` in place of the engine's usual config"},
 		&cli.BoolFlag{Name: "uninstalling", Hidden: true}, // for the packages' scripts
 	},
@@ -49,6 +51,11 @@ var setupCommand = &cli.Command{
 			if err := change(ctx, options); err != nil {
 				fmt.Fprintf(c.App.ErrWriter, "gpu-shared: %s: %v\n", engine.Name, err)
 				failed = cli.Exit("", 1)
+			}
+		}
+		if options.Uninstalling && !options.DryRun {
+			if err := setup.ListStandIns(ctx); err != nil {
+				return err
 			}
 		}
 		return failed

@@ -162,10 +162,25 @@ func TestDebianPackageFromInstallToPurgeUnderSystemd(t *testing.T) {
 	tenant.Close()
 
 	d.sh("gpu-shared setup --default-runtime --restart && docker run -d --name service --restart always --stop-timeout 0 --network=none -e GPU_SHARED_MEMORY=3Gi " + image + " sleep 9999")
-	d.nspawn.Stop(syscall.SIGTERM)
-	d.boot()
-	checkCap(t, probe.Start(t, d.command("exec docker exec -i service "+lab.ProbePath)), 3*GiB)
+	for _, lateDriver := range []bool{false, true} {
+		if lateDriver {
+			put(t, d.root+"/etc/systemd/system/simgpu.service",
+				strings.NewReplacer("Before=", "After=", "[Service]", "[Service]\nExecStartPre=sleep 5").Replace(simulatorUnit))
+		}
+		d.nspawn.Stop(syscall.SIGTERM)
+		d.boot()
+		checkCap(t, probe.Start(t, d.command("exec docker exec -i service "+lab.ProbePath)), 3*GiB)
+		if restarts := d.sh("systemctl show --value --property=NRestarts gpu-shared"); restarts != "0" {
+			t.Errorf("with a late driver (%v), the unit failed %s times", lateDriver, restarts)
+		}
+	}
 	d.sh("docker rm --force service")
+	checkWholeCard(t, run("--gpus all"))
+
+	// A container of the default runtime outlives the package.
+	d.sh("docker run -d --name web --stop-timeout 0 --network=none " + image + " sleep 9999")
+	d.sh("apt-get remove --yes gpu-shared && docker restart web && docker rm --force web")
+	d.sh("apt-get install --yes /opt/newer.deb && gpu-shared setup --default-runtime --restart")
 
 	t.Log(d.sh("apt-get purge --yes gpu-shared | grep -E '^(docker|containerd):'"))
 	checkContent(t, "after the purge", d.root+daemonJSON, settings)

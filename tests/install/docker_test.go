@@ -20,18 +20,49 @@ const daemonJSON = "/etc/docker/daemon.json"
 // stockDocker is a dockerd with the usual config file and socket, which knows nothing of us.
 type stockDocker struct {
 	*lab.Process
-	node *lab.Node
+	t        *testing.T
+	node     *lab.Node
+	tool     string
+	flags    []string
+	morePath string // for the end of its PATH
+}
+
+func newStockDocker(t *testing.T, node *lab.Node, version string, flags ...string) stockDocker {
+	t.Helper()
+	node.UseTools("docker-" + version)
+	return stockDocker{t: t, node: node, tool: "docker-" + version, flags: append([]string{
+		"--data-root", lab.TempDir(t), "--group=root", "--bridge=none", "--iptables=false", "--exec-opt=native.cgroupdriver=cgroupfs",
+	}, flags...)}
 }
 
 func startStockDocker(t *testing.T, node *lab.Node, version string, flags ...string) stockDocker {
 	t.Helper()
-	tool, dir := "docker-"+version, lab.TempDir(t)
-	node.UseTools(tool)
-	d := stockDocker{node: node, Process: lab.Start(t, lab.WithLibraries(t, tool, node.Command("/usr/bin/env", append([]string{
-		"dockerd", "--data-root", dir, "--group=root", "--bridge=none", "--iptables=false", "--exec-opt=native.cgroupdriver=cgroupfs",
-	}, flags...)...)))}
-	lab.Await(t, "dockerd to answer", func() bool { return d.Exited() || d.command("info").Run() == nil })
+	d := newStockDocker(t, node, version, flags...)
+	d.start()
 	return d
+}
+
+func (d *stockDocker) start() {
+	d.t.Helper()
+	args := append([]string{"-c", `PATH=$PATH$0 exec dockerd "$@"`, d.morePath}, d.flags...)
+	d.Process = lab.Start(d.t, d.withLibraries(d.node.Command("/bin/sh", args...)))
+	lab.Await(d.t, "dockerd to answer", func() bool { return d.Exited() || d.command("info").Run() == nil })
+}
+
+func (d *stockDocker) restart() {
+	d.t.Helper()
+	d.Stop(syscall.SIGTERM)
+	d.start()
+}
+
+func (d *stockDocker) withLibraries(cmd *exec.Cmd) *exec.Cmd {
+	return lab.WithLibraries(d.t, d.tool, cmd)
+}
+
+// setUp runs `gpu-shared setup docker`, and returns what it said.
+func (d *stockDocker) setUp(flags ...string) string {
+	d.t.Helper()
+	return lab.Output(d.t, d.withLibraries(d.node.CLI(append([]string{"setup", "docker"}, flags...)...)))
 }
 
 func (d stockDocker) command(args ...string) *exec.Cmd {

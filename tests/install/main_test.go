@@ -57,6 +57,7 @@ func put(t *testing.T, path, text string) {
 }
 
 // forgetSetUp clears the sandbox's engine configs and setup's records, now and when the test ends.
+// Until then our programs' folder, where setup makes a link, is an overlay.
 func forgetSetUp(t *testing.T) {
 	t.Helper()
 	lab.NeedSandbox(t)
@@ -65,4 +66,7 @@ func forgetSetUp(t *testing.T) {
 	}
 	forget()
 	t.Cleanup(forget)
+	bin := lab.Built(t, "bin")
+	lab.Output(t, exec.Command("sh", "-ec", `mkdir "$1/upper" "$1/work"; mount -t overlay -o "lowerdir=$0,upperdir=$1/upper,workdir=$1/work" bin "$0"`, bin, lab.TempDir(t)))
+	t.Cleanup(func() { lab.Output(t, exec.Command("umount", "--lazy", bin)) })
 }

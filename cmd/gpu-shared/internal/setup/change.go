@@ -9,7 +9,6 @@ import (
 	"io"
 	"os"
 	"slices"
-	"time"
 
 	"github.com/pmezard/go-difflib/difflib"
 )
@@ -22,13 +21,21 @@ type Options struct {
 	Default bool
 	// Restart allows the restart of an engine that cannot read its settings in any other way.
 	Restart bool
-	// Uninstalling allows it only for an engine that would else start no container with us gone.
+	// Uninstalling allows a restart only of an engine that could otherwise start no container once we have gone.
 	Uninstalling bool
 	Out          io.Writer
 }
 
-// Add registers us with the engine, or leaves the engine as it was.
+// Add registers us with the engine. If the engine rejects that, its config is put back.
 func (e *Engine) Add(ctx context.Context, o Options) error {
+	err := e.register(ctx, o)
+	if d, ok := e.dialect.(*docker); ok && err == nil {
+		return d.allowGPUs(ctx, o)
+	}
+	return err
+}
+
+func (e *Engine) register(ctx context.Context, o Options) error {
 	if !e.Installed() {
 		return problem("install it, or put it on PATH", "it is not installed")
 	}
@@ -66,7 +73,7 @@ func (e *Engine) Add(ctx context.Context, o Options) error {
 	return e.change(ctx, o, path, old, text)
 }
 
-// change writes a file and has the engine take it up, or puts everything back.
+// change writes a file and makes the engine load it, or restores everything.
 func (e *Engine) change(ctx context.Context, o Options, path string, old, text []byte) error {
 	recordFile := e.recordFile(path)
 	last, err := readRecord(recordFile)
@@ -114,7 +121,8 @@ func (e *Engine) change(ctx context.Context, o Options, path string, old, text [
 }
 
 // Undo takes us out of every file that Add has changed. One that nobody has
-// changed since gets its old bytes back. Any other loses only what is ours.
+// changed since gets its old bytes back. Any other loses only what is ours. Our
+// runtime's name stays, for plain runc, while containers need it to start.
 func (e *Engine) Undo(ctx context.Context, o Options) error {
 	unlock, err := o.lock()
 	if err != nil {
@@ -138,39 +146,57 @@ func (e *Engine) Undo(ctx context.Context, o Options) error {
 		o.Restart = true
 	}
 
-	changed := false
+	changed, unlinked := false, false
 	for _, r := range records {
-		text, err := read(r.Path)
+		wrote, err := e.undoFile(ctx, o, r)
 		if err != nil {
 			return err
 		}
-		restored, err := e.without(text, r)
-		switch {
-		case err != nil:
-			return fmt.Errorf("%s: %w", r.Path, err)
-		case o.DryRun:
-			if err := printDiff(o.Out, r.Path, text, restored); err != nil {
-				return err
-			}
-			continue
-		case !same(text, restored):
-			if err := write(r.Path, restored); err != nil {
-				return err
-			}
-			changed = true
-			e.say(o, "took the runtime %s out of %s.", runtimeName, r.Path)
-		}
-		if err := write(e.recordFile(r.Path), nil); err != nil {
-			return err
-		}
+		changed = changed || wrote
+	}
+	if d, ok := e.dialect.(*docker); ok {
+		unlinked, err = d.disallowGPUs(o)
 	}
 	if changed {
-		return e.load(ctx, o, true)
+		return errors.Join(err, e.load(ctx, o, true))
 	}
-	if e.Installed() && !o.DryRun {
+	if e.Installed() && !o.DryRun && !unlinked && err == nil {
 		e.say(o, "nothing to undo.")
 	}
-	return nil
+	return err
+}
+
+func (e *Engine) undoFile(ctx context.Context, o Options, r record) (changed bool, err error) {
+	text, err := read(r.Path)
+	if err != nil {
+		return false, err
+	}
+	restored, err := e.without(text, r)
+	kept, note := restored, ""
+	if err == nil && !same(text, restored) {
+		kept, note, err = e.keepStartable(ctx, restored)
+	}
+	if err != nil {
+		return false, fmt.Errorf("%s: %w", r.Path, err)
+	}
+	if o.DryRun {
+		return false, printDiff(o.Out, r.Path, text, kept)
+	}
+	if changed = !same(text, kept); changed {
+		if err := write(r.Path, kept); err != nil {
+			return false, err
+		}
+		e.say(o, "took the runtime %s out of %s.", runtimeName, r.Path)
+	}
+	var rest []byte // of the record, for a later undo to finish with
+	if note != "" {
+		e.say(o, "%s", note)
+		r.Before, r.After = restored, kept
+		if rest, err = json.Marshal(r); err != nil {
+			return changed, err
+		}
+	}
+	return changed, write(e.recordFile(r.Path), rest)
 }
 
 // without gives a file's text as it would be had we never changed it.
@@ -184,7 +210,7 @@ func (e *Engine) without(text []byte, last record) ([]byte, error) {
 	return e.dialect.remove(text, last.Before)
 }
 
-// load has a running engine take up its files, or says how to.
+// load makes a running engine read its files again, or tells the operator how to.
 func (e *Engine) load(ctx context.Context, o Options, stale bool) error {
 	switch d, reloads := e.dialect.(*docker); {
 	case e.process == nil:
@@ -198,20 +224,24 @@ func (e *Engine) load(ctx context.Context, o Options, stale bool) error {
 	case !o.Restart:
 		e.say(o, "this takes effect after `systemctl restart %s`.", e.Name)
 	default:
-		if _, err := run(ctx, "systemctl", "restart", e.Name); err != nil {
-			return problem("see `journalctl -u "+e.Name+"`", "restarting it: %w", err)
-		}
-		e.say(o, "restarted.")
+		return e.restart(ctx, o)
 	}
+	return nil
+}
+
+func (e *Engine) restart(ctx context.Context, o Options) error {
+	if _, err := run(ctx, "systemctl", "restart", e.Name); err != nil {
+		return problem("see `journalctl -u "+e.Name+"`", "restarting it: %w", err)
+	}
+	e.say(o, "restarted.")
 	return nil
 }
 
 // stale reports whether the engine has been running since before we last changed it.
 func (e *Engine) stale() bool {
-	const slack = time.Second // the kernel gives its time of boot in whole seconds
-	return e.process != nil && slices.ContainsFunc(e.recordFiles(), func(file string) bool {
+	return slices.ContainsFunc(e.recordFiles(), func(file string) bool {
 		info, err := os.Stat(file)
-		return err == nil && info.ModTime().After(e.process.started.Add(slack))
+		return err == nil && e.process.startedBefore(info.ModTime())
 	})
 }
 

@@ -7,6 +7,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"path/filepath"
 	"regexp"
 	"slices"
 
@@ -18,8 +19,13 @@ import (
 const (
 	dockerRuntimes = "runtimes"
 	dockerRuntime  = dockerRuntimes + "." + runtimeName
+	dockerNVIDIA   = dockerRuntimes + "." + nvidiaName
 	dockerDefault  = "default-runtime"
 )
+
+// nvidiaName is the toolkit's runtime, which many published Compose files name.
+// On a node without the toolkit it is a second name for ours.
+const nvidiaName = "nvidia"
 
 // docker is dockerd's daemon.json.
 type docker struct {
@@ -42,6 +48,12 @@ type dockerSettings struct {
 	Runtimes map[string]struct{ Path string }
 	Default  string `json:"default-runtime"`
 	Hosts    []string
+	DataRoot string `json:"data-root"`
+}
+
+// isOurs reports whether the runtime of that name is our wrapper, from this install or another.
+func (s dockerSettings) isOurs(name string) bool {
+	return filepath.Base(s.Runtimes[name].Path) == wrapperProgram
 }
 
 // parseDocker also gives the text in a form that can be edited.
@@ -73,14 +85,20 @@ func (d *docker) settings() (dockerSettings, error) {
 }
 
 func (d *docker) add(_ context.Context, text []byte, asDefault bool) ([]byte, error) {
-	done := func(s dockerSettings) bool {
-		return s.Runtimes[runtimeName].Path == d.wrapper() && (!asDefault || s.Default == runtimeName)
-	}
 	s, plain, err := parseDocker(text)
+	_, hasNVIDIA := s.Runtimes[nvidiaName]
+	asNVIDIA := s.isOurs(nvidiaName) || !hasNVIDIA && d.lacksToolkit()
+	done := func(s dockerSettings) bool {
+		return s.Runtimes[runtimeName].Path == d.wrapper() && (!asDefault || s.Default == runtimeName) &&
+			(!asNVIDIA || s.Runtimes[nvidiaName].Path == d.wrapper())
+	}
 	if err != nil || done(s) {
 		return text, err
 	}
 	plain, err = sjson.SetBytes(plain, dockerRuntime+".path", d.wrapper())
+	if asNVIDIA && err == nil {
+		plain, err = sjson.SetBytes(plain, dockerNVIDIA+".path", d.wrapper())
+	}
 	if asDefault && err == nil {
 		plain, err = sjson.SetBytes(plain, dockerDefault, runtimeName)
 	}
@@ -92,20 +110,22 @@ func (d *docker) add(_ context.Context, text []byte, asDefault bool) ([]byte, er
 
 func (*docker) remove(text, original []byte) ([]byte, error) {
 	s, plain, err := parseDocker(text)
-	if _, ours := s.Runtimes[runtimeName]; err != nil || !ours && s.Default != runtimeName {
+	if _, ours := s.Runtimes[runtimeName]; err != nil || !ours && s.Default != runtimeName && !s.isOurs(nvidiaName) {
 		return text, err
 	}
 	was, old, _ := parseDocker(original) // it was read once
-	var errs [2]error
-	if len(s.Runtimes) == 1 && !gjson.GetBytes(old, dockerRuntimes).Exists() && gjson.GetBytes(plain, dockerRuntime).Exists() {
-		plain, errs[0] = sjson.DeleteBytes(plain, dockerRuntimes)
-	} else {
-		plain, errs[0] = sjson.DeleteBytes(plain, dockerRuntime)
+	var errs [4]error
+	plain, errs[0] = sjson.DeleteBytes(plain, dockerRuntime)
+	if s.isOurs(nvidiaName) {
+		plain, errs[1] = sjson.DeleteBytes(plain, dockerNVIDIA)
 	}
-	if s.Default == runtimeName && was.Default != "" {
-		plain, errs[1] = sjson.SetBytes(plain, dockerDefault, was.Default)
-	} else if s.Default == runtimeName {
-		plain, errs[1] = sjson.DeleteBytes(plain, dockerDefault)
+	if len(s.Runtimes) > 0 && len(gjson.GetBytes(plain, dockerRuntimes).Map()) == 0 && !gjson.GetBytes(old, dockerRuntimes).Exists() {
+		plain, errs[2] = sjson.DeleteBytes(plain, dockerRuntimes)
+	}
+	if s.state().isDefault && was.Default != "" {
+		plain, errs[3] = sjson.SetBytes(plain, dockerDefault, was.Default)
+	} else if s.state().isDefault {
+		plain, errs[3] = sjson.DeleteBytes(plain, dockerDefault)
 	}
 	if err := errors.Join(errs[:]...); err != nil {
 		return nil, err

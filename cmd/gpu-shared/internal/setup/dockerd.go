@@ -5,14 +5,15 @@ import (
 	"context"
 	"encoding/json"
 	"errors"
-	"net"
-	"net/http"
 	"slices"
 	"strings"
 	"time"
 
 	"github.com/tidwall/sjson"
 	"golang.org/x/sys/unix"
+
+	"gpu-shared.io/gpu-shared/internal/retry"
+	"gpu-shared.io/gpu-shared/internal/unixhttp"
 )
 
 // This file speaks to a running dockerd.
@@ -22,11 +23,13 @@ const reloadWithin = 30 * time.Second
 // dockerState is the part of dockerd's settings that concerns us.
 type dockerState struct {
 	wrapper   string
+	asNVIDIA  bool
 	isDefault bool
 }
 
 func (s dockerSettings) state() dockerState {
-	return dockerState{s.Runtimes[runtimeName].Path, s.Default == runtimeName}
+	asNVIDIA := s.isOurs(nvidiaName)
+	return dockerState{s.Runtimes[runtimeName].Path, asNVIDIA, s.Default == runtimeName || s.Default == nvidiaName && asNVIDIA}
 }
 
 // socket gives "" for a dockerd that listens only on the network.
@@ -44,28 +47,39 @@ func (d *docker) socket(s dockerSettings) string {
 	return ""
 }
 
+// dockerInfo is what we read of dockerd's answer to `docker info`.
+type dockerInfo struct {
+	dockerSettings
+	DefaultRuntime     string
+	ContainersRunning  int
+	ContainersPaused   int
+	LiveRestoreEnabled bool
+}
+
 // loaded asks dockerd what it runs with.
 func (d *docker) loaded(ctx context.Context, s dockerSettings) (dockerState, error) {
-	client := http.Client{Timeout: reloadWithin, Transport: &http.Transport{
-		DisableKeepAlives: true,
-		DialContext: func(context.Context, string, string) (net.Conn, error) {
-			return new(net.Dialer).DialContext(ctx, "unix", d.socket(s))
-		},
-	}}
-	response, err := client.Get("http://docker/info")
-	if err != nil {
-		return dockerState{}, problem("see `journalctl -u docker`", "dockerd does not answer: %w", errors.Unwrap(err))
-	}
-	defer response.Body.Close()
-	var info struct {
-		dockerSettings
-		DefaultRuntime string
-	}
-	if json.NewDecoder(response.Body).Decode(&info) != nil || info.DefaultRuntime == "" {
-		return dockerState{}, problem("see `journalctl -u docker`", "dockerd answered %q, and named no runtime", response.Status)
-	}
+	info, err := d.info(ctx, s)
 	info.Default = info.DefaultRuntime
-	return info.state(), nil
+	return info.state(), err
+}
+
+func (d *docker) restartStopsNothing(ctx context.Context) bool {
+	s, errSettings := d.settings()
+	info, errInfo := d.info(ctx, s)
+	return errSettings == nil && errInfo == nil && (info.LiveRestoreEnabled || info.ContainersRunning+info.ContainersPaused == 0)
+}
+
+func (d *docker) info(ctx context.Context, s dockerSettings) (info dockerInfo, err error) {
+	ctx, cancel := context.WithTimeout(ctx, reloadWithin)
+	defer cancel()
+	status, body, err := unixhttp.Do(ctx, d.socket(s), "GET", "/info", nil)
+	if err != nil {
+		return info, problem("see `journalctl -u docker`", "dockerd does not answer: %w", err)
+	}
+	if json.Unmarshal(body, &info) != nil || info.DefaultRuntime == "" {
+		return info, problem("see `journalctl -u docker`", "dockerd answered %q, and named no runtime", status)
+	}
+	return info, nil
 }
 
 func (d *docker) checkLoaded(ctx context.Context) error {
@@ -80,8 +94,9 @@ func (d *docker) checkLoaded(ctx context.Context) error {
 	return err
 }
 
-// reload has dockerd take up its file, if it has not. That stops no container.
+// reload makes dockerd read its file again, if it runs with other settings. That stops no container.
 func (d *docker) reload(ctx context.Context) (reloaded bool, err error) {
+	ctx = context.WithoutCancel(ctx) // the file must stay as it is until dockerd has read it
 	text, err := read(d.path)
 	if err != nil {
 		return false, err
@@ -93,13 +108,13 @@ func (d *docker) reload(ctx context.Context) (reloaded bool, err error) {
 	if d.socket(s) == "" {
 		return true, unix.Kill(d.process.pid, unix.SIGHUP)
 	}
-	// Its answer also shows that it is past its start, when the signal would end it.
+	// An answer also shows that dockerd has finished starting. Until then, SIGHUP would end it.
 	now, err := d.loaded(ctx, s)
 	if err != nil || now == s.state() {
 		return false, err
 	}
 
-	// In a reload it keeps whatever its file does not name, so for a moment the file names it.
+	// A reload leaves a setting alone if the file lacks it, so for a moment the file spells out the defaults.
 	if s.Runtimes == nil || now.isDefault && s.Default == "" {
 		if s.Runtimes == nil {
 			plain, err = sjson.SetBytes(plain, dockerRuntimes, struct{}{})
@@ -118,10 +133,11 @@ func (d *docker) reload(ctx context.Context) (reloaded bool, err error) {
 	if err := unix.Kill(d.process.pid, unix.SIGHUP); err != nil {
 		return false, err
 	}
-	for start := time.Now(); time.Since(start) < reloadWithin; time.Sleep(50 * time.Millisecond) {
-		if now, err := d.loaded(ctx, s); err != nil || now == s.state() {
-			return err == nil, err
-		}
+	if !retry.For(ctx, reloadWithin, 50*time.Millisecond, func() bool {
+		now, err = d.loaded(ctx, s)
+		return err != nil || now == s.state()
+	}) {
+		return false, problem("see `journalctl -u docker` for its reason", "dockerd did not load its config within %v", reloadWithin)
 	}
-	return false, problem("see `journalctl -u docker` for its reason", "dockerd did not take up its config in %v", reloadWithin)
+	return err == nil, err
 }

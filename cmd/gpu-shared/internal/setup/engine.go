@@ -119,6 +119,16 @@ func (e *Engine) Check(ctx context.Context) error {
 	return nil
 }
 
+// Hints gives what keeps a part of gpu-shared from working with an engine that passes Check.
+func (e *Engine) Hints(context.Context) []*Problem {
+	if d, ok := e.dialect.(*docker); ok {
+		if p := d.gpusProblem(); p != nil {
+			return []*Problem{p}
+		}
+	}
+	return nil
+}
+
 func (e *Engine) wrapper() string {
 	return filepath.Join(e.bin, wrapperProgram)
 }
@@ -129,6 +139,9 @@ func (e *Engine) rerun() string {
 
 // checkWrapper checks the program that an engine's config names as ours.
 func (e *Engine) checkWrapper(ctx context.Context, path string) error {
+	if name := filepath.Base(path); name == "runc" || name == "crun" {
+		return &Problem{ErrNotSetUp, e.rerun()} // Undo has left only our name
+	}
 	if _, err := exec.LookPath(path); err != nil {
 		return problem(e.rerun(), "its runtime %s is %q, which cannot be run", runtimeName, path)
 	}

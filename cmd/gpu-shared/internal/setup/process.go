@@ -17,6 +17,7 @@ type process struct {
 	pid     int
 	program string
 	args    []string
+	env     []string
 	started time.Time
 }
 
@@ -37,6 +38,7 @@ func findDaemon(name, config, usual string, flags ...string) (string, *process) 
 		}
 		found.args = args[1:]
 		found.program, _ = p.Executable()
+		found.env, _ = p.Environ()
 		seconds, _ := stat.StartTime()
 		found.started = time.UnixMilli(int64(seconds * 1000))
 
@@ -68,6 +70,12 @@ func onHost(p procfs.Proc) bool {
 // generated is true of a config that another program, such as dockerd or k3s, writes at each start.
 func generated(path string) bool {
 	return slices.ContainsFunc([]string{"/run/", "/var/run/", "/var/lib/"}, func(dir string) bool { return strings.HasPrefix(path, dir) })
+}
+
+// startedBefore is false of a daemon that is not running.
+func (p *process) startedBefore(t time.Time) bool {
+	const slack = time.Second // the kernel gives its time of boot in whole seconds
+	return p != nil && t.After(p.started.Add(slack))
 }
 
 // values gives what the daemon was given for a flag with any of these names.

@@ -1,0 +1,85 @@
+package install
+
+import (
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strings"
+	"testing"
+
+	"gpu-shared.io/gpu-shared/tests/lab"
+	"gpu-shared.io/gpu-shared/tests/probe"
+)
+
+const nvidiaHook = "nvidia-container-runtime-hook"
+
+// onStockDocker runs test on each version of Docker, with an image loaded and nothing set up.
+func onStockDocker(t *testing.T, cards string, test func(t *testing.T, d *stockDocker, image string)) {
+	lab.Slow(t)
+	for _, version := range []string{"20.10", "26"} {
+		t.Run(version, func(t *testing.T) {
+			forgetSetUp(t)
+			d := startStockDocker(t, lab.StartNode(t, cards), version)
+			archive, image := lab.NewImage(t).Archive()
+			lab.Output(t, d.command("load", "--input", archive))
+			test(t, &d, image)
+		})
+	}
+}
+
+func checkWholeCard(t *testing.T, p *probe.Probe) {
+	t.Helper()
+	p.Context(0).Free(p.Alloc(8 * GiB))
+	if total := p.Total(0); total < 14*GiB {
+		t.Errorf("a T4 has %d MiB", total>>20)
+	}
+	p.Close()
+}
+
+func TestSetupLivesBesideTheToolkitWhicheverCameFirst(t *testing.T) {
+	lab.Slow(t)
+	forgetSetUp(t)
+	node := lab.StartNode(t, "t4")
+	// The toolkit's package is a hook that notes what it was given. It is later on PATH than our programs.
+	theirs := filepath.Join(lab.TempDir(t), nvidiaHook)
+	installToolkit := func() { lab.WriteFile(t, theirs, "#!/bin/sh\n{ echo \"$@\"; cat; } >\"$0.called\"\n", 0o755) }
+	d := newStockDocker(t, node, "26")
+	d.morePath = ":" + filepath.Dir(theirs)
+	d.start()
+	archive, image := lab.NewImage(t).Archive()
+	lab.Output(t, d.command("load", "--input", archive))
+	run := func(flags ...string) *exec.Cmd {
+		return d.command(append(append([]string{"run", "--rm", "-i", "--network=none", "--gpus=all"}, flags...), image, lab.ProbePath)...)
+	}
+
+	installToolkit()
+	d.setUp()
+	checkContent(t, "with the toolkit first", node.Program(nvidiaHook), missing)
+	if text := contentOf(t, daemonJSON); strings.Contains(text, "nvidia") {
+		t.Errorf("with the toolkit first, setup wrote\n%s", text)
+	}
+
+	lab.Check(t, os.Remove(theirs))
+	d.setUp()
+	d.restart()
+	installToolkit()
+	for _, runtime := range []string{"runc", "gpu-shared"} {
+		lab.Output(t, run("--runtime="+runtime))
+		lab.CheckHas(t, contentOf(t, theirs+".called"), "prestart\n", `"bundle"`)
+		lab.Check(t, os.Remove(theirs+".called"))
+	}
+	lab.Fails(t, run("--env=GPU_SHARED_MEMORY=2Gi"), "asks for a share", "--runtime gpu-shared")
+	p := probe.Start(t, run("--runtime=gpu-shared", "--env=GPU_SHARED_MEMORY=2Gi"))
+	checkCap(t, p, 2*GiB)
+	p.Close()
+	checkContent(t, "after a container with a share", theirs+".called", missing)
+
+	// As `nvidia-ctk runtime configure` does.
+	put(t, daemonJSON, `{"runtimes": {"nvidia": {"path": "nvidia-container-runtime"}, "gpu-shared": {"path": "`+node.Program("gpu-shared-runtime")+`"}}}`)
+	d.setUp("--undo")
+	if text := contentOf(t, daemonJSON); !strings.Contains(text, `"nvidia-container-runtime"`) || strings.Contains(text, "gpu-shared") {
+		t.Errorf("the undo left\n%s", text)
+	}
+	lab.Output(t, run())
+	lab.CheckHas(t, contentOf(t, theirs+".called"), "prestart\n")
+}
