@@ -1,13 +1,17 @@
 package e2e
 
 import (
+	"errors"
 	"os"
 	"os/exec"
 	"path/filepath"
+	"runtime"
 	"strings"
 	"testing"
+	"unsafe"
 
 	"github.com/opencontainers/runtime-spec/specs-go"
+	"golang.org/x/sys/unix"
 
 	"gpu-shared.io/gpu-shared/tests/lab"
 	"gpu-shared.io/gpu-shared/tests/probe"
@@ -121,16 +125,36 @@ func TestNothingIsMountedOverTheKernelsFiles(t *testing.T) {
 }
 
 func TestMaskIsReadOnly(t *testing.T) {
-	onEach(t, []string{"as-root", "in-a-user-namespace"}, func(t *testing.T, how string) {
+	onEach(t, []string{"as-root", "in-a-user-namespace", "before-linux-5.12"}, func(t *testing.T, how string) {
 		node := lab.StartNode(t, "t4")
 		runc := node.Runc()
 		c := lab.Container{Name: "tenant", Image: imageWithDriver(t, node), Request: memory("2Gi")}
-		if how == "as-root" {
-			checkMasked(t, runc, probe.Start(t, runc.Run(c)))
-		} else {
+		if how == "before-linux-5.12" {
+			withoutMountSetattr(t)
+		}
+		if how == "in-a-user-namespace" {
 			checkMasked(t, runc, probe.Start(t, node.WithDevices(inUserNamespace(t, runc, c).Run())))
+		} else {
+			checkMasked(t, runc, probe.Start(t, runc.Run(c)))
 		}
 	})
+}
+
+// withoutMountSetattr makes the kernel lack that call, for the programs that the test starts from now on.
+func withoutMountSetattr(t *testing.T) {
+	t.Helper()
+	runtime.LockOSThread() // for good, so the thread and its filter end with the test
+	filter := []unix.SockFilter{
+		{Code: unix.BPF_LD | unix.BPF_W | unix.BPF_ABS}, // the call's number
+		{Code: unix.BPF_JMP | unix.BPF_JEQ | unix.BPF_K, K: unix.SYS_MOUNT_SETATTR, Jf: 1},
+		{Code: unix.BPF_RET | unix.BPF_K, K: unix.SECCOMP_RET_ERRNO | uint32(unix.ENOSYS)},
+		{Code: unix.BPF_RET | unix.BPF_K, K: unix.SECCOMP_RET_ALLOW},
+	}
+	program := unix.SockFprog{Len: uint16(len(filter)), Filter: &filter[0]}
+	_, _, errno := unix.Syscall(unix.SYS_PRCTL, unix.PR_SET_SECCOMP, unix.SECCOMP_MODE_FILTER, uintptr(unsafe.Pointer(&program)))
+	if err := unix.MountSetattr(-1, "", 0, new(unix.MountAttr)); errno != 0 || !errors.Is(err, unix.ENOSYS) {
+		t.Fatalf("setting the filter gave %v, and the call then %v", errno, err)
+	}
 }
 
 // People turn off an image's compatibility driver in this way.

@@ -72,7 +72,7 @@ func (r *root) openOurs(name, source string, readOnly bool) (*os.File, error) {
 }
 
 func notOurs(inside string, why error) error {
-	return fmt.Errorf("the container's %s is not our file (%w), so no cap would hold; mount no volume in %s or at a link that leads there, and keep that folder out of the image",
+	return fmt.Errorf("the container's %s is not our file (%w), so no cap would hold; remove the volume or the link that leads into or out of %s",
 		inside, why, layout.TenantDir)
 }
 
