@@ -52,6 +52,8 @@ type visit struct {
 
 	config *config.Config // nil if it cannot be read
 	status *client.Status // the daemon's, or else our own survey's; nil if there is neither
+
+	daemonServes bool
 }
 
 // Examine runs every check. The last runs this program again under a cap, with
@@ -138,6 +140,9 @@ func (v *visit) checkEngines(ctx context.Context) {
 		switch v.check = engine.Name; {
 		case faults[i] == nil:
 			v.note(Pass, "", "the runtime gpu-shared is registered")
+			for _, hint := range engine.Hints(ctx) {
+				v.note(Warn, hint.Fix, "%v", hint.Cause)
+			}
 		case errors.Is(faults[i], setup.ErrNoNeed):
 			v.note(Pass, "", "%v", setup.ErrNoNeed)
 		case errors.Is(faults[i], setup.ErrNotSetUp):

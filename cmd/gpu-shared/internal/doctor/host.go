@@ -32,7 +32,7 @@ func (v *visit) checkFiles(context.Context) {
 			v.note(Fail, reinstall, "%s is missing, or cannot be run", path)
 		}
 	}
-	for _, variant := range []string{"container", "host"} {
+	for _, variant := range []string{"container", "host", "exec", "refuse"} {
 		for _, name := range layout.Libraries {
 			path := filepath.Join(v.install.Libexec, variant, name+".1")
 			if library, err := elf.Open(path); err != nil {
@@ -76,6 +76,7 @@ func (v *visit) checkDaemon(ctx context.Context) {
 			"no daemon answers on %s", layout.Socket(v.paths.StateDir))
 		return
 	}
+	v.daemonServes = true
 	before := len(v.findings)
 	if status.Version != layout.Version {
 		v.note(Warn, restartDaemon, "it is version %s, and %s is installed", status.Version, layout.Version)

@@ -39,11 +39,20 @@ func (v *visit) checkAllocation(ctx context.Context, trialArgs []string) {
 	}
 	g := v.status.GPUs[card]
 
+	stateDir := v.paths.StateDir
+	if !v.daemonServes { // exec would wait for it, but runs standalone where no daemon has been
+		var err error
+		if stateDir, err = os.MkdirTemp("", "gpu-shared-doctor"); err != nil {
+			v.note(Skip, "", "this check needs the daemon, or a temporary folder: %v", err)
+			return
+		}
+		defer os.RemoveAll(stateDir)
+	}
 	ctx, cancel := context.WithTimeout(ctx, trialLimit)
 	defer cancel()
 	self := filepath.Join(v.install.Bin, "gpu-shared")
 	trial := exec.CommandContext(ctx, self, slices.Concat([]string{
-		"--config", v.paths.Config, "--state-dir", v.paths.StateDir, "--driver-root", v.paths.DriverRoot,
+		"--config", v.paths.Config, "--state-dir", stateDir, "--driver-root", v.paths.DriverRoot,
 		"exec", "--memory", trialCap.String(), "--gpus", "1", "--devices", g.UUID, "--isolation", "soft", "--", self,
 	}, trialArgs)...)
 	trial.Env = slices.DeleteFunc(os.Environ(), func(entry string) bool {
