@@ -1,4 +1,4 @@
-# Each room keeps its rules in a build.mk. A room adds what `make` builds to
+# Each folder keeps its rules in a build.mk, which adds what `make` builds to
 # PRODUCT, what only tests need to TEST_BUILDS, and its own lint and benchmark
 # targets to LINTS and BENCHES.
 
@@ -24,7 +24,7 @@ include $(wildcard */build.mk tests/*/build.mk)
 
 all: $(PRODUCT) ## Build the programs, the libraries and the simulator under build/
 
-test-builds: all $(TEST_BUILDS)
+test-builds: all $(TEST_BUILDS) ## Build all that the tests run
 
 lint: $(LINTS) ## Run the formatters' checks, the linters and the type checks
 

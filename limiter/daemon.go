@@ -9,14 +9,17 @@ import (
 	"net"
 	"os"
 	"path/filepath"
+	"sync"
 	"time"
 
 	"github.com/coreos/go-systemd/v22/daemon"
 	"github.com/sirupsen/logrus"
+	"golang.org/x/sync/errgroup"
 	"golang.org/x/sys/unix"
 
 	"gpu-shared.io/gpu-shared/internal/config"
 	"gpu-shared.io/gpu-shared/internal/layout"
+	"gpu-shared.io/gpu-shared/internal/retry"
 	"gpu-shared.io/gpu-shared/limiter/client"
 	"gpu-shared.io/gpu-shared/limiter/internal/events"
 	"gpu-shared.io/gpu-shared/limiter/internal/metrics"
@@ -31,7 +34,7 @@ type Paths struct {
 	DriverRoot string
 }
 
-func (p Paths) options(log logrus.FieldLogger) (node.Options, error) {
+func (p Paths) options(log *logrus.Logger) (node.Options, error) {
 	options := node.Options{Log: log}
 	var errs [3]error
 	options.Config, errs[0] = config.Load(p.Config)
@@ -41,7 +44,7 @@ func (p Paths) options(log logrus.FieldLogger) (node.Options, error) {
 }
 
 // Serve runs the daemon until ctx ends. Its shares outlive it.
-func Serve(ctx context.Context, paths Paths, log logrus.FieldLogger) error {
+func Serve(ctx context.Context, paths Paths, log *logrus.Logger) error {
 	options, err := paths.options(log)
 	if err != nil {
 		return err
@@ -60,41 +63,98 @@ func Serve(ctx context.Context, paths Paths, log logrus.FieldLogger) error {
 		return err
 	}
 	defer options.Events.Close()
-	n, err := node.Open(ctx, options)
-	if err != nil {
+
+	// With a driver, the socket appears only once the node can serve.
+	starting := &startingNode{options: options}
+	defer starting.close()
+	if err := starting.try(ctx); err != nil {
 		return err
 	}
-	defer n.Close()
 	listener, err := listen(socket)
 	if err != nil {
 		return err
 	}
 	defer os.Remove(socket)
+	go tellSystemd(ctx, client.New(options.StateDir), log)
 
-	status := n.Status(ctx)
-	for _, card := range status.GPUs {
-		log.WithFields(logrus.Fields{"index": card.Index, "uuid": card.UUID, "usable": card.Usable, "problem": card.Problem}).Info(card.Name)
-	}
-	log.WithFields(logrus.Fields{"socket": socket, "driver": status.Driver, "shares": len(status.Shares)}).Info("ready")
-	if address := options.Config.MetricsAddress; address != "" {
-		go metrics.Serve(ctx, address, func() client.Status { return n.Status(ctx) }, log)
-	}
-	go tellSystemd(ctx, n, client.New(options.StateDir), log)
-	return server.Serve(ctx, listener, n)
+	tasks, ctx := errgroup.WithContext(ctx)
+	tasks.Go(func() error { return server.Serve(ctx, listener, starting.get, options.Events) })
+	tasks.Go(func() error {
+		n, err := starting.await(ctx)
+		if n == nil {
+			return err
+		}
+		status := n.Status(ctx)
+		for _, card := range status.GPUs {
+			log.WithFields(logrus.Fields{"index": card.Index, "uuid": card.UUID, "usable": card.Usable, "problem": card.Problem}).Info(card.Name)
+		}
+		log.WithFields(logrus.Fields{"socket": socket, "driver": status.Driver, "shares": len(status.Shares)}).Info("ready")
+		if address := options.Config.MetricsAddress; address != "" {
+			go metrics.Serve(ctx, address, func() client.Status { return n.Status(ctx) }, log)
+		}
+		return nil
+	})
+	return tasks.Wait()
 }
 
-// tellSystemd says that the daemon is ready, and then that it lives for as long
-// as it can grant, and answers on its own socket. It does both with a card hung,
-// which no restart would mend.
-func tellSystemd(ctx context.Context, n *node.Node, self *client.Client, log logrus.FieldLogger) {
+// startingNode is a node that may still be waiting for the driver, as at boot.
+type startingNode struct {
+	options node.Options
+
+	mu      sync.Mutex
+	node    *node.Node // guarded by mu
+	missing error      // why there is no node yet; guarded by mu
+}
+
+func (s *startingNode) get() (*node.Node, error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.node, s.missing
+}
+
+// try opens the node if the driver is there. It gives only an error that waiting would not mend.
+func (s *startingNode) try(ctx context.Context) error {
+	n, err := node.Open(ctx, s.options)
+	if err != nil && !errors.Is(err, node.ErrNoDriver) {
+		return err
+	}
+	if _, last := s.get(); err != nil && ctx.Err() == nil && (last == nil || last.Error() != err.Error()) {
+		s.options.Log.Warnf("waiting, because %v", err)
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.node, s.missing = n, err
+	return nil
+}
+
+// await gives no node and no error if ctx ends first.
+func (s *startingNode) await(ctx context.Context) (n *node.Node, err error) {
+	retry.Until(ctx, time.Second/2, func() bool {
+		if n, _ = s.get(); n == nil {
+			err = s.try(ctx)
+			n, _ = s.get()
+		}
+		return n != nil || err != nil
+	})
+	return n, err
+}
+
+func (s *startingNode) close() {
+	if n, _ := s.get(); n != nil {
+		n.Close()
+	}
+}
+
+// tellSystemd says that the daemon is ready, and then that it lives for as long as it
+// answers on its own socket. It does both with a card hung or no driver, which no restart would mend.
+func tellSystemd(ctx context.Context, self *client.Client, log logrus.FieldLogger) {
 	_, _ = daemon.SdNotify(false, daemon.SdNotifyReady) // without systemd there is nobody to tell
-	patience, _ := daemon.SdWatchdogEnabled(false)
-	if patience == 0 {
+	timeout, _ := daemon.SdWatchdogEnabled(false)
+	if timeout == 0 {
 		return
 	}
-	for tick := time.Tick(patience / 4); ctx.Err() == nil; <-tick {
-		n.Ping()
-		if _, err := self.Status(ctx); err == nil {
+	for tick := time.Tick(timeout / 4); ctx.Err() == nil; <-tick {
+		if _, err := self.Status(ctx); err == nil || client.CodeOf(err) == client.CodeNotReady {
 			_, _ = daemon.SdNotify(false, daemon.SdNotifyWatchdog)
 		} else if ctx.Err() == nil {
 			log.WithError(err).Error("not answering on its own socket; systemd will start it again")

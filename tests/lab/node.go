@@ -93,11 +93,11 @@ func (n *Node) Exec(request Request, program ...string) *exec.Cmd {
 	return n.CLI(slices.Concat([]string{"exec"}, request.Flags(), []string{"--"}, program)...)
 }
 
-// StartDaemon starts the daemon, and waits until it is ready.
-func (n *Node) StartDaemon() {
+// StartDaemon starts the daemon with those global flags, and waits until it listens.
+func (n *Node) StartDaemon(flags ...string) {
 	n.t.Helper()
 	NeedSandbox(n.t)
-	n.Daemon = Start(n.t, n.CLI("daemon"))
+	n.Daemon = Start(n.t, n.CLI(append(flags, "daemon")...))
 	n.Daemon.awaitReady(func() bool { return listens(filepath.Join(n.StateDir(), "daemon.sock")) })
 }
 

@@ -6,6 +6,7 @@ import (
 	"gpu-shared.io/gpu-shared/limiter/client"
 	"gpu-shared.io/gpu-shared/tests/lab"
 	"gpu-shared.io/gpu-shared/tests/probe"
+	"gpu-shared.io/gpu-shared/tests/simgpu"
 )
 
 func TestH100SwitchesAtOnceButOnlyWhenIdleAndOnlyWhenTold(t *testing.T) {
@@ -32,17 +33,16 @@ func TestH100SwitchesAtOnceButOnlyWhenIdleAndOnlyWhenTold(t *testing.T) {
 	equal(t, "the changes on record", len(node.Events(client.EventMIGMode)), 2)
 }
 
-func TestPendingSwitchIsLeftToTheOperatorAndSharesAreSoftMeanwhile(t *testing.T) {
+func TestPendingSwitchIsLeftToTheOperatorAndTheCardIsWithheldMeanwhile(t *testing.T) {
 	t.Parallel()
 	node := lab.StartNode(t, "a100")
 	runc := node.Runc()
 	lab.Fails(t, node.CLI("mig", "enable", "0"), "nvidia-smi --gpu-reset -i 0", "never")
 	lab.CheckHas(t, lab.Output(t, node.CLI("mig", "list")), "MIG off, and on from its next reset")
 	refused(t, runc, lab.Request{"memory": "4Gi", "isolation": "mig"}, "only at its next reset", "isolation=auto")
-	soft := run(t, runc, "soft", memory("4Gi"))
-	equal(t, "the share", heldAs(t, node, "soft"), "0 soft")
+	refused(t, runc, memory("4Gi"), "only at its next reset", "--gpu-reset -i 0")
+	lab.CheckHas(t, node.Events(client.EventUnhealthy)[0].Message, "GPU 0", "the driver said")
 	equal(t, "MIG", node.Sim.Cards()[0].MIG, false)
-	soft.Close()
 
 	node.StopDaemon()
 	lab.Await(t, "the reset", func() bool { return node.Sim.Reset(0) == nil })
@@ -73,4 +73,22 @@ func TestModeCommandsNameTheirSlips(t *testing.T) {
 	lab.Fails(t, node.CLI("mig", "enable", "4"), "GPU", "4")
 	lab.Fails(t, node.CLI("mig", "enable"), "needs one GPU")
 	lab.Fails(t, node.CLI("mig", "enable", "0,1"), "not one GPU")
+}
+
+func TestTenantGetsItsCardsNodeAfterTheMinorsHaveMoved(t *testing.T) {
+	t.Parallel()
+	node := lab.StartNode(t, "h100,h100")
+	runc := node.Runc()
+	run(t, runc, "before", lab.Request{"memory": "4Gi", "devices": "0"}).Close()
+	node.Sim.SwapMinors(0, 1)
+	equal(t, "the card", run(t, runc, "after", lab.Request{"memory": "4Gi", "devices": "0"}).UUIDs()[0], node.Sim.Cards()[0].UUID)
+}
+
+func TestProfileWithNoPlacementsLeavesTheOthersUsable(t *testing.T) {
+	t.Parallel()
+	node := lab.NewNode(t, "a100+mig")
+	node.Sim.Tune(func(k *simgpu.Knobs) { k.Cards[0].NoPlacements = []string{"1g.5gb"} })
+	node.StartDaemon()
+	run(t, node.Runc(), "tenant", memory("4Gi"))
+	equal(t, "the share", heldAs(t, node, "tenant"), "0 1g.10gb")
 }

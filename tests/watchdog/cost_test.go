@@ -12,6 +12,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"gpu-shared.io/gpu-shared/limiter/client"
+	"gpu-shared.io/gpu-shared/limiter/share"
 	"gpu-shared.io/gpu-shared/tests/lab"
 	"gpu-shared.io/gpu-shared/tests/probe"
 	"gpu-shared.io/gpu-shared/tests/simgpu"
@@ -21,6 +23,7 @@ import (
 // which is a little more than from the overrun to the signal.
 func BenchmarkOverrunToKill(b *testing.B) {
 	node := lab.StartNode(b, "rtx2080ti")
+	node.Sim.Tune((*simgpu.Knobs).SetRealCosts)
 	runc := node.Runc()
 	tenant := run(b, runc, "tenant", memory("1Gi"))
 	run(b, runc, "neighbour", memory("4Gi")).Context(0).Fill()
@@ -68,30 +71,48 @@ func figureAfter(t testing.TB, text, label string) (figure int64) {
 	return figure
 }
 
-// BenchmarkDaemon gives all of the daemon's CPU time, that inside the simulated NVML too.
+// measureDaemon gives all of the daemon's CPU time, that inside the simulated NVML too.
+func measureDaemon(b *testing.B, node *lab.Node, name string, meanwhile func()) {
+	daemon := node.Daemon.HostPID()
+	b.Run(name, func(b *testing.B) {
+		for b.Loop() {
+			start, before := time.Now(), sumOfThreads(b, daemon, "schedstat", "")
+			for time.Since(start) < 20*time.Second {
+				meanwhile()
+			}
+			b.ReportMetric(100*float64(sumOfThreads(b, daemon, "schedstat", "")-before)/float64(time.Since(start)), "%-of-a-core")
+		}
+		status := lab.ReadFile(b, fmt.Sprintf("/proc/%d/status", daemon))
+		b.ReportMetric(float64(figureAfter(b, status, "VmHWM:"))/1024, "peak-MiB")
+		b.ReportMetric(0, "ns/op")
+	})
+}
+
+func rest() { time.Sleep(time.Second) }
+
+func BenchmarkDaemonAtItsLimits(b *testing.B) {
+	node := lab.StartNode(b, strings.Repeat("h100,", 15)+"h100")
+	for i := range 1024 {
+		_, err := client.New(node.StateDir()).Grant(b.Context(), client.Ask{
+			Owner:   share.Owner{Kind: share.KindClaim, ID: fmt.Sprint(i)},
+			Request: share.Request{Memory: share.Memory{Bytes: 64 * share.MiB}, GPUs: 16},
+		})
+		lab.Check(b, err)
+	}
+	node.Sim.Tune((*simgpu.Knobs).SetRealCosts)
+	time.Sleep(3 * time.Second) // to come to rest
+	measureDaemon(b, node, "shares=1024/gpus=16/idle", rest)
+}
+
 func BenchmarkDaemon(b *testing.B) {
-	const processesEach, period = 8, 10 * time.Second
+	const processesEach = 8
 	node := lab.NewNode(b, strings.Repeat("h100,", 7)+"h100")
 	node.Sim.Tune(func(k *simgpu.Knobs) { k.SetContextCost(16 * MiB) })
 	node.StartDaemon()
-	runc, daemon := node.Runc(), node.Daemon.HostPID()
+	runc := node.Runc()
 	script := fmt.Sprintf(`for i in $(seq %d); do probe "context 0" "alloc %d" wait >/dev/null & done; exec probe`, processesEach, 64*MiB)
-	measure := func(name string, meanwhile func()) {
-		b.Run(name, func(b *testing.B) {
-			for b.Loop() {
-				start, before := time.Now(), sumOfThreads(b, daemon, "schedstat", "")
-				for time.Since(start) < period {
-					meanwhile()
-				}
-				b.ReportMetric(100*float64(sumOfThreads(b, daemon, "schedstat", "")-before)/float64(time.Since(start)), "%-of-a-core")
-			}
-			status := lab.ReadFile(b, fmt.Sprintf("/proc/%d/status", daemon))
-			b.ReportMetric(float64(figureAfter(b, status, "VmHWM:"))/1024, "peak-MiB")
-			b.ReportMetric(0, "ns/op")
-		})
-	}
 	var shells []*probe.Probe
-	for _, count := range []int{0, 64, 128, 256} {
+	for _, count := range []int{0, 64, 256} {
 		for len(shells) < count {
 			shells = append(shells, probe.Start(b, runc.Run(lab.Container{Request: memory("2Gi"), Args: []string{"sh", "-c", script}})))
 		}
@@ -102,7 +123,9 @@ func BenchmarkDaemon(b *testing.B) {
 			}
 			return used == uint64(count*processesEach*80*MiB)
 		})
-		measure(fmt.Sprintf("shares=%d/processes=%d", count, count*processesEach), func() { time.Sleep(period) })
+		node.Sim.Tune((*simgpu.Knobs).SetRealCosts)
+		time.Sleep(3 * time.Second) // to come to rest
+		measureDaemon(b, node, fmt.Sprintf("shares=%d/processes=%d", count, count*processesEach), rest)
 	}
 
 	// Shares are spread, so the first are one to a card.
@@ -110,7 +133,7 @@ func BenchmarkDaemon(b *testing.B) {
 	for _, p := range growers {
 		p.Context(0)
 	}
-	measure("shares=256/every-card-changing", func() {
+	measureDaemon(b, node, "shares=256/every-card-changing", func() {
 		for _, p := range growers {
 			p.Alloc(2 * MiB)
 		}

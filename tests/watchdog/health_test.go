@@ -65,20 +65,7 @@ func TestCardThatCannotTellItsMemoryRunsOnAConfiguredCapacity(t *testing.T) {
 	if total := tenant.Context(0).MemInfo().Total; total != 4*GiB {
 		t.Errorf("the cap is %d MiB", total/MiB)
 	}
-	lab.Fails(t, runc.Run(lab.Container{Request: memory("5Gi")}), "4Gi of 8Gi")
+	lab.Fails(t, runc.Run(lab.Container{Request: memory("5Gi")}), "4Gi free of 8Gi")
 	rogue, _ := tenant.rogue()
 	overrun(t, rogue, 4*GiB)
-}
-
-func TestWithNoFiguresByProcessTheLibraryHoldsTheCapAlone(t *testing.T) {
-	t.Parallel()
-	node := lab.StartNode(t, "t4")
-	node.Sim.Tune(func(k *simgpu.Knobs) { k.Cards[0].NoProcessMemory = true })
-	tenant := run(t, node.Runc(), "tenant", memory("2Gi"))
-	tenant.Context(0).Alloc(GiB)
-	tenant.Refused(GiB)
-	if layers := shareOf(t, node, "tenant").Layers; !slices.Equal(layers, []client.Layer{client.LayerLibrary}) {
-		t.Errorf("status says that the share is held by %v", layers)
-	}
-	checkKills(t, node)
 }

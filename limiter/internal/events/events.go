@@ -6,17 +6,20 @@ import (
 	"context"
 	"encoding/json"
 	"errors"
+	"fmt"
 	"io/fs"
+	"maps"
 	"os"
 	"path/filepath"
 	"slices"
+	"strings"
 	"sync"
 	"time"
 
-	"github.com/google/renameio/v2"
 	"github.com/sirupsen/logrus"
 
 	"gpu-shared.io/gpu-shared/limiter/client"
+	"gpu-shared.io/gpu-shared/limiter/share"
 )
 
 // Kept is how many events a journal remembers. Its file holds twice that at most.
@@ -26,8 +29,9 @@ const Kept = 1000
 // the log, so that neither can delay a kill.
 type Journal struct {
 	mu      sync.Mutex
-	events  []client.Event // guarded by mu
-	changed chan struct{}  // closed and replaced at each event; guarded by mu
+	events  []client.Event       // guarded by mu
+	changed chan struct{}        // closed and replaced at each event; guarded by mu
+	lately  map[string]time.Time // when AddSeldom last took each key; guarded by mu
 
 	stop func()
 }
@@ -44,13 +48,14 @@ func Open(path string, log logrus.FieldLogger) (*Journal, error) {
 	if err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return nil, err
 	}
-	j := &Journal{changed: make(chan struct{})}
+	j := &Journal{changed: make(chan struct{}), lately: map[string]time.Time{}}
 	for line := range bytes.Lines(data) {
 		var event client.Event
 		if json.Unmarshal(line, &event) == nil && event.Seq > j.last() {
 			j.keep(event)
 		}
 	}
+	reserve(path)
 	ctx, cancel := context.WithCancel(context.Background())
 	var writer sync.WaitGroup
 	after := j.last()
@@ -74,6 +79,33 @@ func (j *Journal) Add(event client.Event) {
 	j.changed = make(chan struct{})
 }
 
+// AddSeldom is Add, but for at most one event a minute under each key.
+func (j *Journal) AddSeldom(key string, event client.Event) {
+	j.mu.Lock()
+	maps.DeleteFunc(j.lately, func(_ string, at time.Time) bool { return time.Since(at) > time.Minute })
+	_, recent := j.lately[key]
+	if !recent {
+		j.lately[key] = time.Now()
+	}
+	j.mu.Unlock()
+	if !recent {
+		j.Add(event)
+	}
+}
+
+// AddAbout records a refusal or a warning, in a message that names the owner.
+func (j *Journal) AddAbout(kind client.EventKind, owner share.Owner, message string) {
+	if !strings.Contains(message, owner.String()) {
+		message = fmt.Sprintf("%v: %s", owner, message)
+	}
+	event := client.Event{Kind: kind, Owner: owner, Message: message}
+	if owner.Kind == share.KindContainer || owner.Kind == share.KindExec {
+		j.Add(event)
+	} else { // Kubernetes asks again and again
+		j.AddSeldom(fmt.Sprint(kind, owner.Kind, owner.ID), event)
+	}
+}
+
 func (j *Journal) last() uint64 {
 	if len(j.events) == 0 {
 		return 0
@@ -81,8 +113,22 @@ func (j *Journal) last() uint64 {
 	return j.events[len(j.events)-1].Seq
 }
 
+// keep makes room among the refusals and warnings first, once those are half of all.
+// Any user can cause them, and they must not push out the record of a kill.
 func (j *Journal) keep(event client.Event) {
-	j.events = append(j.events[max(len(j.events)+1-Kept, 0):], event)
+	if len(j.events) == Kept {
+		oldest, notices := 0, 0
+		for i, e := range slices.Backward(j.events) {
+			if e.Kind == client.EventRefused || e.Kind == client.EventWarning {
+				oldest, notices = i, notices+1
+			}
+		}
+		if notices < Kept/2 {
+			oldest = 0
+		}
+		j.events = slices.Delete(j.events, oldest, oldest+1)
+	}
+	j.events = append(j.events, event)
 }
 
 // After gives the events whose number is above seq. If there are none it waits
@@ -106,47 +152,4 @@ func (j *Journal) After(ctx context.Context, seq uint64) []client.Event {
 		case <-ctx.Done():
 		}
 	}
-}
-
-// write logs and saves each event after seq, until ctx ends.
-func (j *Journal) write(ctx context.Context, seq uint64, path string, log logrus.FieldLogger) {
-	room := 0 // the first write replaces the file, and any torn line with it
-	for {
-		batch := j.After(ctx, seq)
-		if len(batch) == 0 {
-			return
-		}
-		seq = batch[len(batch)-1].Seq
-		var err error
-		if room -= len(batch); room >= 0 {
-			err = appendTo(path, encode(batch))
-		} else {
-			kept := slices.DeleteFunc(j.After(ctx, 0), func(e client.Event) bool { return e.Seq > seq })
-			room, err = Kept, renameio.WriteFile(path, encode(kept), 0o600)
-		}
-		if err != nil {
-			room = 0
-			log.WithError(err).Error("events may not survive a restart")
-		}
-		for _, event := range batch {
-			log.WithField("event", event.Kind).Warn(event.Message)
-		}
-	}
-}
-
-func encode(events []client.Event) []byte {
-	var lines bytes.Buffer
-	for _, event := range events {
-		_ = json.NewEncoder(&lines).Encode(event) // plain data always encodes
-	}
-	return lines.Bytes()
-}
-
-func appendTo(path string, data []byte) error {
-	f, err := os.OpenFile(path, os.O_WRONLY|os.O_APPEND|os.O_CREATE, 0o600)
-	if err != nil {
-		return err
-	}
-	_, err = f.Write(data)
-	return errors.Join(err, f.Close())
 }

@@ -10,6 +10,7 @@ import (
 	"github.com/sirupsen/logrus/hooks/test"
 
 	"gpu-shared.io/gpu-shared/limiter/client"
+	"gpu-shared.io/gpu-shared/limiter/share"
 )
 
 // session opens a journal, adds events to it, closes it, and gives what it then holds.
@@ -54,5 +55,22 @@ func TestJournalIsBounded(t *testing.T) {
 func TestEventsAreKeptWhenTheDiskRefusesThem(t *testing.T) {
 	if got := session(t, filepath.Join(t.TempDir(), "missing", "events"), 3); len(got) != 3 {
 		t.Errorf("got %+v", got)
+	}
+}
+
+func TestRefusalsPushOutNoKillAndRepeatsAreDropped(t *testing.T) {
+	log, _ := test.NewNullLogger()
+	j, err := Open(filepath.Join(t.TempDir(), "events"), log)
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer j.Close()
+	j.Add(client.Event{Kind: client.EventKill})
+	for range 2 * Kept {
+		j.AddAbout(client.EventRefused, share.Owner{Kind: share.KindExec, ID: "1"}, "no room")
+		j.AddAbout(client.EventRefused, share.Owner{Kind: share.KindClaim, ID: "1"}, "no room")
+	}
+	if got := j.After(t.Context(), 0); len(got) != Kept || got[0].Kind != client.EventKill || got[Kept-1].Seq != 2*Kept+2 {
+		t.Errorf("%d events are kept, from %+v to %+v", len(got), got[0], got[len(got)-1])
 	}
 }

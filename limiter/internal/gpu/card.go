@@ -4,8 +4,8 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"math"
 	"strings"
+	"sync/atomic"
 	"time"
 
 	"github.com/NVIDIA/go-nvml/pkg/nvml"
@@ -16,18 +16,13 @@ import (
 // Timeout is how long NVML may take over a card before the card counts as hung.
 const Timeout = 2 * time.Second
 
-var (
-	// ErrHung means that a call into NVML has not come back.
-	ErrHung = errors.New("NVML does not answer for it")
-	// ErrBlind means that NVML cannot say which process holds what.
-	ErrBlind = errors.New("NVML gives no figures by process")
-)
+// ErrHung means that a call into NVML has not come back.
+var ErrHung = errors.New("NVML does not answer for it")
 
-// Card is one GPU. Its fields never change. Its methods call NVML, and so block
-// for as long as the card hangs.
+// Card is one GPU. Its exported fields never change. Its methods call NVML, and
+// those that take no context block for as long as the card hangs.
 type Card struct {
 	Index int
-	Minor int
 	UUID  string
 	Name  string
 	// Total is 0 where NVML cannot tell. Reserved is the driver's own part of it.
@@ -38,7 +33,9 @@ type Card struct {
 
 	driver *Driver
 	device nvml.Device
-	lists  []func() ([]nvml.ProcessInfo, nvml.Return)
+	minor  atomic.Int32
+	// activation is what the driver last said of putting a new MIG mode into effect.
+	activation atomic.Int32
 }
 
 // findCards examines all cards at once, so that a hung one delays no other.
@@ -84,27 +81,26 @@ func examine(d *Driver, index int) (*Card, error) {
 	if c.Name, ret = c.device.GetName(); ret != nvml.SUCCESS {
 		return nil, ret
 	}
-	if c.Minor, ret = c.device.GetMinorNumber(); ret != nvml.SUCCESS {
-		c.Minor = -1 // WSL has no such nodes
-	}
+	c.readMinor()
 	memory, ret := c.memory()
 	if ret != nvml.SUCCESS && ret != nvml.ERROR_NOT_SUPPORTED {
 		return nil, ret
 	}
 	c.Total, c.Reserved = share.Bytes(memory.Total), share.Bytes(memory.Reserved)
-
-	if d.pidsAreOurs() {
-		c.lists = append(c.lists, c.device.GetComputeRunningProcesses, c.device.GetGraphicsRunningProcesses)
-		if d.has("nvmlDeviceGetMPSComputeRunningProcesses") {
-			c.lists = append(c.lists, c.device.GetMPSComputeRunningProcesses)
-		}
-	}
 	return c, nil
 }
 
 // DeviceMinor gives the N of the card's /dev/nvidiaN, or -1. A change of MIG mode can move it.
 func (c *Card) DeviceMinor() int {
-	return c.Minor
+	return int(c.minor.Load())
+}
+
+func (c *Card) readMinor() {
+	minor, ret := c.device.GetMinorNumber()
+	if ret != nvml.SUCCESS {
+		minor = -1 // WSL has no such nodes
+	}
+	c.minor.Store(int32(minor))
 }
 
 func (c *Card) String() string {
@@ -122,62 +118,14 @@ func (c *Card) memory() (nvml.Memory_v2, nvml.Return) {
 	return nvml.Memory_v2{Total: old.Total, Used: old.Used}, ret
 }
 
-// Used gives the memory that all processes hold together, or 0 if NVML cannot tell.
-func (c *Card) Used() (share.Bytes, error) {
+// Used gives the card's used memory, less the driver's own. It costs a few
+// hundredths of what a listing does. known is false where NVML cannot tell.
+func (c *Card) Used() (used share.Bytes, known bool, err error) {
 	memory, ret := c.memory()
 	if ret != nvml.SUCCESS && ret != nvml.ERROR_NOT_SUPPORTED {
-		return 0, ret
+		return 0, false, ret
 	}
-	return share.Bytes(memory.Used), nil
-}
-
-// Listing is NVML's lists of processes, one after the other.
-type Listing []holding
-
-type holding struct {
-	pid    int
-	memory share.Bytes
-}
-
-// ByPID gives the memory of each process.
-func (l Listing) ByPID() map[int]share.Bytes {
-	held := make(map[int]share.Bytes, len(l))
-	for _, h := range l {
-		// A process that both computes and draws is in two lists, with its whole figure in each.
-		held[h.pid] = max(held[h.pid], h.memory)
-	}
-	return held
-}
-
-// Processes appends the card's processes to dst. The driver goes on listing a
-// process for a while after its end.
-func (c *Card) Processes(dst Listing) (Listing, error) {
-	answered := false
-	for i, list := range c.lists {
-		processes, ret := list()
-		if ret == nvml.ERROR_NOT_SUPPORTED || ret == nvml.ERROR_NO_PERMISSION {
-			continue
-		}
-		if ret != nvml.SUCCESS {
-			return nil, ret
-		}
-		answered = answered || i == 0
-		for _, p := range processes {
-			if p.UsedGpuMemory == math.MaxUint64 {
-				return nil, ErrBlind
-			}
-			dst = append(dst, holding{int(p.Pid), share.Bytes(p.UsedGpuMemory)})
-		}
-	}
-	if !answered {
-		return nil, ErrBlind
-	}
-	return dst, nil
-}
-
-// LimitCgroup is SetCgroupLimit with no context.
-func (c *Card) LimitCgroup(dir string, limit share.Bytes) error {
-	return c.SetCgroupLimit(context.Background(), dir, limit)
+	return share.Bytes(memory.Used), ret == nvml.SUCCESS, nil
 }
 
 // SetCgroupLimit has the driver itself hold a cgroup v2 to a cap. It gives
@@ -201,20 +149,16 @@ func (c *Card) SetCgroupLimit(ctx context.Context, dir string, limit share.Bytes
 	}
 }
 
-// Patiently is WithTimeout with no context.
-func Patiently[T any](call func() (T, error)) (T, error) {
-	return WithTimeout(context.Background(), call)
-}
-
 // WithTimeout gives the result of a call into NVML, ErrHung after Timeout, or
 // the error of ctx. The call then goes on, because nothing can interrupt it.
 func WithTimeout[T any](ctx context.Context, call func() (T, error)) (T, error) {
 	ctx, cancel := context.WithTimeoutCause(ctx, Timeout, ErrHung)
 	defer cancel()
-	return await(ctx, call)
+	return Await(ctx, call)
 }
 
-func await[T any](ctx context.Context, call func() (T, error)) (T, error) {
+// Await is WithTimeout with no time limit of its own.
+func Await[T any](ctx context.Context, call func() (T, error)) (T, error) {
 	var result, none T
 	done := make(chan error, 1)
 	go func() {

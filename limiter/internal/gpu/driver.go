@@ -7,7 +7,9 @@ import (
 	"io"
 	"os"
 	"path/filepath"
+	"strings"
 
+	"github.com/NVIDIA/go-nvml/pkg/dl"
 	"github.com/NVIDIA/go-nvml/pkg/nvml"
 	"github.com/NVIDIA/nvidia-container-toolkit/pkg/lookup"
 	"github.com/sirupsen/logrus"
@@ -19,22 +21,29 @@ import (
 type Driver struct {
 	Root    string
 	Version string
-	NVML    nvml.Interface
+	// CUDA is the newest version of CUDA that it supports, like "12.4", or "" if NVML cannot tell.
+	CUDA string
+	NVML nvml.Interface
 	// Cards are in NVML's order.
 	Cards []*Card
+
+	inHostNamespace bool
+	lacksForMIG     string // a function that MIG needs, or ""
 }
 
-// Load is Open, but returns when ctx ends.
-func Load(ctx context.Context, root string) (*Driver, error) {
-	return await(ctx, func() (*Driver, error) { return Open(root) })
-}
-
-// Open starts NVML, which stays loaded for the life of the process: a call may
+// Load starts NVML, which stays loaded for the life of the process: a call may
 // be stuck in a hung card at any time.
-func Open(root string) (*Driver, error) {
-	d := &Driver{Root: root}
+func Load(ctx context.Context, root string) (*Driver, error) {
+	return Await(ctx, func() (*Driver, error) { return load(root) })
+}
+
+func load(root string) (*Driver, error) {
+	d := &Driver{Root: root, inHostNamespace: proc.InHostNamespace()}
 	path, err := d.Library("libnvidia-ml.so.1")
 	if err != nil {
+		return nil, err
+	}
+	if err := checkLibrary(path); err != nil {
 		return nil, err
 	}
 	d.NVML = nvml.New(nvml.WithLibraryPath(path))
@@ -52,6 +61,12 @@ func Open(root string) (*Driver, error) {
 	if count == 0 {
 		return nil, fmt.Errorf("driver %s has no GPU; check `nvidia-smi -L`", d.Version)
 	}
+	if d.has("nvmlSystemGetCudaDriverVersion") {
+		if version, ret := d.NVML.SystemGetCudaDriverVersion(); ret == nvml.SUCCESS {
+			d.CUDA = fmt.Sprintf("%d.%d", version/1000, version%1000/10)
+		}
+	}
+	d.lacksForMIG = firstMissing(migFunctions, d.NVML.Extensions().LookupSymbol)
 	d.Cards = findCards(d, count)
 	return d, nil
 }
@@ -89,10 +104,43 @@ func (d *Driver) has(function string) bool {
 	return d.NVML.Extensions().LookupSymbol(function) == nil
 }
 
-// pidsAreOurs reports whether the pids that NVML gives mean anything here.
-// Before 535.113 they were the host's, whatever the caller's namespace.
-func (d *Driver) pidsAreOurs() bool {
+// required are the functions that we, or NVIDIA's toolkit for us, call without looking for them first.
+const required = `Init ErrorString SystemGetDriverVersion DeviceGetCount DeviceGetHandleByIndex DeviceGetHandleByUUID
+	DeviceGetUUID DeviceGetName DeviceGetMinorNumber DeviceGetPciInfo DeviceGetMemoryInfo DeviceGetComputeMode`
+
+// firstMissing gives the first of some functions, named without their "nvml", of which a library has no version.
+func firstMissing(functions string, lookup func(symbol string) error) string {
+	for name := range strings.FieldsSeq(functions) {
+		if name = "nvml" + name; lookup(name) != nil && lookup(name+"_v2") != nil && lookup(name+"_v3") != nil {
+			return name
+		}
+	}
+	return ""
+}
+
+func checkLibrary(path string) error {
+	library := dl.New(path, dl.RTLD_LAZY)
+	if err := library.Open(); err != nil {
+		return fmt.Errorf("loading NVML: %w; install NVIDIA's driver again", err)
+	}
+	defer func() { _ = library.Close() }()
+	if name := firstMissing(required, library.Lookup); name != "" {
+		return fmt.Errorf("%s has no %s; install a newer NVIDIA driver", path, name)
+	}
+	return nil
+}
+
+// blindness says why a driver's lists of processes are of no use, or gives nil.
+func blindness(version string, inHostNamespace bool) error {
 	var major, minor int
-	_, _ = fmt.Sscanf(d.Version, "%d.%d", &major, &minor) // an odd version counts as old
-	return major > 535 || major == 535 && minor >= 113 || proc.InHostNamespace()
+	_, _ = fmt.Sscanf(version, "%d.%d", &major, &minor) // an odd version counts as old
+	switch {
+	case major == 535 && minor >= 43 && minor <= 86:
+		// Its records have 32 bytes, and would run over the end of a buffer made for 24.
+		return BlindError(fmt.Sprintf("driver %s, like all from 535.43 to 535.86, lists processes in a format of its own", version))
+	case !inHostNamespace && (major < 535 || major == 535 && minor < 113):
+		return BlindError(fmt.Sprintf("driver %s gives the host's pids, and gpu-shared runs in another pid namespace", version))
+	default:
+		return nil
+	}
 }

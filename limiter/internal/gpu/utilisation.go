@@ -13,13 +13,13 @@ import (
 // The figures are late and coarse. after is the cursor that the last call gave,
 // or 0. It gives errors.ErrUnsupported where NVML has no such figures.
 func (c *Card) Utilisation(after uint64) (byPID map[int]share.Percent, cursor uint64, err error) {
-	if !c.driver.has("nvmlDeviceGetProcessUtilization") || !c.driver.pidsAreOurs() {
+	if !c.driver.has("nvmlDeviceGetProcessUtilization") || blindness(c.driver.Version, c.driver.inHostNamespace) != nil {
 		return nil, after, errors.ErrUnsupported
 	}
-	samples, ret := c.device.GetProcessUtilization(after)
+	samples, ret := c.samples(after)
 	switch ret {
 	case nvml.SUCCESS:
-	case nvml.ERROR_NOT_FOUND:
+	case nvml.ERROR_NOT_FOUND, nvml.ERROR_INSUFFICIENT_SIZE: // the next call gets them
 		return nil, after, nil
 	case nvml.ERROR_NOT_SUPPORTED, nvml.ERROR_NO_PERMISSION:
 		return nil, after, errors.ErrUnsupported
@@ -39,4 +39,14 @@ func (c *Card) Utilisation(after uint64) (byPID map[int]share.Percent, cursor ui
 	}
 	// A garbage timestamp must not hide every later sample.
 	return byPID, min(cursor, uint64(time.Now().UnixMicro())), nil
+}
+
+// samples survives go-nvml, which slices past its buffer if their number grows between its two calls.
+func (c *Card) samples(after uint64) (samples []nvml.ProcessUtilizationSample, ret nvml.Return) {
+	defer func() {
+		if recover() != nil {
+			samples, ret = nil, nvml.ERROR_INSUFFICIENT_SIZE
+		}
+	}()
+	return c.device.GetProcessUtilization(after)
 }

@@ -33,9 +33,10 @@ type Record struct {
 	// UID and Caller asked for the share. An exec's tenant is Caller's descendants.
 	UID    int     `json:"uid"`
 	Caller proc.ID `json:"caller"`
-	// Detached and Bare are as in client.Ask.
+	// Detached, Bare and Restarts are as in client.Ask.
 	Detached bool `json:"detached,omitempty"`
 	Bare     bool `json:"bare,omitempty"`
+	Restarts bool `json:"restarts,omitempty"`
 	// Bindings are the containers that draw on the share.
 	Bindings []Binding `json:"bindings,omitempty"`
 }
@@ -116,6 +117,14 @@ func remove(path string) error {
 	return nil
 }
 
+// Damaged reports whether Load has ever set the share's record aside.
+func (l *Ledger) Damaged(id share.ID) bool {
+	_, err := os.Stat(l.path(id) + tornSuffix)
+	return err == nil
+}
+
+const tornSuffix = ".torn"
+
 // Load reads every record. One that is damaged is renamed to end in ".torn",
 // and comes back among torn. One from a later release is an error, since going
 // on without it would book its memory twice.
@@ -141,8 +150,8 @@ func (l *Ledger) Load() (records []Record, torn []string, err error) {
 			return nil, nil, fmt.Errorf("%s is of format %d, and this release knows %d; run the release that wrote it until its shares have ended",
 				path, r.Version, version)
 		case err != nil || r.Version < 1 || l.path(r.Share.ID) != path || gpus == 0 || gpus > share.MaxGPUs:
-			if os.Rename(path, path+".torn") == nil {
-				path += ".torn"
+			if os.Rename(path, path+tornSuffix) == nil {
+				path += tornSuffix
 			}
 			torn = append(torn, path)
 		default:

@@ -33,7 +33,7 @@ func Create(device nvml.Device, p Profile, start int) (Instance, error) {
 	if _, ret := gi.CreateComputeInstance(&profile); ret != nvml.SUCCESS {
 		return instance, fmt.Errorf("making its compute instance: %w", ret)
 	}
-	if identify(device, gi, &instance); instance.UUID == "" {
+	if identify(device, gi, &instance) == nil {
 		return instance, errors.New("NVML gives no UUID for it")
 	}
 	return instance, nil
@@ -65,14 +65,15 @@ func Destroy(device nvml.Device, instance Instance) error {
 }
 
 // SetMode asks for a mode. If it succeeds, the mode is either in force or
-// pending: Read tells which.
-func SetMode(device nvml.Device, enabled bool) error {
+// pending, and activation is the driver's reason for the latter.
+func SetMode(device nvml.Device, enabled bool) (activation nvml.Return, err error) {
 	mode := nvml.DEVICE_MIG_DISABLE
 	if enabled {
 		mode = nvml.DEVICE_MIG_ENABLE
 	}
-	if _, ret := device.SetMigMode(mode); ret != nvml.SUCCESS {
-		return ret
+	activation, ret := device.SetMigMode(mode)
+	if ret != nvml.SUCCESS {
+		return activation, ret
 	}
-	return nil
+	return activation, nil
 }

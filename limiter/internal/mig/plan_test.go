@@ -38,13 +38,13 @@ func TestPlannerOnNVMLsOwnMocks(t *testing.T) {
 		device := c.device
 		device.GetMaxMigDeviceCountFunc = func() (int, nvml.Return) { return 0, nvml.SUCCESS } // the mocks have no such handles
 		read := func() *Layout {
-			l, err := Read(device, share.Bytes(device.MemoryInfo.Total))
+			l, err := Read(device, share.Bytes(device.MemoryInfo.Total), nil)
 			if err != nil {
 				t.Fatal(err)
 			}
 			return l
 		}
-		if err := SetMode(device, true); err != nil {
+		if _, err := SetMode(device, true); err != nil {
 			t.Fatal(err)
 		}
 

@@ -1,13 +1,12 @@
 package mig
 
 import (
-	"errors"
+	"cmp"
 	"fmt"
 	"math"
 	"slices"
 
 	"github.com/NVIDIA/go-nvml/pkg/nvml"
-	"golang.org/x/sys/unix"
 
 	"gpu-shared.io/gpu-shared/limiter/client"
 	"gpu-shared.io/gpu-shared/limiter/share"
@@ -28,8 +27,9 @@ var variants = map[int]string{
 	nvml.GPU_INSTANCE_PROFILE_2_SLICE_ALL_ME: "+me.all",
 }
 
-// Read gives a card's layout, or nil if it cannot be partitioned. total is its memory.
-func Read(device nvml.Device, total share.Bytes) (*Layout, error) {
+// Read gives a card's layout, or nil if it cannot be partitioned. total is its
+// memory, and busy says whether a process uses a MIG device.
+func Read(device nvml.Device, total share.Bytes, busy func(nvml.Device) bool) (*Layout, error) {
 	current, pending, ret := device.GetMigMode()
 	if ret == nvml.ERROR_NOT_SUPPORTED {
 		return nil, nil //nolint:nilnil // most cards
@@ -46,7 +46,7 @@ func Read(device nvml.Device, total share.Bytes) (*Layout, error) {
 		return nil, err
 	}
 	for _, p := range profiles {
-		if variants[p.enum] == "" {
+		if variants[p.enum] == "" && len(p.Starts) > 0 {
 			l.Profiles = append(l.Profiles, p)
 		}
 		instances, ret := gpuInstances(device, p)
@@ -59,8 +59,12 @@ func Read(device nvml.Device, total share.Bytes) (*Layout, error) {
 		for _, gi := range instances {
 			// One that someone destroys meanwhile is left out.
 			if info, ret := gi.GetInfo(); ret == nvml.SUCCESS {
-				l.Instances = append(l.Instances, Instance{Profile: p, Start: int(info.Placement.Start), GI: int(info.Id)})
-				identify(device, gi, &l.Instances[len(l.Instances)-1])
+				instance := Instance{Profile: p, Start: int(info.Placement.Start), GI: int(info.Id)}
+				instance.Profile.Size = cmp.Or(p.Size, int(info.Placement.Size))
+				if partition := identify(device, gi, &instance); partition != nil {
+					instance.Busy = busy(partition)
+				}
+				l.Instances = append(l.Instances, instance)
 			}
 		}
 	}
@@ -80,20 +84,20 @@ func readProfiles(device nvml.Device, total share.Bytes) ([]Profile, error) {
 		if ret == nvml.SUCCESS {
 			placements, ret = device.GetGpuInstancePossiblePlacements(&info)
 		}
-		if ret != nvml.SUCCESS && ret != nvml.ERROR_NO_PERMISSION {
+		// We cannot make a profile that has no placements, but someone else may have.
+		if ret != nvml.SUCCESS && ret != nvml.ERROR_NO_PERMISSION && ret != nvml.ERROR_NOT_SUPPORTED {
 			return nil, fmt.Errorf("reading its MIG profiles: %w", ret)
 		}
-		if len(placements) == 0 || info.InstanceCount == 0 {
+		if info.InstanceCount == 0 {
 			continue
 		}
 		memory := share.Bytes(info.MemorySizeMB) * share.MiB
 		p := Profile{Count: int(info.InstanceCount), enum: enum, Profile: client.Profile{
 			Name:   fmt.Sprintf("%dg.%dgb%s", info.SliceCount, nominalGB(memory, total), variants[enum]),
 			Memory: memory,
-			Size:   int(placements[0].Size),
 		}}
 		for _, placement := range placements {
-			p.Starts = append(p.Starts, int(placement.Start))
+			p.Starts, p.Size = append(p.Starts, int(placement.Start)), int(placement.Size)
 		}
 		profiles, computeSlices = append(profiles, p), append(computeSlices, info.SliceCount)
 	}
@@ -132,14 +136,15 @@ func spanning(gi nvml.GpuInstance) (widest nvml.ComputeInstanceProfileInfo, ok b
 	return widest, ok
 }
 
-// identify fills in what an instance's compute instance tells, if it has one that spans it.
-func identify(device nvml.Device, gi nvml.GpuInstance, instance *Instance) {
+// identify fills in what an instance's compute instance tells, and gives its MIG
+// device. It gives nil if no compute instance spans it.
+func identify(device nvml.Device, gi nvml.GpuInstance, instance *Instance) nvml.Device {
 	profile, ok := spanning(gi)
 	if !ok {
-		return
+		return nil
 	}
 	if whole, ret := gi.GetComputeInstances(&profile); ret != nvml.SUCCESS || len(whole) != 1 {
-		return
+		return nil
 	}
 	count, _ := device.GetMaxMigDeviceCount()
 	for i := range count {
@@ -153,14 +158,9 @@ func identify(device nvml.Device, gi nvml.GpuInstance, instance *Instance) {
 		ci, retID := handle.GetComputeInstanceId()
 		uuid, retUUID := handle.GetUUID()
 		if retID == nvml.SUCCESS && retUUID == nvml.SUCCESS {
-			processes, ret := handle.GetComputeRunningProcesses()
-			instance.CI, instance.UUID, instance.Busy = ci, uuid, ret != nvml.SUCCESS || slices.ContainsFunc(processes, lives)
+			instance.CI, instance.UUID = ci, uuid
+			return handle
 		}
-		return
 	}
-}
-
-// lives is false for a process that has ended, which the driver goes on listing for a while.
-func lives(p nvml.ProcessInfo) bool {
-	return !errors.Is(unix.Kill(int(p.Pid), 0), unix.ESRCH)
+	return nil
 }

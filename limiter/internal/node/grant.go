@@ -2,139 +2,189 @@ package node
 
 import (
 	"context"
-	"slices"
+	"errors"
+	"fmt"
 	"strings"
+	"time"
 
+	"github.com/sirupsen/logrus"
+	cdi "tags.cncf.io/container-device-interface/specs-go"
+
+	"gpu-shared.io/gpu-shared/internal/retry"
 	"gpu-shared.io/gpu-shared/limiter/client"
+	"gpu-shared.io/gpu-shared/limiter/internal/admit"
 	"gpu-shared.io/gpu-shared/limiter/internal/inject"
+	"gpu-shared.io/gpu-shared/limiter/internal/ledger"
+	"gpu-shared.io/gpu-shared/limiter/internal/lifecycle"
+	"gpu-shared.io/gpu-shared/limiter/internal/pages"
+	"gpu-shared.io/gpu-shared/limiter/internal/proc"
+	"gpu-shared.io/gpu-shared/limiter/internal/store"
 	"gpu-shared.io/gpu-shared/limiter/internal/tenant"
 	"gpu-shared.io/gpu-shared/limiter/share"
 )
 
-const maxOwnerText = 1024
+// errNotYet means that a request is to be tried again in a moment.
+var errNotYet = errors.New("room is on its way")
 
 // Grant books a share and gives the edits that deliver it, or books nothing.
-func (n *Node) Grant(_ context.Context, caller Caller, ask client.Ask) (client.Grant, error) {
-	if err := mayAsk(caller, ask); err != nil {
-		return client.Grant{}, err
+// It waits for room that the driver is about to free.
+func (n *Node) Grant(ctx context.Context, caller Caller, ask client.Ask) (grant client.Grant, err error) {
+	if err := caller.MayAsk(ask); err != nil {
+		return grant, n.recordRefusal(caller, ask.Owner, err)
 	}
-	if t := n.joinable(ask.Owner); t != nil {
-		return n.deliver(t)
+	if !retry.For(ctx, lifecycle.DrainTimeout, 20*time.Millisecond, func() bool {
+		grant, err = n.grant(ctx, caller, ask, true)
+		return !errors.Is(err, errNotYet)
+	}) {
+		grant, err = n.grant(ctx, caller, ask, false)
 	}
-	if ask.Existing {
-		return client.Grant{}, refuse(client.CodeNotFound, "%v has no share", ask.Owner)
-	}
-	var err error
-	if ask.Request, err = n.complete(ask); err != nil {
-		return client.Grant{}, err
-	}
-	n.refresh()
-	t, isNew, err := n.book(caller, ask)
-	if err != nil {
-		return client.Grant{}, err
-	}
-	grant, err := n.deliver(t)
-	if isNew && err != nil {
-		n.end(t, "it could not be delivered")
-	} else if isNew {
-		var uuids []string
-		for _, g := range t.Share.GPUs {
-			uuids = append(uuids, g.UUID)
-		}
-		n.log(&t.Share).WithField("gpus", strings.Join(uuids, ",")).Info("granted " + t.Share.Terms())
-	}
-	return grant, err
-}
-
-// joinable gives the share that an owner has, if more containers may draw on it.
-func (n *Node) joinable(owner share.Owner) *tenant.Tenant {
-	if t := n.tenants.Load().OwnedBy(owner); t != nil && t.Joint() {
-		return t
-	}
-	return nil
-}
-
-func (n *Node) deliver(t *tenant.Tenant) (grant client.Grant, err error) {
-	grant.Share = t.Share
-	switch dir := n.shareDir(t.Share.ID); {
-	case t.Bare:
-	case t.Share.Owner.Kind == share.KindExec:
-		grant.Edits, err = n.injector.Exec(&t.Share, dir)
-	case t.Share.Partitioned():
-		grant.Edits, err = n.partitionEdits(t)
-	default:
-		grant.Edits, err = n.injector.Container(t.Record, dir)
+	if code := client.CodeOf(err); code == client.CodeNoRequest || code == client.CodeNotFound {
+		return grant, err // these only answer a question
+	} else if err != nil {
+		return grant, n.recordRefusal(caller, ask.Owner, err)
 	}
 	if err := inject.NameForSystemd(grant.Edits.DeviceNodes); err != nil {
-		n.log(&t.Share).WithError(err).Warn("`systemctl daemon-reload` may take the tenant's GPUs away; use runc 1.1.7 and systemd 240, or later")
+		n.shares.LogOf(&grant.Share).WithError(err).Warn("`systemctl daemon-reload` may take the tenant's GPUs away; use runc 1.1.7 and systemd 240, or later")
+	}
+	grant.CUDA = n.driver.CUDA
+	return grant, nil
+}
+
+// grant is one try. Only with mayWait does it give errNotYet.
+func (n *Node) grant(ctx context.Context, caller Caller, ask client.Ask, mayWait bool) (grant client.Grant, err error) {
+	deliver := func(t *tenant.Tenant) (err error) {
+		grant.Share = t.Share
+		grant.Edits, err = n.edits(ctx, t)
+		return err
+	}
+	// An exec's id is the caller's own word, so it gives no claim on an earlier share.
+	last := n.store.Tenants().OwnedBy(ask.Owner)
+	var old *store.Edit
+	if last != nil && ask.Owner.Kind != share.KindExec {
+		if old, err = n.store.Edit(ctx, last.Share.ID); err == nil {
+			defer old.Close()
+		} else if !errors.Is(err, store.ErrEnded) {
+			return grant, err
+		}
+	}
+	switch {
+	case old != nil && old.Joint() && !old.Leaving():
+		err = deliver(old.Tenant)
+		return grant, err
+	case ask.Existing:
+		return grant, admit.Refuse(client.CodeNotFound, "%v has no share", ask.Owner)
+	case old == nil, old.State == client.StateBooked, old.State == client.StateRestarting:
+	case mayWait && old.Restarts && old.Gone(proc.ID{}):
+		return grant, errNotYet // its own room, once that has drained
+	default:
+		old = nil // it ends by itself
+	}
+
+	request, err := admit.Complete(ask, len(n.cards), n.policy)
+	if client.CodeOf(err) == client.CodeNoRequest && ask.WholeCards {
+		return n.wholeCards(ctx, ask)
+	} else if err != nil {
+		return grant, err
+	}
+	ask.Request = request
+	e, err := n.book(ctx, caller, ask, old, mayWait)
+	if err != nil {
+		return grant, err
+	}
+	defer e.Close()
+	if err := n.shares.Prepare(ctx, e, deliver); err != nil {
+		return client.Grant{}, err
+	}
+	var uuids []string
+	for _, g := range e.Share.GPUs {
+		uuids = append(uuids, g.UUID)
+	}
+	n.shares.LogOf(&e.Share).WithField("gpus", strings.Join(uuids, ",")).Info("granted " + e.Share.Terms())
+	return grant, nil
+}
+
+// book places a complete request, and takes its room. It replaces old, the owner's last share, if that is not nil.
+func (n *Node) book(ctx context.Context, caller Caller, ask client.Ask, old *store.Edit, mayWait bool) (*store.Edit, error) {
+	// The new request may differ, and need the room that the old partition takes.
+	if old != nil && old.Share.Partitioned() && old.State == client.StateBooked {
+		n.shares.End(old, "its owner asked again")
+		old = nil
+	}
+	n.cards.Sample(ctx)
+	var rooms []admit.Card
+	var gpus []share.GPU
+	e, err := n.store.Add(old, func(others *tenant.Set) (_ *tenant.Tenant, err error) {
+		if last := others.OwnedBy(ask.Owner); mayWait && last != nil && last.Joint() && !last.Leaving() {
+			return nil, errNotYet // it has just asked twice, and the next try joins that share
+		}
+		if err := errors.Join(ctx.Err(), admit.OneMore(caller, ask.Owner, others)); err != nil {
+			return nil, err
+		}
+		rooms = n.partitions.Rooms(others, false)
+		gpus, err = admit.Place(ask, rooms, n.policy)
+		if mayWait && admit.BetterSoon(ask, gpus, n.partitions.Rooms(others, true), n.policy) {
+			return nil, errNotYet
+		} else if err != nil {
+			return nil, err
+		}
+		return &tenant.Tenant{Pages: new(pages.Pages), Record: ledger.Record{
+			Share: share.Share{
+				ID: ledger.NewID(), Owner: ask.Owner, GPUs: gpus, Created: time.Now(),
+				ComputeLimit: ask.Request.ComputeLimit, OnOverrun: ask.Request.OnOverrun,
+			},
+			Boot: n.boot, UID: caller.UID, Caller: caller.Process, Detached: ask.Detached, Bare: ask.Bare, Restarts: ask.Restarts,
+		}}, nil
+	})
+	if log := n.options.Log; log.IsLevelEnabled(logrus.DebugLevel) && !errors.Is(err, errNotYet) {
+		for _, reason := range admit.Explain(ask, rooms, n.policy, gpus) {
+			log.WithField("owner", ask.Owner.String()).Debug(reason)
+		}
+	}
+	if err == nil && old != nil {
+		n.shares.End(old, "its owner asked again")
+	}
+	return e, err
+}
+
+func (n *Node) edits(ctx context.Context, t *tenant.Tenant) (cdi.ContainerEdits, error) {
+	switch dir := n.shares.Dir(t.Share.ID); {
+	case t.Bare:
+		return cdi.ContainerEdits{}, nil
+	case t.Share.Owner.Kind == share.KindExec:
+		return n.injector.Exec(&t.Share, dir)
+	case t.Share.Partitioned():
+		card, instance, err := n.partitions.Instance(ctx, &t.Share)
+		if err != nil {
+			return cdi.ContainerEdits{}, err
+		}
+		return n.injector.PartitionEdits(ctx, t.Record, card, instance)
+	default:
+		return n.injector.ContainerEdits(ctx, t.Record, dir)
+	}
+}
+
+// wholeCards serves a container that asks for GPUs and for no share. Nothing is booked.
+func (n *Node) wholeCards(ctx context.Context, ask client.Ask) (grant client.Grant, err error) {
+	n.cards.Sample(ctx)
+	uuids, err := admit.WholeCards(ask, n.partitions.Rooms(n.store.Tenants(), false))
+	if err == nil {
+		grant.Edits, err = n.injector.WholeCardEdits(ctx, uuids)
+	}
+	if err == nil {
+		n.options.Log.WithFields(logrus.Fields{"owner": ask.Owner.String(), "gpus": strings.Join(uuids, ",")}).Info("gave whole cards, with no share and no cap")
 	}
 	return grant, err
 }
 
-var kinds = []share.Kind{share.KindContainer, share.KindExec, share.KindPod, share.KindAllotment, share.KindClaim}
-
-func mayAsk(caller Caller, ask client.Ask) error {
-	switch owner := ask.Owner; {
-	case !caller.Admin && !caller.Member:
-		return refuse(client.CodeForbidden, "uid %d may not take shares; join the group gpu-shared, and log in again", caller.UID)
-	case !slices.Contains(kinds, owner.Kind):
-		return refuse(client.CodeInvalid, "no owner is of the kind %.64q; the kinds are %v", owner.Kind, kinds)
-	case owner.Kind != share.KindExec && !caller.Admin:
-		return refuse(client.CodeForbidden, "only root may take a share for a container; use an engine that runs as root, or `gpu-shared exec`")
-	case (ask.Bare || ask.Detached) && owner.Kind != share.KindContainer, len(ask.Exact) > 0 && owner.Kind == share.KindExec:
-		return refuse(client.CodeInvalid, "only a container's share can be bare or detached, and an exec's cannot be exact")
-	case owner.ID == "" || len(owner.ID) > maxOwnerText || len(owner.Name) > maxOwnerText:
-		return refuse(client.CodeInvalid, "an owner needs an id, and its id and name may each be %d bytes at most", maxOwnerText)
-	case caller.Process.PID == 0 && owner.Kind != share.KindAllotment && owner.Kind != share.KindClaim:
-		return refuse(client.CodeForbidden, "the daemon cannot see the calling process; run the daemon in the host's pid namespace")
+// recordRefusal makes an event of err, if there is one, and gives it back.
+func (n *Node) recordRefusal(caller Caller, owner share.Owner, err error) error {
+	if err == nil || errors.Is(err, context.Canceled) {
+		return err
 	}
-	return nil
-}
-
-// complete fills a request from the node's defaults, and refuses what the node cannot enforce.
-func (n *Node) complete(ask client.Ask) (share.Request, error) {
-	defaults := n.options.Config.Defaults
-	if len(ask.Exact) > 0 {
-		defaults = share.Request{OnOverrun: defaults.OnOverrun}
-	} else if ask.Request.IsZero() && defaults.IsZero() && ask.Owner.Kind == share.KindContainer {
-		return share.Request{}, refuse(client.CodeNoRequest, "%v asks for no share, and this node has no [defaults]", ask.Owner)
+	if caller.MayActFor(owner) != nil {
+		n.options.Events.AddSeldom(fmt.Sprint("uid ", caller.UID), client.Event{Kind: client.EventRefused, Message: err.Error()})
+		return err
 	}
-	if len(ask.Visible) > 0 && ask.Visible[0] != "all" {
-		defaults.GPUs, defaults.Devices = 0, nil // the owner has named both
-	}
-	r := ask.Request.Or(defaults).Or(share.Request{OnOverrun: share.KillProcess})
-	if r.Memory == (share.Memory{}) {
-		r.Memory.Percent = r.Compute
-	}
-	if n.options.Standalone {
-		r.Compute = 0 // a default of the node's, which is for shares that it books
-	}
-	switch {
-	case n.options.Standalone && ask.Request.Compute != 0:
-		return r, refuse(client.CodeInvalid, "compute is a guarantee against other tenants, which takes the daemon; start it, or use compute-limit")
-	case ask.Bare && (r.Compute != 0 || r.ComputeLimit != 0):
-		return r, refuse(client.CodeInvalid, "%v has no intercept library to pace it; leave compute and compute-limit out, or run it through gpu-shared-runtime", ask.Owner)
-	case len(r.Containers) > 0:
-		return r, refuse(client.CodeInvalid, "%v asks for containers, which is not supported outside a pod; leave it out", ask.Owner)
-	case r.Memory == (share.Memory{}) && len(ask.Exact) == 0:
-		return r, refuse(client.CodeInvalid,
-			"%v names no memory; give it as GPU_SHARED_MEMORY=4Gi, gpu-shared.io/memory=4Gi or --memory 4Gi, or under [defaults] in the node's config", ask.Owner)
-	}
-	compute := r.Compute
-	for _, g := range ask.Exact {
-		compute = max(compute, g.Compute)
-	}
-	return r, n.checkCompute(ask.Owner, compute, r.ComputeLimit)
-}
-
-func (n *Node) checkCompute(owner share.Owner, compute, limit share.Percent) error {
-	if most := n.options.Config.Max.Compute; most != 0 && compute > most {
-		return refuse(client.CodeInvalid, "%v asks for %v of a GPU's time, and this node guarantees %v at most (max.compute in its config); ask for less",
-			owner, compute, most)
-	}
-	if limit != 0 && compute > limit {
-		return refuse(client.CodeInvalid, "%v would be guaranteed %v of a GPU's time, but limited to %v; raise compute-limit or lower compute",
-			owner, compute, limit)
-	}
-	return nil
+	n.options.Events.AddAbout(client.EventRefused, owner, err.Error())
+	return err
 }

@@ -1,32 +1,35 @@
-// Package node is the limiter: it grants a node's shares, and ends them.
-//
-// Lock order: Node.changing, then Node.mu. NVML is never called under Node.mu,
-// and the watchers take neither.
+// Package node joins the parts of the limiter, and gives each call of the API its course:
+// admit decides, store books, lifecycle and partition make and end, and inject delivers.
 package node
 
 import (
 	"context"
 	"errors"
 	"fmt"
-	"os"
 	"path/filepath"
-	"sync"
-	"sync/atomic"
 
 	"github.com/sirupsen/logrus"
 
 	"gpu-shared.io/gpu-shared/internal/config"
 	"gpu-shared.io/gpu-shared/internal/layout"
 	"gpu-shared.io/gpu-shared/limiter/client"
+	"gpu-shared.io/gpu-shared/limiter/internal/admit"
+	"gpu-shared.io/gpu-shared/limiter/internal/cards"
 	"gpu-shared.io/gpu-shared/limiter/internal/events"
 	"gpu-shared.io/gpu-shared/limiter/internal/gpu"
 	"gpu-shared.io/gpu-shared/limiter/internal/inject"
 	"gpu-shared.io/gpu-shared/limiter/internal/ledger"
+	"gpu-shared.io/gpu-shared/limiter/internal/lifecycle"
+	"gpu-shared.io/gpu-shared/limiter/internal/partition"
 	"gpu-shared.io/gpu-shared/limiter/internal/proc"
+	"gpu-shared.io/gpu-shared/limiter/internal/store"
 	"gpu-shared.io/gpu-shared/limiter/internal/tenant"
 	"gpu-shared.io/gpu-shared/limiter/internal/watchdog"
 	"gpu-shared.io/gpu-shared/limiter/share"
 )
+
+// ErrNoDriver is in the error of an Open that may succeed once NVIDIA's driver is loaded.
+var ErrNoDriver = errors.New("NVIDIA's driver is not ready")
 
 // Options say how to run a node.
 type Options struct {
@@ -37,134 +40,113 @@ type Options struct {
 	// Standalone is for a node that lives inside one exec, and knows of no other share.
 	Standalone bool
 	Events     *events.Journal
-	Log        logrus.FieldLogger
+	Log        *logrus.Logger
 }
 
 // Caller is who makes a call.
-type Caller struct {
-	UID     int
-	Process proc.ID
-	// Admin may change anything. A Member may take and change shares for its own processes.
-	Admin  bool
-	Member bool
-}
+type Caller = admit.Caller
 
 // Node is the cards of one machine and the shares on them. A share is on disk
 // before it is handed out, so a restart never forgets a tenant that is running.
 type Node struct {
-	Events *events.Journal
+	// Close stops watching. The shares stay, and their caps hold.
+	Close context.CancelFunc
 
-	options  Options
-	boot     string
-	driver   *gpu.Driver
-	cards    []*card
-	injector *inject.Injector
-	ctx      context.Context // ends at Close
-	cancel   context.CancelFunc
-
-	ledger   *ledger.Ledger
-	orphaned chan struct{} // wakes the reclaimer
-
-	// changing is held by whatever takes room on a card, or changes its
-	// partitions, from when it looks until it has committed.
-	changing sync.Mutex
-
-	mu      sync.Mutex
-	made    []*made                         // guarded by mu
-	keepers map[share.ID]context.CancelFunc // guarded by mu
-	tenants atomic.Pointer[tenant.Set]      // stored under mu
+	options    Options
+	boot       string
+	policy     admit.Policy
+	driver     *gpu.Driver
+	cards      cards.Cards
+	store      *store.Store
+	shares     *lifecycle.Shares
+	partitions *partition.Partitions
+	injector   *inject.Injector
 }
 
-// Open finds the cards, takes up the shares in the ledger, and starts watching.
-func Open(_ context.Context, options Options) (*Node, error) {
+// Open finds the cards, takes up the shares in the ledger, and starts watching. ctx bounds only the opening.
+func Open(ctx context.Context, options Options) (*Node, error) {
+	settings := options.Config
+	n := &Node{
+		options: options, boot: proc.BootID(),
+		policy: admit.Policy{Pack: settings.Pack, Max: settings.Max, Defaults: settings.Defaults, Standalone: options.Standalone},
+	}
 	install, err := layout.FindInstall()
 	if err != nil {
 		return nil, err
 	}
-	n := &Node{options: options, boot: proc.BootID(), keepers: map[share.ID]context.CancelFunc{}, orphaned: make(chan struct{}, 1)}
-	n.tenants.Store(tenant.NewSet())
-	if n.driver, err = gpu.Open(options.DriverRoot); err != nil {
+	if n.driver, err = gpu.Load(ctx, options.DriverRoot); err != nil {
+		return nil, fmt.Errorf("%w: %w", ErrNoDriver, err)
+	}
+	n.injector = &inject.Injector{Driver: n.driver, Install: install, StateDir: options.StateDir, Log: options.Log}
+	n.cards, err = cards.New(n.driver, settings, watchdog.Options{
+		Tenants: func() *tenant.Set { return n.store.Tenants() },
+		Report:  options.Events.Add, ReportOnly: settings.ReportOnly, Log: options.Log,
+	})
+	if err != nil {
 		return nil, err
 	}
-	n.injector = &inject.Injector{Driver: n.driver, Install: install, StateDir: options.StateDir}
-	if err := n.findCards(); err != nil {
+
+	records, err := ledger.Open(filepath.Join(options.StateDir, "ledger"))
+	if err != nil {
 		return nil, err
 	}
-	if err := errors.Join(os.MkdirAll(n.sharesDir(), 0o700), os.Chmod(n.sharesDir(), 0o711)); err != nil {
+	n.shares = &lifecycle.Shares{Cards: n.cards, StateDir: options.StateDir, Standalone: options.Standalone, Log: options.Log}
+	live, err := n.shares.Recover(records, n.boot, options.Events.Add)
+	if err != nil {
 		return nil, err
 	}
-	if n.ledger, err = ledger.Open(filepath.Join(options.StateDir, "ledger")); err != nil {
+	n.store = store.New(records, n.cards.Wake, live...)
+
+	running, stop := context.WithCancel(context.WithoutCancel(ctx))
+	n.partitions, err = partition.Open(running, partition.Options{
+		Cards: n.cards, Store: n.store, Ledger: records, Boot: n.boot,
+		Standalone: options.Standalone, Report: options.Events.Add, Log: options.Log,
+	})
+	if err != nil {
+		stop()
 		return nil, err
 	}
-	n.Events = options.Events
-	n.ctx, n.cancel = context.WithCancel(context.Background())
-	if err := n.restore(); err != nil {
-		n.Close()
-		return nil, err
-	}
-	for _, c := range n.cards {
-		go c.Run(n.ctx)
-		go c.pacer.Run(n.ctx)
-	}
+	n.Close, n.shares.Store, n.shares.Partitions = stop, n.store, n.partitions
+	n.cards.Run(running)
+	n.shares.Run(running)
 	if !options.Standalone {
-		go n.reclaimer()
-		n.enableListed()
+		n.partitions.Enable(ctx, settings.EnableMIG)
 	}
 	return n, nil
 }
 
-// Close stops watching. The shares stay, and their caps hold.
-func (n *Node) Close() {
-	n.mu.Lock()
-	defer n.mu.Unlock()
-	n.cancel()
-}
-
-// Ping returns unless the node is stuck on its ledger.
-func (n *Node) Ping() {
-	n.mu.Lock()
-	defer n.mu.Unlock()
-}
-
-func (n *Node) sharesDir() string {
-	return filepath.Join(n.options.StateDir, "shares")
-}
-
-func (n *Node) shareDir(id share.ID) string {
-	return filepath.Join(n.sharesDir(), string(id))
-}
-
-func (n *Node) watchOptions() watchdog.Options {
-	return watchdog.Options{
-		Tenants:    n.tenants.Load,
-		Report:     func(event client.Event) { n.Events.Add(event) },
-		ReportOnly: n.options.Config.ReportOnly,
+// Bind makes a container that is created, but not yet started, a share's tenant.
+func (n *Node) Bind(ctx context.Context, caller Caller, id share.ID, container client.Binding) error {
+	if !caller.Admin {
+		return admit.Refuse(client.CodeForbidden, "only root may bind a share to a container")
 	}
-}
-
-// commit writes a tenant's record and then makes it the live one. It needs n.mu.
-func (n *Node) commit(t *tenant.Tenant) error {
-	if err := n.ledger.Put(t.Record); err != nil {
-		return err
+	owner := share.Owner{Kind: share.KindContainer, ID: fmt.Sprintf("%.256s", container.Container)}
+	if t := n.store.Tenants().Get(id); t != nil {
+		owner = t.Share.Owner
 	}
-	n.tenants.Store(n.tenants.Load().With(t))
-	n.keep(t)
-	n.wake()
-	return nil
+	return n.recordRefusal(caller, owner, n.shares.Bind(ctx, id, container))
 }
 
-func (n *Node) log(s *share.Share) logrus.FieldLogger {
-	return n.options.Log.WithFields(logrus.Fields{"share": s.ID, "owner": s.Owner.String()})
+// Release ends a share that nothing draws on, and leaves any other.
+func (n *Node) Release(ctx context.Context, caller Caller, id share.ID) error {
+	return n.shares.Release(ctx, caller, id)
 }
 
-func refuse(code client.Code, format string, args ...any) error {
-	return &client.Error{Code: code, Message: fmt.Sprintf(format, args...)}
-}
-
-// mayChange refuses a caller who has no say over a share.
-func mayChange(caller Caller, t *tenant.Tenant) error {
-	if caller.Admin || caller.Member && caller.UID == t.UID {
-		return nil
+// SetMIGMode turns MIG on or off on an idle card.
+func (n *Node) SetMIGMode(ctx context.Context, caller Caller, name string, enabled bool) (client.GPUStatus, error) {
+	if !caller.Admin {
+		return client.GPUStatus{}, admit.Refuse(client.CodeForbidden, "only root may change a card's MIG mode")
 	}
-	return refuse(client.CodeForbidden, "share %s is not yours to change; run this as root", t.Share.ID)
+	names, err := share.ParseDevices(name)
+	if err != nil || len(names) != 1 {
+		return client.GPUStatus{}, admit.Refuse(client.CodeInvalid, "%.64q is not one GPU's index or UUID; `gpu-shared mig list` shows them", name)
+	}
+	c, err := n.cards.Find(names[0])
+	if err == nil {
+		err = n.partitions.SetMode(ctx, c, enabled)
+	}
+	if err != nil {
+		return client.GPUStatus{}, err
+	}
+	return n.Status(ctx).GPUs[c.Card.Index], nil
 }

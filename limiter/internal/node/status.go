@@ -1,36 +1,43 @@
 package node
 
 import (
+	"cmp"
 	"context"
 	"slices"
 
 	"gpu-shared.io/gpu-shared/internal/layout"
 	"gpu-shared.io/gpu-shared/limiter/client"
+	"gpu-shared.io/gpu-shared/limiter/internal/cards"
 	"gpu-shared.io/gpu-shared/limiter/internal/ledger"
 	"gpu-shared.io/gpu-shared/limiter/internal/tenant"
 )
 
 // Status gives the node's state, from a new sample of each card.
-func (n *Node) Status(context.Context) client.Status {
-	n.refresh()
-	tenants := n.tenants.Load()
-	status := client.Status{Version: layout.Version, Driver: n.driver.Version, Shares: []client.ShareStatus{}}
-	for _, c := range n.cards {
+func (n *Node) Status(ctx context.Context) client.Status {
+	n.cards.Sample(ctx)
+	// Under the lock, so that a daemon that can book nothing does not answer systemd's watchdog.
+	var tenants *tenant.Set
+	n.store.Locked(func(now *tenant.Set) { tenants = now })
+	status := client.Status{
+		Version: layout.Version, Driver: n.driver.Version, Shares: []client.ShareStatus{},
+		Config: client.ConfigFile{Path: n.options.Config.Path, SHA256: n.options.Config.SHA256},
+	}
+	for i, room := range n.partitions.Rooms(tenants, false) {
+		c := n.cards[i]
 		view := c.View()
-		room := n.room(c, view, tenants)
-		unwatched := ""
-		if view.Blind != nil {
-			unwatched = view.Blind.Error()
-		}
-		status.GPUs = append(status.GPUs, client.GPUStatus{
-			Index: c.Card.Index, UUID: c.Card.UUID, Name: c.Card.Name,
-			Healthy: view.Err == nil && view.Withheld == nil, Problem: room.Problem,
-			Unwatched: unwatched, Exclusive: view.Exclusive, Unlisted: view.Unlisted,
-			Total: c.total, Usable: room.Usable, Booked: room.Booked, Others: room.Others, Free: room.Free(),
-			Compute: room.Compute, Kills: view.Kills, MIG: n.migStatus(c, view.MIG, tenants),
+		card := client.GPUStatus{
+			Index: room.Index, UUID: room.UUID, Name: c.Card.Name,
+			Healthy: view.Err == nil && view.Withheld == nil, Problem: room.Problem, Exclusive: view.Exclusive,
+			Total: c.Total, Usable: room.Usable, Booked: room.Booked, Others: room.Others, Unlisted: view.Unlisted, Free: room.Free(),
+			Compute: room.Compute, Kills: view.Kills, MIG: n.partitions.Status(c, tenants),
 			Outsiders: append([]client.Process{}, view.Outsiders...),
-		})
-		status.LargestFit = max(status.LargestFit, min(room.Free(), n.policy().Most(room)))
+		}
+		// A partition needs no watchdog.
+		if why := cmp.Or(view.Err, view.Blind); why != nil && (card.MIG == nil || !card.MIG.Enabled) {
+			card.Unwatched = why.Error()
+		}
+		status.GPUs = append(status.GPUs, card)
+		status.LargestFit = max(status.LargestFit, min(room.Free(), n.policy.Most(room)))
 	}
 	for _, t := range tenants.All() {
 		status.Shares = append(status.Shares, n.shareStatus(t))
@@ -39,10 +46,11 @@ func (n *Node) Status(context.Context) client.Status {
 }
 
 func (n *Node) shareStatus(t *tenant.Tenant) client.ShareStatus {
-	status := client.ShareStatus{Share: t.Share, Bound: t.Bound(), Layers: []client.Layer{}, Refusals: t.Pages.Refusals()}
-	for _, g := range t.Share.GPUs {
-		use, _ := n.use(t.Share.ID, g.UUID)
-		status.Use = append(status.Use, use)
+	status := client.ShareStatus{Share: t.Share, State: t.State, Bound: t.Bound(), Layers: []client.Layer{}, Refusals: t.Pages.Refusals()}
+	own := n.cards.Of(&t.Share)
+	status.Use = make([]client.Use, len(t.Share.GPUs))
+	for _, c := range own {
+		status.Use[t.Share.Index(c.Card.UUID)] = c.Use(t.Share.ID)
 	}
 	if t.Share.Partitioned() {
 		status.Layers = append(status.Layers, client.LayerMIG)
@@ -51,10 +59,10 @@ func (n *Node) shareStatus(t *tenant.Tenant) client.ShareStatus {
 	if slices.ContainsFunc(t.Bindings, func(b ledger.Binding) bool { return b.Limited.Dir != "" }) {
 		status.Layers = append(status.Layers, client.LayerDriver)
 	}
-	if !t.Bare {
+	if !t.Bare && !slices.ContainsFunc(own, func(c *cards.Card) bool { return c.View().Bypassed[t.Share.ID] }) {
 		status.Layers = append(status.Layers, client.LayerLibrary)
 	}
-	if n.guarded(&t.Share) {
+	if n.cards.Guard(&t.Share) {
 		status.Layers = append(status.Layers, client.LayerWatchdog)
 	}
 	return status

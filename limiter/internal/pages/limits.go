@@ -137,6 +137,15 @@ func (p *Pages) Publish(gpu int, sample Sample) {
 	p.gpuWord(gpu, gpuSamples).Add(1)
 }
 
+// Heartbeat tells the library that the last sample still holds.
+func (p *Pages) Heartbeat(gpu int) {
+	p.mu.RLock()
+	defer p.mu.RUnlock()
+	if p.limits != nil {
+		p.gpuWord(gpu, gpuSamples).Add(1)
+	}
+}
+
 // storeIfChanged spares the tenant's cache a line that it reads at each allocation.
 func storeIfChanged(word *atomic.Uint64, value uint64) {
 	if word.Load() != value {

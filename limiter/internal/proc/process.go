@@ -28,6 +28,8 @@ type Stat struct {
 	ID
 	Parent  int
 	Command string
+	// Forked means that it has not called exec since its fork.
+	Forked  bool
 	exiting bool
 }
 
@@ -46,7 +48,8 @@ func readStat(pid int, path string) (Stat, error) {
 	}
 	// The command may hold anything, brackets too. proc_pid_stat(5) counts the
 	// fields from 1, and the command is the second.
-	const first, parentField, flagsField, startField, pfExiting = 3, 4, 9, 22, 0x4
+	const first, parentField, flagsField, startField = 3, 4, 9, 22
+	const pfExiting, pfForkNoExec = 0x4, 0x40
 	open, end := bytes.IndexByte(data, '('), bytes.LastIndexByte(data, ')')
 	fields := strings.Fields(string(data[end+1:]))
 	if open < 0 || end < open || len(fields) <= startField-first {
@@ -55,7 +58,8 @@ func readStat(pid int, path string) (Stat, error) {
 	parent, errParent := strconv.Atoi(fields[parentField-first])
 	flags, errFlags := strconv.ParseUint(fields[flagsField-first], 10, 64)
 	start, errStart := strconv.ParseUint(fields[startField-first], 10, 64)
-	stat := Stat{ID: ID{pid, start}, Parent: parent, Command: string(data[open+1 : end]), exiting: flags&pfExiting != 0}
+	stat := Stat{ID: ID{pid, start}, Parent: parent, Command: string(data[open+1 : end])}
+	stat.Forked, stat.exiting = flags&pfForkNoExec != 0, flags&pfExiting != 0
 	return stat, errors.Join(errParent, errFlags, errStart)
 }
 

@@ -8,10 +8,14 @@ import (
 	"fmt"
 	"net"
 	"net/http"
+	"os/user"
 	"strconv"
 	"time"
 
+	"gpu-shared.io/gpu-shared/internal/text"
 	"gpu-shared.io/gpu-shared/limiter/client"
+	"gpu-shared.io/gpu-shared/limiter/internal/admit"
+	"gpu-shared.io/gpu-shared/limiter/internal/events"
 	"gpu-shared.io/gpu-shared/limiter/internal/node"
 	"gpu-shared.io/gpu-shared/limiter/share"
 )
@@ -23,14 +27,25 @@ const (
 	ioTimeout = 10 * time.Second
 )
 
-type callerKey struct{}
+type (
+	callerKey  struct{}
+	servingKey struct{}
+)
+
+// Backend gives the node, or the reason why there is none yet.
+type Backend func() (*node.Node, error)
 
 // Serve answers on the listener until ctx ends, and then finishes the calls under way.
-func Serve(ctx context.Context, listener *net.UnixListener, n *node.Node) error {
+func Serve(ctx context.Context, listener *net.UnixListener, backend Backend, journal *events.Journal) error {
+	// A call under way gets a moment to finish. Only waiting for events ends at once.
+	calls, stop := context.WithCancel(context.WithValue(context.WithoutCancel(ctx), servingKey{}, ctx))
+	defer stop()
 	server := &http.Server{
-		Handler:           Handler(n),
-		BaseContext:       func(net.Listener) context.Context { return ctx },
-		ConnContext:       func(ctx context.Context, conn net.Conn) context.Context { return WithCaller(ctx, callerOf(conn)) },
+		Handler:     Handler(backend, journal),
+		BaseContext: func(net.Listener) context.Context { return calls },
+		ConnContext: func(ctx context.Context, conn net.Conn) context.Context {
+			return WithCaller(ctx, conn.(*peer).identify)
+		},
 		ReadHeaderTimeout: ioTimeout,
 		IdleTimeout:       ioTimeout,
 		ReadTimeout:       eventWait + ioTimeout,
@@ -38,7 +53,7 @@ func Serve(ctx context.Context, listener *net.UnixListener, n *node.Node) error 
 		MaxHeaderBytes:    8 << 10,
 	}
 	failed := make(chan error, 1)
-	go func() { failed <- server.Serve(newPeers(listener)) }()
+	go func() { failed <- server.Serve(newPeers(listener, journal, user.LookupGroup)) }()
 	select {
 	case err := <-failed:
 		return err
@@ -52,31 +67,41 @@ func Serve(ctx context.Context, listener *net.UnixListener, n *node.Node) error 
 	return nil
 }
 
-// WithCaller says who makes the requests that carry ctx. With none, they may only read.
-func WithCaller(ctx context.Context, caller node.Caller) context.Context {
-	return context.WithValue(ctx, callerKey{}, caller)
+// WithCaller says how to learn who makes the requests that carry ctx. With none, they may only read.
+func WithCaller(ctx context.Context, identify func(context.Context) (node.Caller, error)) context.Context {
+	return context.WithValue(ctx, callerKey{}, identify)
 }
 
 // Handler gives the daemon's routes.
-func Handler(n *node.Node) http.Handler {
+func Handler(backend Backend, journal *events.Journal) http.Handler {
 	mux := http.NewServeMux()
-	route(mux, "GET /v1/status", func(r *http.Request, _ node.Caller, _ noBody) (any, error) {
+	nodeRoute(mux, backend, "GET /v1/status", func(n *node.Node, r *http.Request, _ node.Caller, _ noBody) (any, error) {
 		return n.Status(r.Context()), nil
 	})
-	route(mux, "POST /v1/shares", func(r *http.Request, caller node.Caller, ask client.Ask) (any, error) {
+	nodeRoute(mux, backend, "POST /v1/shares", func(n *node.Node, r *http.Request, caller node.Caller, ask client.Ask) (any, error) {
 		return n.Grant(r.Context(), caller, ask)
 	})
-	route(mux, "POST /v1/shares/{id}/bindings", func(r *http.Request, caller node.Caller, binding client.Binding) (any, error) {
-		return struct{}{}, n.Bind(caller, share.ID(r.PathValue("id")), binding)
+	nodeRoute(mux, backend, "POST /v1/shares/{id}/bindings", func(n *node.Node, r *http.Request, caller node.Caller, binding client.Binding) (any, error) {
+		return struct{}{}, n.Bind(r.Context(), caller, share.ID(r.PathValue("id")), binding)
 	})
-	route(mux, "PATCH /v1/shares/{name}", func(r *http.Request, caller node.Caller, change client.Change) (any, error) {
-		return n.Set(caller, r.PathValue("name"), change)
+	nodeRoute(mux, backend, "PATCH /v1/shares/{name}", func(n *node.Node, r *http.Request, caller node.Caller, change client.Change) (any, error) {
+		return n.Set(r.Context(), caller, r.PathValue("name"), change)
 	})
-	route(mux, "DELETE /v1/shares/{id}", func(r *http.Request, caller node.Caller, _ noBody) (any, error) {
-		return struct{}{}, n.Release(caller, share.ID(r.PathValue("id")))
+	nodeRoute(mux, backend, "DELETE /v1/shares/{id}", func(n *node.Node, r *http.Request, caller node.Caller, _ noBody) (any, error) {
+		return struct{}{}, n.Release(r.Context(), caller, share.ID(r.PathValue("id")))
 	})
-	route(mux, "PUT /v1/gpus/{name}/mig", func(r *http.Request, caller node.Caller, mode client.MIGMode) (any, error) {
-		return n.SetMIGMode(caller, r.PathValue("name"), mode.Enabled)
+	nodeRoute(mux, backend, "PUT /v1/gpus/{name}/mig", func(n *node.Node, r *http.Request, caller node.Caller, mode client.MIGMode) (any, error) {
+		return n.SetMIGMode(r.Context(), caller, r.PathValue("name"), mode.Enabled)
+	})
+	route(mux, "POST /v1/events", func(_ *http.Request, caller node.Caller, notice client.Notice) (any, error) {
+		if err := caller.MayActFor(notice.Owner); err != nil {
+			return nil, err
+		}
+		if notice.Kind != client.EventRefused && notice.Kind != client.EventWarning {
+			return nil, admit.Refuse(client.CodeInvalid, "a notice's kind must be refused or warning")
+		}
+		journal.AddAbout(notice.Kind, notice.Owner, text.Plain(fmt.Sprintf("%.2000s", notice.Message)))
+		return struct{}{}, nil
 	})
 	route(mux, "GET /v1/events", func(r *http.Request, _ node.Caller, _ noBody) (any, error) {
 		query := r.URL.Query()
@@ -90,12 +115,26 @@ func Handler(n *node.Node) http.Handler {
 		}
 		ctx, cancel := context.WithTimeout(r.Context(), wait)
 		defer cancel()
-		return n.Events.After(ctx, after), nil
+		if serving, ok := ctx.Value(servingKey{}).(context.Context); ok {
+			defer context.AfterFunc(serving, cancel)()
+		}
+		return journal.After(ctx, after), nil
 	})
 	return mux
 }
 
 type noBody struct{}
+
+// nodeRoute adds a route that needs the node.
+func nodeRoute[In any](mux *http.ServeMux, backend Backend, pattern string, handle func(*node.Node, *http.Request, node.Caller, In) (any, error)) {
+	route(mux, pattern, func(r *http.Request, caller node.Caller, in In) (any, error) {
+		n, err := backend()
+		if err != nil {
+			return nil, admit.Refuse(client.CodeNotReady, "the daemon is waiting, because %v", err)
+		}
+		return handle(n, r, caller, in)
+	})
+}
 
 // route adds a handler that takes and gives JSON.
 func route[In any](mux *http.ServeMux, pattern string, handle func(*http.Request, node.Caller, In) (any, error)) {
@@ -109,7 +148,15 @@ func route[In any](mux *http.ServeMux, pattern string, handle func(*http.Request
 				return
 			}
 		}
-		caller, _ := r.Context().Value(callerKey{}).(node.Caller)
+		var caller node.Caller
+		// Anyone may read, so a reader need not wait for a look-up of its groups.
+		if identify, ok := r.Context().Value(callerKey{}).(func(context.Context) (node.Caller, error)); ok && r.Method != http.MethodGet {
+			var err error
+			if caller, err = identify(r.Context()); err != nil {
+				reply(w, nil, err)
+				return
+			}
+		}
 		out, err := handle(r, caller, in)
 		reply(w, out, err)
 	})
@@ -128,6 +175,9 @@ var statusOf = map[client.Code]int{
 func reply(w http.ResponseWriter, out any, err error) {
 	w.Header().Set("Content-Type", "application/json")
 	if err != nil {
+		if errors.Is(err, context.Canceled) {
+			panic(http.ErrAbortHandler) // the caller has gone, or must try again after the restart
+		}
 		refusal, ok := errors.AsType[*client.Error](err)
 		if !ok {
 			refusal = &client.Error{Code: client.CodeInternal, Message: err.Error()}

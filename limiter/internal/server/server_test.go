@@ -48,6 +48,7 @@ func FuzzHandlers(f *testing.F) {
 		{patch, "/v1/shares/ID", `{"request":{"memory":"2Gi"},"force":true}`},
 		{remove, "/v1/shares/ID", ""},
 		{remove, "/v1/shares/..%2fledger", ""},
+		{post, "/v1/events", `{"kind":"refused","owner":{"kind":"exec","id":"1"},"message":"\u001b[2J"}`},
 		{put, "/v1/gpus/0/mig", `{"enabled":true}`},
 	} {
 		for _, who := range []uint8{stranger, member, admin} {
@@ -66,7 +67,7 @@ func FuzzHandlers(f *testing.F) {
 	lab.Check(f, err)
 	root := node.Caller{UID: os.Getuid(), Process: self.ID, Admin: true}
 	callers := []node.Caller{{UID: 2000, Process: self.ID}, {UID: 1000, Process: self.ID, Member: true}, root}
-	handler := Handler(n)
+	handler := Handler(func() (*node.Node, error) { return n, nil }, journal)
 
 	f.Fuzz(func(t *testing.T, who, method uint8, path string, body []byte) {
 		grant, err := n.Grant(t.Context(), root, client.Ask{
@@ -76,13 +77,14 @@ func FuzzHandlers(f *testing.F) {
 		lab.Check(t, err)
 		defer func() {
 			for _, s := range n.Status(t.Context()).Shares {
-				lab.Check(t, n.Release(root, s.ID))
+				lab.Check(t, n.Release(t.Context(), root, s.ID))
 			}
 		}()
 
 		caller := callers[int(who)%len(callers)]
-		ctx, cancel := context.WithCancel(WithCaller(t.Context(), caller))
-		cancel() // so that nothing waits for an event
+		stopped, stop := context.WithCancel(t.Context())
+		stop() // so that nothing waits for an event
+		ctx := WithCaller(context.WithValue(t.Context(), servingKey{}, stopped), func(context.Context) (node.Caller, error) { return caller, nil })
 		request, err := http.NewRequestWithContext(ctx, methods[int(method)%len(methods)],
 			"http://daemon/"+strings.TrimPrefix(strings.ReplaceAll(path, "ID", string(grant.Share.ID)), "/"),
 			bytes.NewReader(bytes.ReplaceAll(body, []byte("UUID"), []byte(grant.Share.GPUs[0].UUID))))

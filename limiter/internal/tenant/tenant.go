@@ -8,16 +8,28 @@ import (
 	"path/filepath"
 	"slices"
 
+	"gpu-shared.io/gpu-shared/limiter/client"
 	"gpu-shared.io/gpu-shared/limiter/internal/ledger"
 	"gpu-shared.io/gpu-shared/limiter/internal/pages"
 	"gpu-shared.io/gpu-shared/limiter/internal/proc"
 	"gpu-shared.io/gpu-shared/limiter/share"
 )
 
-// Tenant is a live share. Its record never changes; a change makes a new Tenant.
+// Tenant is a share that is booked. It never changes; a change makes a new Tenant.
 type Tenant struct {
 	ledger.Record
+	State client.State
 	Pages *pages.Pages
+}
+
+// In gives a copy of the tenant in that state, for the caller to change.
+func (t *Tenant) In(state client.State) *Tenant {
+	return &Tenant{Record: t.Clone(), State: state, Pages: t.Pages}
+}
+
+// Leaving reports whether the tenant's processes have ended for good.
+func (t *Tenant) Leaving() bool {
+	return t.State == client.StateDraining || t.State == client.StateRestarting
 }
 
 // Bound reports whether the share's processes are known.
@@ -119,9 +131,9 @@ func (s *Set) Get(id share.ID) *Tenant {
 	return s.byID[id]
 }
 
-// OwnedBy gives the tenant whose owner has that kind and id, or nil.
+// OwnedBy gives the newest tenant whose owner has that kind and id, or nil.
 func (s *Set) OwnedBy(owner share.Owner) *Tenant {
-	for _, t := range s.all {
+	for _, t := range slices.Backward(s.all) {
 		if t.Share.Owner.Kind == owner.Kind && t.Share.Owner.ID == owner.ID {
 			return t
 		}

@@ -3,9 +3,9 @@ package watchdog
 import (
 	"errors"
 	"fmt"
-	"slices"
 	"time"
 
+	"github.com/sirupsen/logrus"
 	"golang.org/x/sys/unix"
 
 	"gpu-shared.io/gpu-shared/limiter/client"
@@ -20,118 +20,194 @@ const (
 	confirmations = 2
 	confirmAfter  = 5 * time.Millisecond
 
-	tellPatience = 5 * time.Millisecond
-	reportEvery  = time.Minute
+	tellTimeout = 5 * time.Millisecond
+	reportEvery = time.Minute
 )
 
-// enforce stops what is past its cap. It goes by NVML's figures alone.
+// enforce stops what is past its cap. The figures are NVML's alone. A usage page
+// can earn its tenant the allowance, and no more.
 func (w *Watcher) enforce() error {
-	over := map[share.ID][]suspect{}
-	for id, m := range w.meters {
-		inPartition := m.gpu >= 0 && m.tenant.Share.Partitioned()
-		if !inPartition && m.held > m.tenant.Share.Cap(w.Card.UUID) && time.Now().After(m.quietUntil) {
-			over[id] = suspects(m)
+	now := time.Now()
+	var over []*meter
+	for _, m := range w.active {
+		if m.gpu >= 0 && m.tenant.Share.Partitioned() {
+			continue
+		}
+		w.chaseForks(m, now)
+		u := m.usage()
+		if m.overrun.observe(u, now); u.memory <= u.limit {
+			continue
+		}
+		if kill, _ := m.overrun.judge(u, w.neighbours()); !kill {
+			w.tolerate(m, u, now)
+		} else if now.After(m.quietUntil) {
+			over = append(over, m)
 		}
 	}
 	if len(over) == 0 {
 		return nil
 	}
-	w.census.settled = false // what follows changes its members
-	for range confirmations {
-		time.Sleep(confirmAfter)
-		listing, err := w.Card.Processes(nil)
-		if err != nil {
-			return err
-		}
-		held := listing.ByPID()
-		for _, list := range over {
-			for i, s := range list {
-				list[i].held = min(s.held, held[s.pid])
-			}
-		}
+	samples, err := w.confirm()
+	if err != nil {
+		return err
 	}
-	w.follow(w.options.Tenants()) // a cap may have grown meanwhile
-	for id, list := range over {
-		if m := w.meters[id]; m != nil {
-			w.stop(m, slices.DeleteFunc(list, func(s suspect) bool { return !w.stillHeldBy(m, s.pid) }))
+	w.follow(w.options.Tenants(), now) // a cap may have grown meanwhile
+	for _, m := range over {
+		if m.active {
+			w.stop(m, samples)
 		}
 	}
 	return nil
 }
 
-func suspects(m *meter) []suspect {
-	var list []suspect
-	for _, p := range m.members {
-		if p.live() {
-			s := suspect{pid: p.process.PID, held: p.held, unseen: p.held}
-			if p.measured {
-				s.unseen = p.unseen
-			}
-			list = append(list, s)
+// confirm gives the last listing, and a few more.
+func (w *Watcher) confirm() ([]map[int]share.Bytes, error) {
+	w.last.settled = false
+	samples := []map[int]share.Bytes{w.last.byPID}
+	for start := w.last.start; len(samples) <= confirmations; {
+		time.Sleep(confirmAfter - time.Since(start))
+		start = time.Now()
+		listing, err := w.lister.InUse(nil)
+		if err != nil {
+			return nil, err
 		}
+		samples = append(samples, listing.ByPID())
 	}
-	return list
+	return samples, nil
 }
 
-// stillHeldBy checks again what the census remembers of a process.
-func (w *Watcher) stillHeldBy(m *meter, pid int) bool {
-	p := w.census.members[pid]
+func (w *Watcher) neighbours() neighbours {
+	var promised share.Bytes // and not yet taken
+	for _, other := range w.granted {
+		promised += max(other.limit-other.usage().memory, 0)
+	}
+	free := w.Card.Total - w.Card.Reserved - w.snapshot.unlisted
+	for _, p := range w.snapshot.members {
+		if p.live() || p.overdue {
+			free -= p.memory
+		}
+	}
+	return neighbours{short: promised > max(free, 0), hostMemory: !w.usedKnown}
+}
+
+// tolerate says that a tenant is within its allowance, at most once in reportEvery.
+func (w *Watcher) tolerate(m *meter, u usage, now time.Time) {
+	if m.tolerated.IsZero() || m.tolerated.Before(m.overrun.since) && now.Sub(m.tolerated) > reportEvery {
+		m.tolerated = now
+		event := w.event(m, client.EventOverrun, u.memory)
+		event.Message = w.cause(m, "holds", u.memory) + ", in memory that no call could refuse, such as lazily loaded code. " +
+			"Its allocations are refused until it fits, and it may be killed if it grows or another share needs the room. Ask for more memory"
+		w.options.Report(event)
+	}
+}
+
+// stillIn checks again that a process is the tenant's, and is not on its way out.
+func (w *Watcher) stillIn(m *meter, p *member) bool {
 	// A process can be moved to another cgroup, but stays an exec's descendant for life.
 	if m.tenant.Share.Owner.Kind != share.KindExec {
-		if id := w.tenants.Of(pid); p.process.Alive() {
+		if id := w.tenants.Of(p.id.PID); p.process.Alive() && id != p.share {
 			p.share = id
+			w.touch(id)
 		}
 	}
-	p.leaving = p.process.Exiting()
-	return p.share == m.tenant.Share.ID && !p.leaving
+	p.exiting = p.process.Exiting()
+	return p.share == m.tenant.Share.ID && !p.exiting
 }
 
-func (w *Watcher) stop(m *meter, suspects []suspect) {
+// stop judges a tenant again by each process's least figure, and kills until it fits.
+func (w *Watcher) stop(m *meter, samples []map[int]share.Bytes) {
+	u := usage{limit: m.limit}
+	var suspects []suspect
+	for _, p := range m.members {
+		if !p.live() || !w.stillIn(m, p) {
+			continue
+		}
+		s := suspect{pid: p.id.PID, memory: p.memory, unseen: p.memory}
+		for _, sample := range samples {
+			s.memory = min(s.memory, sample[s.pid])
+		}
+		if p.measured {
+			s.unseen = p.unseen
+		}
+		suspects = append(suspects, s)
+		u.add(p, s.memory)
+	}
+	kill, why := m.overrun.judge(u, w.neighbours())
+	if !kill {
+		return
+	}
+	w.logSamples(m, suspects, samples)
+	for _, victim := range victims(m.limit, suspects) {
+		p := w.snapshot.members[victim.pid]
+		forks := proc.Forks(victim.pid) // once it is dead, they have another parent
+		if w.kill(m, p.process, victim.memory, u.memory, w.cause(m, "held", u.memory)+why) {
+			p.exiting, p.forks = true, forks
+		}
+	}
+}
+
+func (w *Watcher) logSamples(m *meter, suspects []suspect, samples []map[int]share.Bytes) {
+	for i := 0; w.options.Log != nil && i < len(samples); i++ {
+		for _, s := range suspects {
+			w.options.Log.WithFields(logrus.Fields{
+				"gpu": w.Card.Index, "share": m.tenant.Share.ID, "cap": m.limit.String(), "sample": i + 1, "pid": s.pid,
+				"memory": samples[i][s.pid].String(), "unseen": s.unseen.String(), "library": w.snapshot.members[s.pid].hasSlot,
+			}).Debug("a process of a share that is past its cap")
+		}
+	}
+}
+
+func (w *Watcher) cause(m *meter, verb string, use share.Bytes) string {
 	s := &m.tenant.Share
-	limit, use := s.Cap(w.Card.UUID), total(suspects)
-	cause := fmt.Sprintf("%v (share %s) held %v on %v, past its cap of %v", s.Owner, s.ID, use, w.Card, limit)
+	cause := fmt.Sprintf("%v (share %s) %s %v on %v", s.Owner, s.ID, verb, use, w.Card)
+	if m.limit == 0 {
+		return cause + ", which it was not granted"
+	}
+	return fmt.Sprintf("%s, past its cap of %v", cause, m.limit)
+}
+
+func (w *Watcher) event(m *meter, kind client.EventKind, use share.Bytes) client.Event {
+	return client.Event{Kind: kind, Share: m.tenant.Share.ID, Owner: m.tenant.Share.Owner, GPU: w.Card.UUID, Use: use, Cap: m.limit}
+}
+
+// kill ends a process that holds memory of a tenant's use, and says why. It reports whether it did.
+func (w *Watcher) kill(m *meter, p *proc.Process, memory, use share.Bytes, cause string) bool {
+	s := &m.tenant.Share
+	binding, inContainer := m.tenant.BindingOf(p.PID)
+	event := w.event(m, client.EventKill, use)
+	event.Container, event.Process = binding.Container, client.Process{PID: p.PID, Command: p.Command, Memory: memory}
+	who := fmt.Sprintf("pid %d (%q, %v)", p.PID, p.Command, memory)
+	if s.OnOverrun == share.KillContainer && inContainer {
+		who += " and the rest of its container"
+	} else if s.OnOverrun == share.KillContainer {
+		who += " and the rest of its command"
+	}
+	if w.options.ReportOnly {
+		w.spare(m, event, fmt.Sprintf("would have killed %s: %s", who, cause))
+		return false
+	}
+	// Signal 0 asks whether we may, so that the record is true and yet is
+	// there before anyone can see the death.
+	if err := p.Signal(0); err != nil && !errors.Is(err, proc.ErrGone) {
+		w.spare(m, event, fmt.Sprintf("could not kill %s (%v): %s", who, err, cause))
+		return false
+	}
 	fix := "Ask for more memory, or use less"
-	if limit == 0 {
-		cause = fmt.Sprintf("%v (share %s) held %v on %v, which it was not granted", s.Owner, s.ID, use, w.Card)
+	if m.limit == 0 {
 		fix = "Use the GPUs that it was given, or ask for that one"
 	}
-
-	for _, victim := range victims(limit, suspects) {
-		p := w.census.members[victim.pid]
-		binding, inContainer := m.tenant.BindingOf(victim.pid)
-		event := client.Event{
-			Kind: client.EventKill, Share: s.ID, Owner: s.Owner, Container: binding.Container, GPU: w.Card.UUID, Use: use, Cap: limit,
-			Process: client.Process{PID: victim.pid, Command: p.process.Command, Memory: victim.held},
-		}
-		who := fmt.Sprintf("pid %d (%q, %v)", victim.pid, p.process.Command, victim.held)
-		if s.OnOverrun == share.KillContainer && inContainer {
-			who += " and the rest of its container"
-		} else if s.OnOverrun == share.KillContainer {
-			who += " and the rest of its command"
-		}
-		if w.options.ReportOnly {
-			w.spare(m, event, fmt.Sprintf("would have killed %s: %s", who, cause))
-			continue
-		}
-		// Signal 0 asks whether we may, so that the record is true and yet is
-		// there before anyone can see the death.
-		if err := p.process.Signal(0); err != nil && !errors.Is(err, proc.ErrGone) {
-			w.spare(m, event, fmt.Sprintf("could not kill %s (%v): %s", who, err, cause))
-			continue
-		}
-		event.Message = fmt.Sprintf("killed %s: %s. %s", who, cause, fix)
-		w.options.Report(event)
-		m.kills++
-		w.kills++
-		if inContainer { // an exec prints its share's events itself
-			p.process.Tell("gpu-shared: "+event.Message, tellPatience)
-		}
-		if s.OnOverrun == share.KillContainer {
-			w.killAround(m, binding)
-		}
-		_ = p.process.Signal(unix.SIGKILL) // it can only have ended by itself
-		p.leaving = true
+	event.Message = fmt.Sprintf("killed %s: %s. %s", who, cause, fix)
+	w.options.Report(event)
+	m.kills++
+	w.kills++
+	if inContainer { // an exec prints its share's events itself
+		p.Tell("gpu-shared: "+event.Message, tellTimeout)
 	}
+	if s.OnOverrun == share.KillContainer {
+		w.killAround(m, binding)
+	}
+	_ = p.Signal(unix.SIGKILL) // it can only have ended by itself
+	return true
 }
 
 // spare records an overrun that goes on, and leaves the tenant alone for a while.

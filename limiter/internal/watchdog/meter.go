@@ -12,91 +12,124 @@ import (
 
 // meter measures one tenant on one card.
 type meter struct {
-	tenant *tenant.Tenant
+	pages  *pages.Pages
 	gpu    int // the card's place in the share, or -1 if it was not granted
+	active bool
+	// changed is when its page or one of its processes last did.
+	changed time.Time
+	tenant  *tenant.Tenant
+	limit   share.Bytes
 
-	// before and after are the usage page on either side of the call to NVML.
+	// before and after are the usage page on either side of the last listing. An
+	// account only counts up, so before may be from any earlier time.
 	before, after []pages.Account
-	// idle means that the page has stood still, so that the last sample's after
-	// can serve as this one's before.
-	idle bool
-	// steady means that it was idle in the last sample too.
-	steady  bool
-	members []*member
+	members       []*member
 
-	held    share.Bytes // by live processes, as NVML says
 	managed share.Bytes
 	peak    share.Bytes
 	kills   uint64
+	overrun overrun
 
 	// contextCost is what a context cost this tenant, if knowsCost.
 	contextCost share.Bytes
 	knowsCost   bool
-	quietUntil  time.Time // an overrun is not reported again before this
+
+	quietUntil time.Time // an overrun that we may not stop is left alone until then
+	tolerated  time.Time // when we last reported an overrun that goes on
+	searched   time.Time // when we last looked for forks
 
 	owners []*member // scratch, parallel to after
 	sample pages.Sample
 }
 
-func (m *meter) readBefore(reader *pages.Reader) {
-	if m.idle {
-		m.before, m.after = m.after, m.before
-	} else {
-		m.before = reader.Accounts(m.before[:0], m.tenant.Pages, m.gpu)
+func (m *meter) follow(t *tenant.Tenant, uuid string) {
+	limit := t.Share.Cap(uuid)
+	m.overrun.shrunk = m.overrun.shrunk || limit < m.limit
+	m.tenant, m.pages, m.gpu, m.limit = t, t.Pages, t.Share.Index(uuid), limit
+}
+
+// read makes the last reading of the page the one before, and reports whether the new one differs.
+func (m *meter) read(reader *pages.Reader) (changed bool) {
+	if m.gpu >= 0 {
+		m.before, m.after = m.after, reader.Accounts(m.before[:0], m.pages, m.gpu)
 	}
+	return !slices.Equal(m.before, m.after)
 }
 
-// readAfter reports whether a new context would have been measured, had the
-// page been read afresh before NVML.
-func (m *meter) readAfter(reader *pages.Reader) (missed bool) {
-	m.after = reader.Accounts(m.after[:0], m.tenant.Pages, m.gpu)
-	wasIdle := m.idle
-	m.idle = slices.Equal(m.before, m.after)
-	m.steady = wasIdle && m.idle
-	return wasIdle && !m.idle && !slices.EqualFunc(m.before, m.after, func(a, b pages.Account) bool { return a.Estimate == b.Estimate })
+// restamped reports whether a process has finished a change to its unseen memory,
+// such as a new context, between the two readings.
+func (m *meter) restamped() bool {
+	return slices.ContainsFunc(m.after, func(a pages.Account) bool {
+		i, ok := findSlot(m.before, a.Slot)
+		return a.Estimate.Stamp()%2 == 0 && (!ok || m.before[i].Estimate != a.Estimate)
+	})
 }
 
-// add counts a process that NVML lists.
-func (m *meter) add(p *member) {
-	m.members = append(m.members, p)
-	if p.live() {
-		m.held += p.held
-	}
-}
-
-// reckon works out the memory that the library cannot see.
-func (m *meter) reckon(costs *contextCosts) {
-	m.sample = pages.Sample{Unseen: m.sample.Unseen[:0]}
-	m.owners = append(m.owners[:0], make([]*member, len(m.after))...)
-	m.managed = 0
+func (m *meter) usage() usage {
+	u := usage{limit: m.limit}
 	for _, p := range m.members {
-		switch i := m.accountOf(p); {
-		case i >= 0:
-			m.owners[i], p.slot = p, m.after[i].Slot
-			m.managed += m.after[i].Managed
-		case p.live() && p.slot < 0:
-			m.sample.Strays += p.held
-		default: // a process loses its slot early in its exit
-			m.sample.Returning += p.held
+		if p.live() {
+			u.add(p, p.memory)
 		}
 	}
+	return u
+}
+
+// unsettled reports whether the tenant needs watching even if the card's used memory stands still.
+func (m *meter) unsettled() bool {
+	return m.usage().memory > m.limit ||
+		slices.ContainsFunc(m.members, func(p *member) bool { return !p.live() }) ||
+		slices.ContainsFunc(m.after, func(a pages.Account) bool { return a.Estimate.Stamp()%2 == 1 })
+}
+
+// neverListed reports whether one of the tenant's processes has a context, and NVML has never shown it.
+func (m *meter) neverListed() bool {
+	return slices.ContainsFunc(m.after, func(a pages.Account) bool {
+		return a.Estimate.Bytes() > 0 && m.pages.Measured(m.gpu, a.Slot) == 0
+	})
+}
+
+// group finds each process's account, and adds up the memory of those that have none.
+func (m *meter) group() {
+	m.owners = append(m.owners[:0], make([]*member, len(m.after))...)
+	m.managed, m.sample.Strays, m.sample.Returning = 0, 0, 0
+	for _, p := range m.members {
+		i := m.accountOf(p)
+		switch p.hasSlot = i >= 0; {
+		case p.hasSlot:
+			m.owners[i], p.slot = p, m.after[i].Slot
+			m.managed = min(m.managed+m.after[i].Managed, m.limit)
+		case p.live() && p.slot < 0:
+			m.sample.Strays += p.memory
+		default: // a process loses its slot early in its exit
+			m.sample.Returning += p.memory
+		}
+	}
+	m.peak = max(m.peak, m.usage().memory+m.managed)
+}
+
+// reckon works out the memory that the library cannot see, from a new listing.
+func (m *meter) reckon(costs *contextCosts) {
+	m.group()
+	m.sample.Unseen = m.sample.Unseen[:0]
 	for i, after := range m.after {
 		if j, ok := findSlot(m.before, after.Slot); ok {
 			m.measure(m.before[j], after, m.owners[i], costs)
 		}
 	}
-	m.managed = min(m.managed, m.tenant.Share.GPUs[m.gpu].Cap)
-	m.peak = max(m.peak, m.held+m.managed)
 }
 
 // publish tells the library what was last reckoned.
 func (m *meter) publish(costs *contextCosts) {
+	if m.gpu < 0 {
+		return
+	}
 	cost := costs.typical
 	if m.knowsCost {
 		cost = m.contextCost
 	}
-	m.tenant.Pages.SetContextCost(m.gpu, cost)
-	m.tenant.Pages.Publish(m.gpu, m.sample)
+	m.pages.SetContextCost(m.gpu, cost)
+	m.pages.Publish(m.gpu, m.sample)
 }
 
 // measure works out the unseen memory of one slot. p is nil if NVML does not list its process.
@@ -105,18 +138,18 @@ func (m *meter) measure(before, after pages.Account, p *member, costs *contextCo
 	if before.PID != after.PID || before.Estimate.Stamp() != stamp || stamp%2 == 1 {
 		return
 	}
-	old := m.tenant.Pages.Measured(m.gpu, after.Slot)
+	old := m.pages.Measured(m.gpu, after.Slot)
 	if p == nil && old == 0 {
 		return // NVML may be unable to see this tenant, and then the estimate is all there is
 	}
 	if old.Stamp() != stamp {
 		old = after.Estimate
 	}
-	var held share.Bytes
+	var listed share.Bytes
 	if p != nil {
-		held = p.held
+		listed = p.memory
 	}
-	unseen := pages.Unseen(before, after, held, old.Bytes())
+	unseen := pages.Unseen(before, after, listed, old.Bytes())
 	m.sample.Unseen = append(m.sample.Unseen, pages.SlotFigure{Slot: after.Slot, Figure: pages.NewStamped(stamp, unseen)})
 	if p == nil {
 		return

@@ -9,7 +9,7 @@ import (
 )
 
 func TestTheOffenderGoesBeforeALargerProcessThatKeptTheRules(t *testing.T) {
-	got := victims(4000, []suspect{{pid: 1, held: 3000, unseen: 200}, {pid: 2, held: 1500, unseen: 1500}, {pid: 3, held: 100, unseen: 100}})
+	got := victims(4000, []suspect{{pid: 1, memory: 3000, unseen: 200}, {pid: 2, memory: 1500, unseen: 1500}, {pid: 3, memory: 100, unseen: 100}})
 	if len(got) != 1 || got[0].pid != 2 {
 		t.Errorf("the victims are %+v, want pid 2 alone", got)
 	}
@@ -20,7 +20,7 @@ func TestVictimsAreTheFewestThatBringTheShareBack(t *testing.T) {
 	for range 5000 {
 		all := make([]suspect, random.IntN(8))
 		for i := range all {
-			all[i] = suspect{pid: i, held: share.Bytes(random.IntN(10)), unseen: share.Bytes(random.IntN(10))}
+			all[i] = suspect{pid: i, memory: share.Bytes(random.IntN(10)), unseen: share.Bytes(random.IntN(10))}
 		}
 		limit := share.Bytes(random.IntN(40))
 		fewest := len(all)
@@ -28,7 +28,7 @@ func TestVictimsAreTheFewestThatBringTheShareBack(t *testing.T) {
 			var left share.Bytes
 			for i, s := range all {
 				if dead&(1<<i) == 0 {
-					left += s.held
+					left += s.memory
 				}
 			}
 			if left <= limit {

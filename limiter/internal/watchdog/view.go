@@ -21,10 +21,11 @@ type View struct {
 	Withheld error
 	// Exclusive means that the card's compute mode allows one context at a time.
 	Exclusive bool
-	// Blind says why nothing is known by process. Used is then all there is.
+	// Blind says why the processes that use the card are not known, which Err implies.
+	// Only Used is sure to be right then.
 	Blind error
 	Used  share.Bytes
-	// Unlisted is the used memory that NVML gives to no process.
+	// Unlisted is the used memory that NVML gives to no process, or 0 if it is next to none.
 	Unlisted share.Bytes
 	// Returning is the memory that the driver still holds for processes that have
 	// ended, by their share. The key is "" for those that had none.
@@ -34,20 +35,22 @@ type View struct {
 	// ContextCost is what a context is expected to cost.
 	ContextCost share.Bytes
 	Kills       uint64
-	Shares      map[share.ID]client.Use
-	Outsiders   []client.Process
+	// Shares leaves out those that have never used the card.
+	Shares map[share.ID]client.Use
+	// Held is what NVML lists for each share's live processes, so it leaves out managed memory.
+	Held map[share.ID]share.Bytes
+	// Bypassed has the shares with a process that uses the card without the library.
+	Bypassed  map[share.ID]bool
+	Outsiders []client.Process
 }
 
-// View gives what was seen at the last Refresh, with the card's health now.
+// View gives what was seen at the last Sample, with the card's health now.
 func (w *Watcher) View() View {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	return w.view
-}
-
-// Refresh is Sample with no context.
-func Refresh(watchers ...*Watcher) {
-	Sample(context.Background(), watchers...)
+	view := w.view
+	view.Blind = cmp.Or(view.Blind, view.Err)
+	return view
 }
 
 // Sample has each watcher renew its view. It waits for all but the hung, or until ctx ends.
@@ -92,52 +95,66 @@ func (w *Watcher) takeAsked() chan struct{} {
 	return asked
 }
 
-func (w *Watcher) renewView(blind error) (err error) {
+// renewView puts each byte of the card in one of Shares, Returning, Outsiders and Unlisted.
+func (w *Watcher) renewView() {
 	view := View{
-		Blind: blind, ContextCost: w.costs.typical, Kills: w.kills,
+		Used: w.used, MIG: w.layout, ContextCost: w.costs.typical, Kills: w.kills,
 		Shares: map[share.ID]client.Use{}, Returning: map[share.ID]share.Bytes{},
+		Held: map[share.ID]share.Bytes{}, Bypassed: map[share.ID]bool{},
 	}
-	if view.MIG, err = w.Card.Layout(); err != nil {
-		return err
-	}
-	if view.Used, err = w.Card.Used(); err != nil {
-		return err
-	}
-	if blind == nil {
-		w.describe(&view)
+	if w.unable == nil && w.last.blind == nil {
+		w.describeShares(&view)
+		w.describeRest(&view)
 	}
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	view.Err = w.view.Err
+	view.Err, view.Withheld, view.Exclusive, view.Blind = w.view.Err, w.view.Withheld, w.view.Exclusive, w.view.Blind
 	w.view = view
-	return nil
 }
 
-func (w *Watcher) describe(view *View) {
+func (w *Watcher) describeShares(view *View) {
 	for id, m := range w.meters {
-		use := client.Use{Memory: m.held + m.managed, Peak: m.peak, Kills: m.kills}
+		// A process leaves its cgroup early in its exit, and ends only when the driver has
+		// done. That matters once all of a tenant's have, so one that runs ends the search.
+		for _, p := range m.members {
+			if p.live() {
+				if p.exiting = p.process.Exiting(); !p.exiting {
+					break
+				}
+				w.touch(id)
+			}
+		}
+		use := client.Use{Memory: m.usage().memory + m.managed, Peak: m.peak, Kills: m.kills}
 		for _, p := range m.members {
 			if p.live() {
 				use.Processes++
+				view.Held[id] += p.memory
+				view.Bypassed[id] = view.Bypassed[id] || p.slot < 0 && m.gpu >= 0 && !m.pages.Lost()
 			}
 		}
-		view.Shares[id] = use
-	}
-	unlisted := view.Used
-	for pid, p := range w.census.members {
-		unlisted -= p.held
-		switch {
-		case !p.live() && (!p.stranger || w.tenants.Get(p.share) != nil):
-			view.Returning[p.share] += p.held
-		case w.tenants.Get(p.share) != nil:
-		case p.live():
-			view.Outsiders = append(view.Outsiders, client.Process{PID: pid, Command: p.process.Command, Memory: p.held})
-		case p.stranger:
-			view.Outsiders = append(view.Outsiders, client.Process{PID: pid, Memory: p.held})
+		if use != (client.Use{}) {
+			view.Shares[id] = use
 		}
 	}
-	if unlisted >= 64*share.MiB {
-		view.Unlisted = unlisted
+}
+
+func (w *Watcher) describeRest(view *View) {
+	for pid, p := range w.snapshot.members {
+		switch inShare := w.tenants.Get(p.share) != nil; {
+		case p.live() && inShare:
+		case p.live():
+			view.Outsiders = append(view.Outsiders, client.Process{PID: pid, Command: p.process.Command, Memory: p.memory})
+		case p.overdue && !inShare:
+			view.Outsiders = append(view.Outsiders, client.Process{PID: pid, Memory: p.memory})
+		default:
+			view.Returning[p.share] += p.memory
+		}
 	}
 	slices.SortFunc(view.Outsiders, func(a, b client.Process) int { return cmp.Compare(a.PID, b.PID) })
+	for _, p := range w.snapshot.vanished {
+		view.Returning[p.share] += p.memory
+	}
+	if w.snapshot.unlisted >= minUnlisted {
+		view.Unlisted = w.snapshot.unlisted
+	}
 }

@@ -2,12 +2,15 @@
 // of the memory that no hook sees, and stops a tenant that is past its cap.
 //
 // A card has one Watcher, whose goroutine alone calls NVML for samples and owns
-// the census and the meters. So a hung card delays no other.
+// the process snapshot and the meters. So a hung card delays no other.
+//
+// The cost follows what is active. Each sample reads the card's used memory,
+// which takes microseconds. It lists the card's processes, which takes
+// milliseconds, only if that or a usage page has moved, or a slow tick is due.
 package watchdog
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"sync"
 	"time"
@@ -16,6 +19,7 @@ import (
 
 	"gpu-shared.io/gpu-shared/limiter/client"
 	"gpu-shared.io/gpu-shared/limiter/internal/gpu"
+	"gpu-shared.io/gpu-shared/limiter/internal/mig"
 	"gpu-shared.io/gpu-shared/limiter/internal/pages"
 	"gpu-shared.io/gpu-shared/limiter/internal/tenant"
 	"gpu-shared.io/gpu-shared/limiter/share"
@@ -47,18 +51,35 @@ type Watcher struct {
 	asked chan struct{} // closed when a sample has renewed view; nil if nobody waits; guarded by mu
 
 	// The rest belongs to the goroutine in Run.
-	listing gpu.Listing // scratch
-	census  census
+	lister    *gpu.Lister
+	inspector *gpu.Inspector
+	unable    error // why no process can be followed on this kernel
+
+	used      share.Bytes
+	usedKnown bool
+	last      lastListing
+	snapshot  processSnapshot
+	kills     uint64
+
 	tenants *tenant.Set
 	meters  map[share.ID]*meter
-	reader  pages.Reader
-	costs   contextCosts
-	kills   uint64
+	granted []*meter // of the tenants that have a cap on this card
+	active  []*meter // of those that each sample looks at
+	// nextRead and nextHeartbeat go round granted.
+	nextRead, nextHeartbeat int
+	reader                  pages.Reader
+	costs                   contextCosts
+	publishedCost           share.Bytes
+
+	inspected            time.Time
+	layout               *mig.Layout
+	layoutErr            error
+	muchUnlisted, hidden lasting
 }
 
 // New gives a watcher, which does nothing until Run.
 func New(card *gpu.Card, options Options) *Watcher {
-	return &Watcher{
+	w := &Watcher{
 		Card:    card,
 		options: options,
 		wake:    make(chan struct{}, 1),
@@ -66,6 +87,8 @@ func New(card *gpu.Card, options Options) *Watcher {
 		meters:  map[share.ID]*meter{},
 		costs:   contextCosts{typical: pages.DefaultContextCost},
 	}
+	w.snapshot = processSnapshot{members: map[int]*member{}, touch: w.touch}
+	return w
 }
 
 // Wake has the watcher look at its tenants again. With none, it sleeps until then.
@@ -79,23 +102,26 @@ func (w *Watcher) Wake() {
 // Run watches until ctx ends and NVML has answered.
 func (w *Watcher) Run(ctx context.Context) {
 	if w.Card.Err != nil {
+		w.reportOfCard(client.EventUnhealthy, fmt.Sprintf("%v takes no shares, and is not watched: %v. "+
+			"Look for Xid errors in `dmesg`, and restart the daemon once `nvidia-smi` shows the card", w.Card, w.Card.Err))
 		return
 	}
-	if w.census.open() == nil {
-		defer w.census.close()
+	if w.unable = w.snapshot.open(); w.unable == nil {
+		defer w.snapshot.close()
 	}
+	w.lister, w.inspector = w.Card.NewLister(), w.Card.NewInspector()
+	defer w.inspector.Close()
 	hung := time.AfterFunc(gpu.Timeout, func() { w.setHealth(gpu.ErrHung) })
 	defer hung.Stop()
 	for ctx.Err() == nil {
 		hung.Reset(gpu.Timeout)
 		asked := w.takeAsked()
-		err := w.sample()
-		var blind error
-		if errors.Is(err, gpu.ErrBlind) {
-			blind, err = err, nil
+		err := w.sample(asked != nil)
+		if err == nil {
+			err = w.inspect(asked != nil)
 		}
 		if asked != nil && err == nil {
-			err = w.renewView(blind)
+			w.renewView()
 		}
 		hung.Stop()
 		w.setHealth(err)
@@ -106,12 +132,14 @@ func (w *Watcher) Run(ctx context.Context) {
 		// Every card is watched while the node has any share, since its tenant
 		// may turn up on one that it was not granted.
 		var tick <-chan time.Time
-		if len(w.options.Tenants().All()) > 0 {
+		if len(w.options.Tenants().All()) > 0 || err == nil && (w.muchUnlisted.undecided() || w.hidden.undecided()) {
 			tick = time.After(untilNextPeriod())
 		}
 		select {
 		case <-tick:
 		case <-w.wake:
+			// Anyone may ask for the status, and must not keep the driver's lock taken that way.
+			time.Sleep(min(2*w.last.end.Sub(w.last.start)-time.Since(w.last.end), untilNextPeriod()))
 		case <-ctx.Done():
 		}
 	}
@@ -122,110 +150,4 @@ var epoch = time.Now()
 // untilNextPeriod keeps all cards in step, so that the process wakes once for all.
 func untilNextPeriod() time.Duration {
 	return period - time.Since(epoch)%period
-}
-
-func (w *Watcher) sample() error {
-	if w.census.deaths == nil { // it could not be opened
-		return gpu.ErrBlind
-	}
-	missed, err := w.measure()
-	if missed && err == nil {
-		_, err = w.measure() // a process is waiting to hear what its context cost
-	}
-	if err != nil {
-		return err
-	}
-	return w.enforce()
-}
-
-// measure reads NVML between two readings of the usage pages, and publishes the result.
-func (w *Watcher) measure() (missed bool, err error) {
-	w.follow(w.options.Tenants())
-	for _, m := range w.meters {
-		if m.gpu >= 0 {
-			m.readBefore(&w.reader)
-		}
-	}
-	w.listing, err = w.Card.Processes(w.listing[:0])
-	for _, m := range w.meters {
-		if m.gpu >= 0 && m.readAfter(&w.reader) {
-			missed = true
-		}
-	}
-	if err != nil {
-		w.census.settled = false // the pages were read, and nothing was made of them
-		return false, err
-	}
-
-	// A process that NVML lists was granted its share before it started, but
-	// perhaps after this sample did.
-	w.follow(w.options.Tenants())
-	changed := w.census.update(w.listing, w.tenants, time.Now())
-	if changed {
-		w.regroup()
-	}
-	for _, m := range w.meters {
-		if m.gpu >= 0 {
-			if changed || !m.steady {
-				m.reckon(&w.costs)
-			}
-			m.publish(&w.costs)
-		}
-	}
-	return missed, nil
-}
-
-// regroup gives each meter its tenant's processes.
-func (w *Watcher) regroup() {
-	for _, m := range w.meters {
-		m.members, m.held = m.members[:0], 0
-	}
-	for _, p := range w.census.members {
-		if m := w.meterOf(p.share); m != nil {
-			m.add(p)
-		}
-	}
-}
-
-// follow keeps a meter for each tenant of the card.
-func (w *Watcher) follow(tenants *tenant.Set) {
-	if tenants == w.tenants {
-		return
-	}
-	w.tenants, w.census.settled = tenants, false
-	for id, m := range w.meters {
-		if m.tenant = tenants.Get(id); m.tenant == nil {
-			delete(w.meters, id)
-		}
-	}
-	for _, t := range tenants.On(w.Card.UUID) {
-		w.meterOf(t.Share.ID)
-	}
-}
-
-// meterOf gives nil if there is no such share.
-func (w *Watcher) meterOf(id share.ID) *meter {
-	m := w.meters[id]
-	if m == nil {
-		if t := w.tenants.Get(id); t != nil {
-			m = &meter{tenant: t, gpu: t.Share.Index(w.Card.UUID)}
-			w.meters[id] = m
-		}
-	}
-	return m
-}
-
-func (w *Watcher) setHealth(err error) {
-	w.mu.Lock()
-	defer w.mu.Unlock()
-	switch was := w.view.Err; {
-	case was == nil && err != nil:
-		w.options.Report(client.Event{
-			Kind: client.EventUnhealthy, GPU: w.Card.UUID,
-			Message: fmt.Sprintf("%v takes no new shares, and its tenants are not watched: %v. Look for Xid errors in `dmesg`", w.Card, err),
-		})
-	case was != nil && err == nil:
-		w.options.Report(client.Event{Kind: client.EventHealthy, GPU: w.Card.UUID, Message: fmt.Sprintf("%v answers again", w.Card)})
-	}
-	w.view.Err = err
 }

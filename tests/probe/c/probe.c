@@ -204,18 +204,32 @@ static int do_fill(const char *unused)
 }
 
 /* Code that loads lazily takes memory that no allocation shows. Only the simulator runs this. */
-static int do_load(const char *size)
+static int launch(const char *image, u64 nanoseconds)
 {
-	char image[40];
 	void *module = NULL, *kernel = NULL;
-	u64 nanoseconds = 0;
 	void *parameters[] = {&nanoseconds};
 
-	(void)snprintf(image, sizeof(image), "code=%s", size);
-	TRY(cuda, cuModuleLoadData, &module, *size ? image : "any");
+	TRY(cuda, cuModuleLoadData, &module, image);
 	TRY(cuda, cuModuleGetFunction, &kernel, module, "any");
 	TRY(cuda, cuLaunchKernel, kernel, 1U, 1U, 1U, 1U, 1U, 1U, 0U, NULL, parameters, NULL);
 	return 0;
+}
+
+static int do_load(const char *size)
+{
+	char image[40];
+
+	(void)snprintf(image, sizeof(image), "code=%s", size);
+	return launch(*size ? image : "any", 0);
+}
+
+static int do_spin(const char *nanoseconds)
+{
+	int result = launch("code=0", number(nanoseconds));
+
+	if (result == 0)
+		TRY(cuda, cuStreamSynchronize, NULL);
+	return result;
 }
 
 static int do_nvml(const char *index)
@@ -287,6 +301,7 @@ static const struct {
     {"free", do_free},       /* POINTER */
     {"fill", do_fill},       /* allocate all that is reported free -> size, pointer */
     {"load", do_load},       /* [SIZE]: run a kernel of a new module, whose code takes that */
+    {"spin", do_spin},       /* NANOSECONDS: run a simulated kernel of that length to its end */
     {"nvml", do_nvml},       /* INDEX -> free, total, used */
     {"open", do_open},       /* PATH: open it to read and write */
     {"pid", do_pid},         /* -> pid */

@@ -1,4 +1,4 @@
-package place
+package admit
 
 import (
 	"fmt"
@@ -32,7 +32,7 @@ func exact(ask client.Ask, cards []Card, policy Policy) ([]share.GPU, error) {
 		if !policy.Fits(cards[j], g) {
 			return nil, &client.Error{Code: client.CodeNoRoom, Message: fmt.Sprintf(
 				"%v was given %v on a card where it does not fit: %s. See who holds it with `gpu-shared status`.",
-				owner, g.Cap, Shortfall(cards[j], g, policy),
+				owner, g.Cap, shortfall(cards[j], g, policy),
 			)}
 		}
 	}

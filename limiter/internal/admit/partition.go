@@ -1,4 +1,4 @@
-package place
+package admit
 
 import (
 	"fmt"
@@ -62,8 +62,6 @@ func partitionOffer(c Card) string {
 	switch {
 	case c.Problem != "":
 		return noShares(c)
-	case c.MIG == nil && c.MIGPending:
-		return c.Label + " enters MIG mode only at its next reset"
 	case c.MIG == nil:
 		return c.Label + " is not in MIG mode"
 	case !ok:

@@ -1,77 +1,13 @@
-// Package place chooses the cards for a request. It only computes.
-package place
+package admit
 
 import (
 	"cmp"
-	"fmt"
 	"slices"
 
 	"gpu-shared.io/gpu-shared/internal/devices"
 	"gpu-shared.io/gpu-shared/limiter/client"
-	"gpu-shared.io/gpu-shared/limiter/internal/mig"
 	"gpu-shared.io/gpu-shared/limiter/share"
 )
-
-// Card is what placement needs to know of a GPU.
-type Card struct {
-	Index int
-	Minor int
-	UUID  string
-	// Label names the card in a message.
-	Label string
-	// Problem is why the card takes no shares, if it doesn't.
-	Problem string
-	// Reserve is set aside for processes with no share, and is not in Usable.
-	Reserve share.Bytes
-	Usable  share.Bytes
-	Booked  share.Bytes
-	// Others is what processes with no share hold.
-	Others share.Bytes
-	// Compute is the GPU time that is already guaranteed.
-	Compute share.Percent
-
-	// MIG is set if the card is in MIG mode. It then gives only Partitions.
-	MIG        *mig.Layout
-	Partitions []mig.Option
-	MIGPending bool
-}
-
-// Free is the most that one more share can have.
-func (c Card) Free() share.Bytes {
-	if c.Problem != "" {
-		return 0
-	}
-	if c.MIG != nil {
-		largest, _ := mig.Largest(c.Partitions)
-		return largest.Profile.Memory
-	}
-	return max(c.Usable-c.Booked-max(c.Others-c.Reserve, 0), 0)
-}
-
-// Guarantees reports whether the card has that much of its time left to promise.
-func (c Card) Guarantees(compute share.Percent) bool {
-	const rounding = 1e-6
-	return c.Compute+compute <= 100+rounding
-}
-
-// Policy is the operator's say in placement.
-type Policy struct {
-	Pack bool
-	Max  share.Request
-}
-
-// Most gives the largest cap that the policy allows on a card.
-func (p Policy) Most(c Card) share.Bytes {
-	if p.Max.Memory == (share.Memory{}) {
-		return c.Usable
-	}
-	return min(p.Max.Memory.Of(c.Usable), c.Usable)
-}
-
-// Fits reports whether a card has room for a soft share.
-func (p Policy) Fits(c Card, g share.GPU) bool {
-	return c.MIG == nil && g.Cap > 0 && g.Cap <= min(c.Free(), p.Most(c)) && c.Guarantees(g.Compute)
-}
 
 // Part gives what a request comes to on a card.
 func Part(c Card, r share.Request) share.GPU {
@@ -145,13 +81,44 @@ func narrow(ask client.Ask, cards []Card) ([]Card, int, error) {
 		return nil, 0, invalid("no GPU is both in the devices of %v and among those that its engine or environment names; name them in one place", ask.Owner)
 	}
 	count := max(ask.Request.GPUs, 1)
-	if ask.Request.GPUs == 0 && devices.Explicit(ask.Visible) {
+	if ask.Request.GPUs == 0 && namesCards(ask, len(cards)) {
 		count = len(candidates)
 	}
 	if most := min(len(candidates), share.MaxGPUs); count > most {
 		return nil, 0, invalid("%v asks for %d GPUs, but has %d to choose from; ask for fewer, or allow more devices", ask.Owner, count, most)
 	}
 	return candidates, count, nil
+}
+
+// namesCards reports whether the engine or the environment has chosen the owner's cards.
+// The device nodes of all the cards are no choice: that is how `--gpus all` arrives.
+func namesCards(ask client.Ask, cards int) bool {
+	return devices.Explicit(ask.Visible) || len(ask.Minors) > 0 && len(ask.Minors) < cards
+}
+
+// WholeCards gives the cards for a container that gets no share: those that it names, or all that can serve it.
+func WholeCards(ask client.Ask, cards []Card) ([]string, error) {
+	candidates, count, err := narrow(client.Ask{Owner: ask.Owner, Visible: ask.Visible, Minors: ask.Minors}, cards)
+	if err != nil {
+		return nil, err
+	}
+	if !namesCards(ask, len(cards)) {
+		count = max(ask.Count, 1)
+	}
+	candidates = slices.DeleteFunc(candidates, func(c Card) bool { return c.MIG != nil || c.UUID == "" })
+	if len(candidates) < count {
+		return nil, invalid("%v asks for %d whole GPUs, and %d of those that it may use can be given whole; "+
+			"ask for fewer, or for a share with GPU_SHARED_MEMORY, which a card in MIG mode needs", ask.Owner, count, len(candidates))
+	}
+	if ask.Count > 0 {
+		slices.SortStableFunc(candidates, func(a, b Card) int { return cmp.Compare(b.Free(), a.Free()) })
+		candidates = candidates[:count]
+	}
+	uuids := make([]string, len(candidates))
+	for i, c := range candidates {
+		uuids[i] = c.UUID
+	}
+	return uuids, nil
 }
 
 // Find gives the card that has an index, a UUID, or a unique prefix of one.
@@ -169,6 +136,9 @@ func Find(cards []Card, name string) (Card, error) {
 	}
 }
 
-func invalid(format string, args ...any) error {
-	return &client.Error{Code: client.CodeInvalid, Message: fmt.Sprintf(format, args...)}
+// BetterSoon reports whether a request should wait for the cards as they soon will be:
+// it fits only then, or it then gets a better partition than a new one now. now is what Place gives it now.
+func BetterSoon(ask client.Ask, now []share.GPU, soon []Card, policy Policy) bool {
+	then, err := Place(ask, soon, policy)
+	return err == nil && (len(now) == 0 || now[0].Partition.UUID == "" && then[0].Partition.Profile != "" && then[0] != now[0])
 }

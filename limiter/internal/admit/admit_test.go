@@ -1,4 +1,4 @@
-package place
+package admit
 
 import (
 	"fmt"
@@ -46,13 +46,13 @@ func TestPlacement(t *testing.T) {
 		{keys: "memory=1Gi devices=0,GPU-a2", want: "GPU-a2:1Gi"},
 		{keys: "memory=1Gi", ask: client.Ask{Visible: []string{"0", "2"}}, want: "GPU-a0:1Gi GPU-a2:1Gi"},
 		{keys: "memory=1Gi", ask: client.Ask{Visible: []string{"all"}}, want: "GPU-a1:1Gi"},
-		{keys: "memory=1Gi", ask: client.Ask{Minors: []int{9, 7}}, want: "GPU-a2:1Gi"},
+		{keys: "memory=1Gi gpus=1", ask: client.Ask{Minors: []int{9, 7}}, want: "GPU-a2:1Gi"},
 		{keys: "memory=1Gi", change: func(c []Card) { c[1].Problem = "unhealthy" }, want: "GPU-a2:1Gi"},
 		{keys: "memory=1Gi compute=30", change: func(c []Card) { c[1].Compute = 71 }, want: "GPU-a2:1Gi"},
 		{keys: "memory=16Gi", change: func(c []Card) { c[1].Reserve, c[1].Others = share.GiB, share.GiB }, want: "GPU-a1:16Gi"},
 
 		{keys: "memory=16Gi", change: func(c []Card) { c[1].Others = share.GiB }, want: "no share hold 1Gi", code: client.CodeNoRoom},
-		{keys: "memory=9Gi gpus=2", want: "GPU 2 has 8Gi of 16Gi", code: client.CodeNoRoom},
+		{keys: "memory=9Gi gpus=2", want: "GPU 2 has 8Gi free of 16Gi", code: client.CodeNoRoom},
 		{keys: "memory=1Gi compute=30 devices=1", change: func(c []Card) { c[1].Compute = 80 }, want: "20% of its time", code: client.CodeNoRoom},
 		{keys: "memory=17Gi", want: "no GPU has 17Gi", code: client.CodeInvalid},
 		{keys: "memory=9Gi", max: "memory=50%", want: "allows 8Gi", code: client.CodeInvalid},

@@ -1,0 +1,62 @@
+package admit
+
+import (
+	"slices"
+
+	"gpu-shared.io/gpu-shared/limiter/client"
+	"gpu-shared.io/gpu-shared/limiter/internal/proc"
+	"gpu-shared.io/gpu-shared/limiter/internal/tenant"
+	"gpu-shared.io/gpu-shared/limiter/share"
+)
+
+// Caller is who makes a call.
+type Caller struct {
+	UID     int
+	Process proc.ID
+	// Admin may change anything. A Member may take and change shares for its own processes.
+	Admin  bool
+	Member bool
+}
+
+const maxOwnerText = 1024
+
+var kinds = []share.Kind{share.KindContainer, share.KindExec, share.KindPod, share.KindAllotment, share.KindClaim}
+
+// MayActFor refuses a caller who may not take a share for that owner.
+func (c Caller) MayActFor(owner share.Owner) error {
+	switch {
+	case !c.Admin && !c.Member:
+		return Refuse(client.CodeForbidden, "uid %d may not take shares; join the group gpu-shared, and log in again", c.UID)
+	case !slices.Contains(kinds, owner.Kind):
+		return invalid("no owner is of the kind %.64q; the kinds are %v", owner.Kind, kinds)
+	case owner.Kind != share.KindExec && !c.Admin:
+		return Refuse(client.CodeForbidden, "only root may take a share for a container; use an engine that runs as root, or `gpu-shared exec`")
+	case owner.ID == "" || len(owner.ID) > maxOwnerText || len(owner.Name) > maxOwnerText:
+		return invalid("an owner needs an id, and its id and name may each be %d bytes at most", maxOwnerText)
+	}
+	return nil
+}
+
+// MayAsk refuses a request that this caller may not make, whatever room there is.
+func (c Caller) MayAsk(ask client.Ask) error {
+	if err := c.MayActFor(ask.Owner); err != nil {
+		return err
+	}
+	switch kind := ask.Owner.Kind; {
+	case (ask.Bare || ask.Detached || ask.Restarts || ask.WholeCards) && kind != share.KindContainer:
+		return invalid("bare, detached, restarts and wholeCards are only for a container; leave them out")
+	case len(ask.Exact) > 0 && kind == share.KindExec:
+		return invalid("exact is not for an exec; name its cards in the request's devices")
+	case c.Process.PID == 0 && kind != share.KindAllotment && kind != share.KindClaim:
+		return Refuse(client.CodeForbidden, "the daemon cannot see the calling process; run the daemon in the host's pid namespace")
+	}
+	return nil
+}
+
+// MayChange refuses a caller who is neither root nor the share's own user.
+func (c Caller) MayChange(t *tenant.Tenant) error {
+	if c.Admin || c.Member && c.UID == t.UID {
+		return nil
+	}
+	return Refuse(client.CodeForbidden, "share %s is not yours to change; run this as root", t.Share.ID)
+}

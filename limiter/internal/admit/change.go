@@ -1,0 +1,56 @@
+package admit
+
+import (
+	"cmp"
+
+	"gpu-shared.io/gpu-shared/limiter/client"
+	"gpu-shared.io/gpu-shared/limiter/internal/tenant"
+	"gpu-shared.io/gpu-shared/limiter/share"
+)
+
+// Change gives a running tenant as a request would have it. It does not look at the room on the cards.
+func Change(t *tenant.Tenant, r share.Request, cards []Card, policy Policy) (*tenant.Tenant, error) {
+	rest := r
+	rest.Memory, rest.Compute, rest.ComputeLimit = share.Memory{}, 0, 0
+	switch owner := t.Share.Owner; {
+	case r.IsZero() || !rest.IsZero():
+		return nil, invalid("only the memory, compute and compute-limit of a running share can change; give one of those")
+	case t.Bare && (r.Compute != 0 || r.ComputeLimit != 0):
+		return nil, invalid("%v has no intercept library to throttle it; only its memory can change", owner)
+	case t.Share.Partitioned():
+		return nil, invalid("%v has a MIG partition, which cannot be resized; restart it with another request", owner)
+	case t.Held():
+		return nil, invalid("Kubernetes has booked %v, and would not know of a change; change the pod's request", owner)
+	case t.Leaving():
+		return nil, invalid("%v has ended; start it again with the new request", owner)
+	case !t.Bound():
+		return nil, invalid("%v is still being created; try again once it runs", owner)
+	}
+	next := t.In(t.State)
+	for i, g := range t.Share.GPUs {
+		c, err := Find(cards, g.UUID)
+		if err != nil {
+			return nil, invalid("the node no longer has %s; restart %v", g.UUID, t.Share.Owner)
+		}
+		next.Share.GPUs[i].Cap = cmp.Or(r.Memory.Of(c.Usable), g.Cap)
+		next.Share.GPUs[i].Compute = cmp.Or(r.Compute, g.Compute)
+	}
+	next.Share.ComputeLimit = cmp.Or(r.ComputeLimit, t.Share.ComputeLimit)
+	return next, policy.checkCompute(t.Share.Owner, next.Share.GPUs[0].Compute, next.Share.ComputeLimit)
+}
+
+// Grow refuses a change for which a card has no room. The cards must not count the share itself.
+// What does not grow needs no room, even on a card that others have overfilled.
+func Grow(was, next *share.Share, cards []Card, policy Policy) error {
+	for i, g := range next.GPUs {
+		c, err := Find(cards, g.UUID)
+		if err != nil {
+			return err
+		}
+		if old := was.GPUs[i]; g.Cap > old.Cap && !policy.Fits(c, g) || g.Compute > old.Compute && !c.Guarantees(g.Compute) {
+			return Refuse(client.CodeNoRoom, "%v cannot grow to %s: without it, %s. Ask for less, or see who holds the rest with `gpu-shared status`",
+				was.Owner, next.Terms(), shortfall(c, g, policy))
+		}
+	}
+	return nil
+}

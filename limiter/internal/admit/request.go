@@ -1,0 +1,68 @@
+package admit
+
+import (
+	"gpu-shared.io/gpu-shared/limiter/client"
+	"gpu-shared.io/gpu-shared/limiter/internal/tenant"
+	"gpu-shared.io/gpu-shared/limiter/share"
+)
+
+const maxShares = 1024
+
+// Complete fills a request from the node's defaults, and refuses what the node cannot enforce.
+func Complete(ask client.Ask, cards int, policy Policy) (share.Request, error) {
+	defaults := policy.Defaults
+	if len(ask.Exact) > 0 {
+		defaults = share.Request{OnOverrun: defaults.OnOverrun}
+	} else if ask.Request.IsZero() && defaults.IsZero() && ask.Owner.Kind == share.KindContainer {
+		return share.Request{}, Refuse(client.CodeNoRequest, "%v asks for no share, and this node has no [defaults]", ask.Owner)
+	}
+	if namesCards(ask, cards) {
+		defaults.GPUs, defaults.Devices = 0, nil // the owner has named both
+	}
+	r := ask.Request.Or(share.Request{GPUs: max(ask.Count, 0)}).Or(defaults).Or(share.Request{OnOverrun: share.KillProcess})
+	if r.Memory == (share.Memory{}) {
+		r.Memory.Percent = r.Compute
+	}
+	if policy.Standalone {
+		r.Compute = 0 // a default of the node's, which is for shares that the daemon books
+	}
+	switch {
+	case policy.Standalone && ask.Request.Compute != 0:
+		return r, invalid("compute is a guarantee against other tenants, which takes the daemon; start it, or use compute-limit")
+	case ask.Bare && (r.Compute != 0 || r.ComputeLimit != 0):
+		return r, invalid("%v has no intercept library to throttle it; leave compute and compute-limit out, or run it through gpu-shared-runtime", ask.Owner)
+	case len(r.Containers) > 0:
+		return r, invalid("%v asks for containers, which is not supported outside a pod; leave it out", ask.Owner)
+	case r.Memory == (share.Memory{}) && len(ask.Exact) == 0:
+		return r, invalid("%v names no memory; give it as GPU_SHARED_MEMORY=4Gi, gpu-shared.io/memory=4Gi or --memory 4Gi, "+
+			"or under [defaults] in the node's config", ask.Owner)
+	}
+	compute := r.Compute
+	for _, g := range ask.Exact {
+		compute = max(compute, g.Compute)
+	}
+	return r, policy.checkCompute(ask.Owner, compute, r.ComputeLimit)
+}
+
+func (p Policy) checkCompute(owner share.Owner, compute, limit share.Percent) error {
+	if most := p.Max.Compute; most != 0 && compute > most {
+		return invalid("%v asks for %v of a GPU's time, and this node guarantees %v at most (max.compute in its config); ask for less", owner, compute, most)
+	}
+	if limit != 0 && compute > limit {
+		return invalid("%v would be guaranteed %v of a GPU's time, but limited to %v; raise compute-limit or lower compute", owner, compute, limit)
+	}
+	return nil
+}
+
+// OneMore refuses a share that would pass the node's limit, or be a process's second.
+func OneMore(caller Caller, owner share.Owner, tenants *tenant.Set) error {
+	for _, t := range tenants.All() {
+		if owner.Kind == share.KindExec && t.Share.Owner.Kind == share.KindExec && t.Caller == caller.Process && !t.Leaving() {
+			return invalid("this process already has share %s; use that one", t.Share.ID)
+		}
+	}
+	if len(tenants.All()) >= maxShares {
+		return Refuse(client.CodeNoRoom, "this node has %d shares, which is the most; wait for one to end", maxShares)
+	}
+	return nil
+}

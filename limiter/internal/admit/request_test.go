@@ -1,0 +1,131 @@
+package admit
+
+import (
+	"fmt"
+	"strings"
+	"testing"
+
+	"gpu-shared.io/gpu-shared/limiter/client"
+	"gpu-shared.io/gpu-shared/limiter/internal/ledger"
+	"gpu-shared.io/gpu-shared/limiter/internal/mig"
+	"gpu-shared.io/gpu-shared/limiter/internal/proc"
+	"gpu-shared.io/gpu-shared/limiter/internal/tenant"
+	"gpu-shared.io/gpu-shared/limiter/share"
+)
+
+// check compares a result with what is wanted, which for a refusal is a part of its message.
+func check(t *testing.T, name any, got string, err error, want string) {
+	t.Helper()
+	if err == nil && got != want || err != nil && (want == "" || !strings.Contains(err.Error(), want)) {
+		t.Errorf("%+v: got %q, %v; want %q", name, got, err, want)
+	}
+}
+
+func TestDefaultsAndTheEngineCompleteARequest(t *testing.T) {
+	for _, c := range []struct {
+		keys, defaults, max, want string
+		ask                       client.Ask
+		standalone                bool
+	}{
+		{want: "has no [defaults]"},
+		{ask: client.Ask{Count: 2}, want: "has no [defaults]"},
+		{defaults: "memory=2Gi gpus=2", want: "[2Gi 2Gi]"},
+		{keys: "compute=25", want: "[4Gi]"},
+		{keys: "compute-limit=25", want: "names no memory"},
+		{keys: "memory=1Gi", defaults: "gpus=3", ask: client.Ask{Count: 2}, want: "[1Gi 1Gi]"},
+		{keys: "memory=1Gi gpus=1", ask: client.Ask{Count: 2}, want: "[1Gi]"},
+		{keys: "memory=1Gi", defaults: "gpus=3", ask: client.Ask{Visible: []string{"1"}}, want: "[1Gi]"},
+		{keys: "memory=1Gi", defaults: "gpus=1", ask: client.Ask{Minors: []int{9, 7}}, want: "[1Gi 1Gi]"},
+		{keys: "memory=1Gi", ask: client.Ask{Minors: []int{9, 8, 7}}, want: "[1Gi]"},
+		{keys: "memory=1Gi compute=60", max: "compute=50", want: "max.compute"},
+		{keys: "memory=1Gi compute=60 compute-limit=50", want: "raise compute-limit"},
+		{keys: "memory=1Gi compute=60", standalone: true, want: "takes the daemon"},
+		{keys: "memory=1Gi compute-limit=50", defaults: "compute=60", standalone: true, want: "[1Gi]"},
+		{keys: "memory=1Gi compute=10", ask: client.Ask{Bare: true}, want: "no intercept library"},
+		{keys: "memory=1Gi containers=a", want: "outside a pod"},
+	} {
+		cards := cardsWith(0, 0, 0)
+		policy := Policy{Defaults: request(t, c.defaults), Max: request(t, c.max), Standalone: c.standalone}
+		c.ask.Owner.Kind, c.ask.Request = share.KindContainer, request(t, c.keys)
+		var err error
+		var gpus []share.GPU
+		if c.ask.Request, err = Complete(c.ask, len(cards), policy); err == nil {
+			gpus, err = Place(c.ask, cards, policy)
+		}
+		var caps []share.Bytes
+		for _, g := range gpus {
+			caps = append(caps, g.Cap)
+		}
+		check(t, c, fmt.Sprint(caps), err, c.want)
+	}
+}
+
+func TestWhoMayAskForWhat(t *testing.T) {
+	seen := proc.ID{PID: 1}
+	member, root := Caller{UID: 1000, Member: true, Process: seen}, Caller{Admin: true, Process: seen}
+	of := func(kind share.Kind) share.Owner { return share.Owner{Kind: kind, ID: "x"} }
+	for _, c := range []struct {
+		caller Caller
+		ask    client.Ask
+		want   string
+	}{
+		{member, client.Ask{Owner: of(share.KindExec)}, ""},
+		{root, client.Ask{Owner: of(share.KindContainer), Restarts: true}, ""},
+		{Caller{Admin: true}, client.Ask{Owner: of(share.KindClaim)}, ""},
+		{Caller{Admin: true}, client.Ask{Owner: of(share.KindPod)}, "pid namespace"},
+		{Caller{UID: 2000, Process: seen}, client.Ask{Owner: of(share.KindExec)}, "join the group"},
+		{member, client.Ask{Owner: of(share.KindContainer)}, "only root"},
+		{member, client.Ask{Owner: of(share.KindExec), Restarts: true}, "only for a container"},
+		{member, client.Ask{Owner: of(share.KindExec), Exact: []share.GPU{{}}}, "not for an exec"},
+		{root, client.Ask{Owner: of("job")}, "the kinds are"},
+		{root, client.Ask{Owner: share.Owner{Kind: share.KindExec, ID: strings.Repeat("x", 1025)}}, "1024 bytes"},
+	} {
+		check(t, c, "", c.caller.MayAsk(c.ask), c.want)
+	}
+}
+
+func TestOnlyWhatGrowsNeedsRoom(t *testing.T) {
+	for _, c := range []struct {
+		keys, want string
+		others     share.Bytes
+	}{
+		{keys: "memory=8Gi", others: 8, want: "8Gi, compute 20%"},
+		{keys: "memory=9Gi", others: 8, want: "has 8Gi free"},
+		{keys: "memory=2Gi", others: 16, want: "2Gi, compute 20%"},
+		{keys: "memory=25% compute=30", others: 16, want: "4Gi, compute 30%"},
+		{keys: "compute=31", want: "30% of its time left"},
+		{keys: "compute-limit=10", want: "raise compute-limit"},
+		{keys: "gpus=2", want: "only the memory"},
+	} {
+		cards := cardsWith(c.others)
+		cards[0].Compute = 70
+		was := &tenant.Tenant{State: client.StateRunning, Record: ledger.Record{Share: share.Share{
+			Owner: share.Owner{Kind: share.KindExec}, GPUs: []share.GPU{{UUID: cards[0].UUID, Cap: 4 * share.GiB, Compute: 20}},
+		}}}
+		got := ""
+		next, err := Change(was, request(t, c.keys), cards, Policy{})
+		if err == nil {
+			got, err = next.Share.Terms(), Grow(&was.Share, &next.Share, cards, Policy{})
+		}
+		check(t, c, got, err, c.want)
+	}
+}
+
+func TestWholeCardsAreThoseNamedOrAllThatAreNotPartitioned(t *testing.T) {
+	for _, c := range []struct {
+		ask  client.Ask
+		want string
+	}{
+		{client.Ask{Visible: []string{"all"}}, "[GPU-a0 GPU-a1]"},
+		{client.Ask{Visible: []string{"0"}}, "[GPU-a0]"},
+		{client.Ask{Count: 1}, "[GPU-a1]"},
+		{client.Ask{Count: 3}, "2 of those"},
+		{client.Ask{Visible: []string{"0", "2"}}, "MIG mode"},
+		{client.Ask{Visible: []string{"5"}}, `no GPU "5"`},
+	} {
+		cards := cardsWith(12, 0, 0)
+		cards[2].MIG = new(mig.Layout)
+		uuids, err := WholeCards(c.ask, cards)
+		check(t, c, fmt.Sprint(uuids), err, c.want)
+	}
+}
