@@ -84,26 +84,31 @@ uint64_t account_unseen(unsigned gpu)
 	return unseen_bytes(LOAD(slot->accounts[gpu].estimate), measurement(gpu));
 }
 
-static void raise_stamp(unsigned gpu, uint64_t more, uint64_t less)
+static void raise_stamp(unsigned gpu, unsigned steps, uint64_t more, uint64_t less)
 {
 	uint64_t old = LOAD(slot->accounts[gpu].estimate);
 	uint64_t bytes;
 
 	do
 		bytes = minus(plus(unseen_bytes(old, measurement(gpu)), more), less);
-	while (!SWAP_IF(slot->accounts[gpu].estimate, &old, stamped(stamp_of(old) + 1, bytes)));
+	while (!SWAP_IF(slot->accounts[gpu].estimate, &old, stamped(stamp_of(old) + steps, bytes)));
 }
 
 void account_begin_change(unsigned gpu, uint64_t arriving)
 {
 	STORE(slot->accounts[gpu].arriving, arriving);
-	raise_stamp(gpu, arriving, 0);
+	raise_stamp(gpu, 1, arriving, 0);
 }
 
 void account_end_change(unsigned gpu, uint64_t gone)
 {
-	raise_stamp(gpu, 0, gone);
+	raise_stamp(gpu, 1, 0, gone);
 	STORE(slot->accounts[gpu].arriving, minus(LOAD(slot->accounts[gpu].arriving), gone));
+}
+
+void account_add_unseen(unsigned gpu, uint64_t bytes)
+{
+	raise_stamp(gpu, 2, bytes, 0);
 }
 
 static bool is_measured(unsigned gpu)

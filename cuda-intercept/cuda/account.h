@@ -29,6 +29,9 @@ uint64_t account_unseen(unsigned gpu);
 void account_begin_change(unsigned gpu, uint64_t arriving);
 void account_end_change(unsigned gpu, uint64_t gone);
 
+/* Raises the estimate, until a measurement that begins after this replaces it. */
+void account_add_unseen(unsigned gpu, uint64_t bytes);
+
 /* Waits until a measurement replaces the estimate, if one is going to. */
 void account_await_measurement(unsigned gpu);
 

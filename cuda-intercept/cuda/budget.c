@@ -20,6 +20,7 @@ enum outcome { TAKEN, NO_ROOM, LOST_RACE };
 /* A request that did not fit at once. */
 struct wait {
 	unsigned gpu;
+	bool for_driver;
 	int64_t patience;
 	int64_t since; /* 0 until room has been made */
 };
@@ -30,10 +31,15 @@ struct wait {
  */
 static uint64_t last_room[PAGE_MAX_GPUS];
 
-static bool has_room(unsigned gpu, uint64_t bytes)
+static uint64_t ceiling_of(unsigned gpu, bool for_driver)
+{
+	return for_driver ? share_cap(gpu) : share_ceiling(gpu);
+}
+
+static bool has_room(unsigned gpu, bool for_driver, uint64_t bytes)
 {
 	uint64_t used = tally_used(gpu);
-	uint64_t ceiling = share_ceiling(gpu);
+	uint64_t ceiling = ceiling_of(gpu, for_driver);
 
 	STORE(last_room[gpu], minus(ceiling, used));
 	return plus(used, bytes) <= ceiling;
@@ -45,10 +51,10 @@ static enum outcome raise_charge(struct charge *charge, uint64_t bytes)
 
 	if (!more)
 		return TAKEN;
-	if (more > LOAD(last_room[charge->gpu]) && !has_room(charge->gpu, more))
+	if (more > LOAD(last_room[charge->gpu]) && !has_room(charge->gpu, charge->for_driver, more))
 		return NO_ROOM;
 	account_add(charge->gpu, charge->managed, more);
-	if (!has_room(charge->gpu, 0)) {
+	if (!has_room(charge->gpu, charge->for_driver, 0)) {
 		account_remove(charge->gpu, charge->managed, more);
 		return LOST_RACE;
 	}
@@ -68,7 +74,9 @@ static void make_room(unsigned gpu)
 /* Does what may help a request for `bytes` to fit. Returns false once nothing will. */
 __attribute__((cold)) static bool try_again(struct wait *wait, uint64_t bytes, enum outcome outcome)
 {
-	if (bytes > share_ceiling(wait->gpu))
+	uint64_t ceiling = ceiling_of(wait->gpu, wait->for_driver);
+
+	if (bytes > ceiling)
 		return false;
 	if (!wait->since) {
 		make_room(wait->gpu);
@@ -78,7 +86,7 @@ __attribute__((cold)) static bool try_again(struct wait *wait, uint64_t bytes, e
 
 	int64_t waited = now() - wait->since;
 	struct passing passing = tally_passing(wait->gpu);
-	uint64_t excess = minus(tally_used(wait->gpu) + bytes, share_ceiling(wait->gpu));
+	uint64_t excess = minus(tally_used(wait->gpu) + bytes, ceiling);
 
 	if (waited > wait->patience)
 		return false;
@@ -122,7 +130,8 @@ bool budget_try_harder(struct charge *charge, uint64_t bytes)
 
 bool budget_insist(struct charge *charge, uint64_t bytes)
 {
-	struct wait wait = {.gpu = charge->gpu, .patience = MEMORY_PATIENCE};
+	struct wait wait = {
+	    .gpu = charge->gpu, .for_driver = charge->for_driver, .patience = MEMORY_PATIENCE};
 	enum outcome outcome;
 	bool hope = true;
 
@@ -137,14 +146,19 @@ bool budget_insist(struct charge *charge, uint64_t bytes)
 	return hope;
 }
 
-CUresult budget_reserve(struct charge *charge, uint64_t bytes)
+CUresult budget_reserve_for(struct charge *charge, uint64_t bytes, const char *what)
 {
 	CUresult result = budget_begin(charge);
 
 	if (result != CUDA_SUCCESS || budget_insist(charge, bytes))
 		return result;
 	budget_settle(charge, 0);
-	return budget_refuse(charge->gpu, bytes, "an allocation");
+	return budget_refuse(charge->gpu, bytes, what);
+}
+
+CUresult budget_reserve(struct charge *charge, uint64_t bytes)
+{
+	return budget_reserve_for(charge, bytes, "an allocation");
 }
 
 void budget_settle(struct charge *charge, uint64_t kept)
@@ -156,10 +170,10 @@ void budget_settle(struct charge *charge, uint64_t kept)
 
 static enum outcome raise_estimate(unsigned gpu, uint64_t cost)
 {
-	if (!has_room(gpu, cost))
+	if (!has_room(gpu, false, cost))
 		return NO_ROOM;
 	account_begin_change(gpu, cost);
-	if (has_room(gpu, 0))
+	if (has_room(gpu, false, 0))
 		return TAKEN;
 	account_end_change(gpu, cost);
 	return LOST_RACE;

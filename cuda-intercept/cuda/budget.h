@@ -18,6 +18,7 @@ struct charge {
 	unsigned gpu;
 	unsigned context; /* the id of the context that it dies with, if any */
 	bool managed;
+	bool for_driver; /* it may fill the cap, and not only the ceiling */
 };
 
 /*
@@ -37,6 +38,9 @@ bool budget_insist(struct charge *charge, uint64_t bytes);
 
 /* budget_begin and budget_insist. If it fails there is nothing to settle. */
 CUresult budget_reserve(struct charge *charge, uint64_t bytes);
+
+/* The same for something else than an allocation, which a refusal calls `what`. */
+CUresult budget_reserve_for(struct charge *charge, uint64_t bytes, const char *what);
 
 /* Ends the call, and gives back all of the charge but `kept`. */
 void budget_settle(struct charge *charge, uint64_t kept);

@@ -78,7 +78,13 @@
 	X(cuEventSynchronize, CUevent) \
 	X(cuStreamSynchronize, CUstream) \
 	X(cuStreamSynchronize_ptsz, CUstream) \
+	/* stack.c */ \
+	X(cuCtxSetLimit, CUlimit, size_t) \
+	X(cuLibraryUnload, CUlibrary) \
+	X(cuModuleUnload, CUmodule) \
 	/* pace_streams.c */ \
+	X(cuStreamCreate, CUstream *, unsigned) \
+	X(cuStreamCreateWithPriority, CUstream *, unsigned, int) \
 	X(cuStreamBeginCapture, CUstream) \
 	X(cuStreamBeginCapture_ptsz, CUstream) \
 	X(cuStreamBeginCapture_v2, CUstream, CUstreamCaptureMode) \
@@ -93,6 +99,12 @@
 	X(cuDeviceGraphMemTrim, CUdevice) \
 	/* graphs.c */ \
 	X(cuGraphExecDestroy, CUgraphExec) \
+	X(cuGraphExecChildGraphNodeSetParams, CUgraphExec, CUgraphNode, CUgraph) \
+	X(cuGraphExecKernelNodeSetParams, CUgraphExec, CUgraphNode, const CUDA_KERNEL_NODE_PARAMS_v1 *) \
+	X(cuGraphExecKernelNodeSetParams_v2, CUgraphExec, CUgraphNode, const CUDA_KERNEL_NODE_PARAMS *) \
+	X(cuGraphExecNodeSetParams, CUgraphExec, CUgraphNode, CUgraphNodeParams *) \
+	X(cuGraphExecUpdate, CUgraphExec, CUgraph, CUgraphNode *, CUgraphExecUpdateResult *) \
+	X(cuGraphExecUpdate_v2, CUgraphExec, CUgraph, CUgraphExecUpdateResultInfo *) \
 	X(cuGraphInstantiate, CUgraphExec *, CUgraph, CUgraphNode *, char *, size_t) \
 	X(cuGraphInstantiate_v2, CUgraphExec *, CUgraph, CUgraphNode *, char *, size_t) \
 	X(cuGraphInstantiateWithFlags, CUgraphExec *, CUgraph, unsigned long long) \
@@ -101,6 +113,11 @@
 	X(cuGraphUpload, CUgraphExec, CUstream) \
 	X(cuGraphUpload_ptsz, CUgraphExec, CUstream)
 
+/* From CUDA 13.3, which is newer than the test's header. The last two are a callback and its data. */
+#define HOOKED_NEWER(X) \
+	X(cuStreamBeginRecaptureToGraph, CUstream, CUstreamCaptureMode, CUgraph, void *, void *) \
+	X(cuStreamBeginRecaptureToGraph_ptsz, CUstream, CUstreamCaptureMode, CUgraph, void *, void *)
+
 #define GRID_PARAMETERS CUfunction f, unsigned gx, unsigned gy, unsigned gz, \
 	unsigned bx, unsigned by, unsigned bz, unsigned shared, CUstream stream, void **params
 #define GRID_ARGUMENTS f, gx, gy, gz, bx, by, bz, shared, stream, params
@@ -108,17 +125,19 @@
 /* X(name, (arguments), parameters...). launch.c makes a hook of each. */
 #define LAUNCHES(X) \
 	X(cuLaunchCooperativeKernelMultiDevice, (list, count, flags), CUDA_LAUNCH_PARAMS *list, unsigned count, unsigned flags) \
-	STREAM_LAUNCHES(X)
+	KERNEL_LAUNCHES(X) GRAPH_LAUNCHES(X)
 
-#define STREAM_LAUNCHES(X) \
+#define GRAPH_LAUNCHES(X) \
+	X(cuGraphLaunch, (exec, stream), CUgraphExec exec, CUstream stream) \
+	X(cuGraphLaunch_ptsz, (exec, stream), CUgraphExec exec, CUstream stream)
+
+#define KERNEL_LAUNCHES(X) \
 	X(cuLaunchKernel, (GRID_ARGUMENTS, extra), GRID_PARAMETERS, void **extra) \
 	X(cuLaunchKernel_ptsz, (GRID_ARGUMENTS, extra), GRID_PARAMETERS, void **extra) \
 	X(cuLaunchKernelEx, (config, f, params, extra), const CUlaunchConfig *config, CUfunction f, void **params, void **extra) \
 	X(cuLaunchKernelEx_ptsz, (config, f, params, extra), const CUlaunchConfig *config, CUfunction f, void **params, void **extra) \
 	X(cuLaunchCooperativeKernel, (GRID_ARGUMENTS), GRID_PARAMETERS) \
 	X(cuLaunchCooperativeKernel_ptsz, (GRID_ARGUMENTS), GRID_PARAMETERS) \
-	X(cuGraphLaunch, (exec, stream), CUgraphExec exec, CUstream stream) \
-	X(cuGraphLaunch_ptsz, (exec, stream), CUgraphExec exec, CUstream stream) \
 	X(cuLaunch, (f), CUfunction f) \
 	X(cuLaunchGrid, (f, width, height), CUfunction f, int width, int height) \
 	X(cuLaunchGridAsync, (f, width, height, stream), CUfunction f, int width, int height, CUstream stream)
@@ -127,8 +146,10 @@
 #define CALLED(X) \
 	X(cuCtxGetCurrent, CUcontext *) \
 	X(cuCtxGetDevice, CUdevice *) \
+	X(cuCtxGetLimit, size_t *, CUlimit) \
 	X(cuCtxPopCurrent_v2, CUcontext *) \
 	X(cuCtxPushCurrent_v2, CUcontext) \
+	X(cuDeviceGetAttribute, int *, CUdevice_attribute, CUdevice) \
 	X(cuDeviceGetGraphMemAttribute, CUdevice, CUgraphMem_attribute, void *) \
 	X(cuDeviceGetUuid, CUuuid *, CUdevice) \
 	X(cuDeviceGetUuid_v2, CUuuid *, CUdevice) \
@@ -138,13 +159,19 @@
 	X(cuEventElapsedTime, float *, CUevent, CUevent) \
 	X(cuEventQuery, CUevent) \
 	X(cuEventRecord, CUevent, CUstream) \
+	X(cuFuncGetAttribute, int *, CUfunction_attribute, CUfunction) \
 	X(cuGraphChildGraphNodeGetGraph, CUgraphNode, CUgraph *) \
 	X(cuGraphGetNodes, CUgraph, CUgraphNode *, size_t *) \
+	X(cuGraphKernelNodeGetParams_v2, CUgraphNode, CUDA_KERNEL_NODE_PARAMS *) \
+	X(cuGraphKernelNodeGetParams, CUgraphNode, CUDA_KERNEL_NODE_PARAMS_v1 *) \
 	X(cuGraphMemAllocNodeGetParams, CUgraphNode, CUDA_MEM_ALLOC_NODE_PARAMS *) \
 	X(cuGraphMemFreeNodeGetParams, CUgraphNode, CUdeviceptr *) \
 	X(cuGraphNodeGetType, CUgraphNode, CUgraphNodeType *) \
+	X(cuKernelGetAttribute, int *, CUfunction_attribute, CUkernel, CUdevice) \
 	X(cuMemPoolGetAttribute, CUmemoryPool, CUmemPool_attribute, void *) \
 	X(cuStreamGetCtx, CUstream, CUcontext *) \
+	X(cuStreamGetCtx_v2, CUstream, CUcontext *, CUgreenCtx *) \
+	X(cuStreamGetFlags, CUstream, unsigned *) \
 	X(cuStreamIsCapturing, CUstream, CUstreamCaptureStatus *) \
 	X(cuThreadExchangeStreamCaptureMode, CUstreamCaptureMode *)
 

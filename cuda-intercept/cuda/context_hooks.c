@@ -2,6 +2,7 @@
 #include "cuda/contexts.h"
 #include "cuda/devices.h"
 #include "cuda/pace_streams.h"
+#include "cuda/stack.h"
 #include "page.h"
 
 static CUresult create(CUresult (*real)(CUcontext *, unsigned, CUdevice), CUcontext *out,
@@ -69,16 +70,32 @@ CUresult cuGreenCtxCreate(CUgreenCtx *out, CUdevResourceDesc resources, CUdevice
 	return context_made(&change, driver.cuGreenCtxCreate(out, resources, device, flags), NULL);
 }
 
+/* Throttling lets go of a context's streams while it may end. `ended` must follow, if `known`. */
+static bool ending(const struct change *change, bool known)
+{
+	if (known)
+		pace_context_ending(change->gpu, change->context);
+	return known;
+}
+
+static void ended(struct change *change, CUcontext context, enum fate fate)
+{
+	pace_context_ended(change->gpu, change->context, fate != SURVIVED);
+	if (fate != SURVIVED)
+		stack_forget_context(change->gpu, change->context);
+	context_ended(change, context, fate);
+}
+
 static CUresult destroy(CUresult (*real)(CUcontext), CUcontext context)
 {
 	struct change change;
 
-	if (!context_ending(&change, context))
+	if (!ending(&change, context_ending(&change, context)))
 		return real(context);
 
 	CUresult result = real(context);
 
-	context_ended(&change, context, result == CUDA_SUCCESS ? DESTROYED : SURVIVED);
+	ended(&change, context, result == CUDA_SUCCESS ? DESTROYED : SURVIVED);
 	return result;
 }
 
@@ -98,14 +115,14 @@ CUresult cuCtxDetach(CUcontext context)
 	struct change change;
 	CUcontext current = context;
 
-	if (!context_ending(&change, context))
+	if (!ending(&change, context_ending(&change, context)))
 		return driver.cuCtxDetach(context);
 
 	CUresult result = driver.cuCtxDetach(context);
 
 	if (result == CUDA_SUCCESS)
 		driver.cuCtxGetCurrent(&current);
-	context_ended(&change, context, current == context ? SURVIVED : DESTROYED);
+	ended(&change, context, current == context ? SURVIVED : DESTROYED);
 	return result;
 }
 
@@ -115,15 +132,16 @@ static CUresult let_go(CUresult (*real)(CUdevice), CUdevice device, enum fate if
 	struct change change;
 	unsigned gpu;
 
-	if (device_find(device, &gpu) != CUDA_SUCCESS || !primary_ending(&change, gpu))
+	if (device_find(device, &gpu) != CUDA_SUCCESS ||
+	    !ending(&change, primary_ending(&change, gpu)))
 		return real(device);
 
 	CUresult result = real(device);
 
 	if (result != CUDA_SUCCESS)
-		context_ended(&change, NULL, SURVIVED);
+		ended(&change, NULL, SURVIVED);
 	else
-		context_ended(&change, NULL, primary_is_active(gpu) ? if_active : DESTROYED);
+		ended(&change, NULL, primary_is_active(gpu) ? if_active : DESTROYED);
 	return result;
 }
 
@@ -155,11 +173,11 @@ CUresult cuGreenCtxDestroy(CUgreenCtx context)
 
 	pace_forget_streams();
 	for (unsigned gpu = 0; gpu < PAGE_MAX_GPUS; gpu++)
-		count += primary_ending(&changes[count], gpu);
+		count += ending(&changes[count], primary_ending(&changes[count], gpu));
 
 	CUresult result = driver.cuGreenCtxDestroy(context);
 
 	for (struct change *change = changes; change < changes + count; change++)
-		context_ended(change, NULL, primary_is_active(change->gpu) ? SURVIVED : DESTROYED);
+		ended(change, NULL, primary_is_active(change->gpu) ? SURVIVED : DESTROYED);
 	return result;
 }

@@ -7,7 +7,6 @@
 #include "cuda/devices.h"
 #include "cuda/holdings.h"
 #include "cuda/lock.h"
-#include "cuda/pace_streams.h"
 #include "cuda/reclaim.h"
 #include "cuda/table.h"
 
@@ -136,7 +135,6 @@ CUresult context_made(struct change *change, CUresult result, const CUcontext *h
 static void begin_ending(const struct change *change)
 {
 	deferred_abandon(change->gpu, change->context);
-	pace_context_ending(change->gpu, change->context);
 	account_enter(change->gpu, BUSY_CALL);
 	account_begin_change(change->gpu, 0);
 }
@@ -181,7 +179,6 @@ void context_ended(struct change *change, CUcontext handle, enum fate fate)
 {
 	unsigned gpu = change->gpu;
 
-	pace_context_ended(gpu, change->context, fate != SURVIVED);
 	if (fate != SURVIVED) {
 		holdings_release_context(gpu, change->context);
 		reclaim_refresh();

@@ -57,13 +57,48 @@ CUdevice device_of(unsigned gpu)
 	return (CUdevice)LOAD(ordinals[gpu]) - 1;
 }
 
+CUresult context_of_stream(CUstream stream, CUcontext *context, bool *green)
+{
+	CUgreenCtx part = NULL;
+	CUresult result = driver.cuStreamGetCtx_v2(stream, context, &part);
+
+	if (green)
+		*green = part != NULL;
+	return result == CUDA_ERROR_NOT_SUPPORTED ? driver.cuStreamGetCtx(stream, context) : result;
+}
+
+bool location_is_host(CUmemLocation location)
+{
+	return location.type == CU_MEM_LOCATION_TYPE_HOST ||
+	       location.type == CU_MEM_LOCATION_TYPE_HOST_NUMA ||
+	       location.type == CU_MEM_LOCATION_TYPE_HOST_NUMA_CURRENT;
+}
+
+CUdevice device_at(CUmemLocation location)
+{
+	/* From CUDA 13.4. The first byte of its id is the device, and the second a part of it. */
+	const unsigned locality_domain = 6;
+
+	if (location.type == locality_domain)
+		return *(const uint8_t *)&location.id;
+	return location.type == CU_MEM_LOCATION_TYPE_DEVICE ? location.id : -1;
+}
+
+CUresult location_admit(CUmemLocation location, unsigned *gpu)
+{
+	CUdevice device = device_at(location);
+	CUresult result = device < 0 ? driver.cuCtxGetDevice(&device) : CUDA_SUCCESS;
+
+	return result == CUDA_SUCCESS ? device_admit(device, gpu) : result;
+}
+
 CUresult device_of_stream(CUstream stream, CUdevice *device)
 {
 	CUcontext current = NULL;
 	CUcontext owner;
 
 	/* Drivers before 12.8 tell a stream's device only through its context. */
-	if (driver.cuStreamGetCtx(stream, &owner) != CUDA_SUCCESS ||
+	if (context_of_stream(stream, &owner, NULL) != CUDA_SUCCESS ||
 	    (driver.cuCtxGetCurrent(&current) == CUDA_SUCCESS && owner == current) ||
 	    driver.cuCtxPushCurrent_v2(owner) != CUDA_SUCCESS)
 		return driver.cuCtxGetDevice(device);

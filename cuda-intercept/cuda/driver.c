@@ -10,8 +10,8 @@ struct driver driver;
 
 #define BIND_HOOKED(name, ...) {#name, &driver.name, (function)(name)},
 #define BIND_CALLED(name, ...) {#name, &driver.name, NULL},
-static const struct binding bindings[] = {HOOKED(BIND_HOOKED) LAUNCHES(BIND_HOOKED)
-                                              CALLED(BIND_CALLED)};
+static const struct binding bindings[] = {HOOKED(BIND_HOOKED) HOOKED_NEWER(BIND_HOOKED)
+                                              LAUNCHES(BIND_HOOKED) CALLED(BIND_CALLED)};
 
 static CUresult missing(void)
 {

@@ -15,6 +15,7 @@
 #define DECLARE(name, ...) EXPORT CUresult name(__VA_ARGS__);
 #define DECLARE_LAUNCH(name, arguments, ...) DECLARE(name, __VA_ARGS__)
 HOOKED(DECLARE)
+HOOKED_NEWER(DECLARE)
 LAUNCHES(DECLARE_LAUNCH)
 
 #define FIELD(name, ...) CUresult (*(name))(__VA_ARGS__);
@@ -22,7 +23,7 @@ LAUNCHES(DECLARE_LAUNCH)
 
 /* The real functions. One that this driver lacks returns CUDA_ERROR_NOT_SUPPORTED. */
 struct driver {
-	HOOKED(FIELD) LAUNCHES(LAUNCH_FIELD) CALLED(FIELD)
+	HOOKED(FIELD) HOOKED_NEWER(FIELD) LAUNCHES(LAUNCH_FIELD) CALLED(FIELD)
 };
 
 extern struct driver driver;
@@ -31,6 +32,15 @@ extern struct driver driver;
 static inline CUstream per_thread(CUstream stream)
 {
 	return stream ? stream : CU_STREAM_PER_THREAD;
+}
+
+/* Whether work put on a stream runs, rather than being captured or refused. */
+static inline bool stream_is_live(CUstream stream)
+{
+	CUstreamCaptureStatus status;
+
+	return driver.cuStreamIsCapturing(stream, &status) == CUDA_SUCCESS &&
+	       status == CU_STREAM_CAPTURE_STATUS_NONE;
 }
 
 /* Between these two, calls of our own cannot break a stream capture in the program. */

@@ -6,6 +6,7 @@
 #include "cuda/footprint.h"
 
 #include "cuda/devices.h"
+#include "cuda/stack.h"
 #include "cuda/table.h"
 
 #include <stdlib.h>
@@ -23,9 +24,9 @@ static CUresult visit_allocation(struct walk *walk, CUgraphNode node)
 	CUresult result = driver.cuGraphMemAllocNodeGetParams(node, &params);
 	unsigned gpu;
 
-	if (result != CUDA_SUCCESS || params.poolProps.location.type != CU_MEM_LOCATION_TYPE_DEVICE)
+	if (result != CUDA_SUCCESS || location_is_host(params.poolProps.location))
 		return result;
-	result = device_admit(params.poolProps.location.id, &gpu);
+	result = location_admit(params.poolProps.location, &gpu);
 	if (result != CUDA_SUCCESS || !params.bytesize)
 		return result;
 	table_put(&walk->live, params.dptr, (union value){params.bytesize * PAGE_MAX_GPUS + gpu});
@@ -48,6 +49,28 @@ static void visit_free(struct walk *walk, CUgraphNode node)
 	walk->live_bytes[word % PAGE_MAX_GPUS] -= word / PAGE_MAX_GPUS;
 }
 
+uint64_t footprint_of_kernel(const CUDA_KERNEL_NODE_PARAMS *params)
+{
+	return stack_need(params->func ? params->func : (CUfunction)params->kern, NULL);
+}
+
+static void visit_kernel(struct walk *walk, CUgraphNode node)
+{
+	CUDA_KERNEL_NODE_PARAMS params = {0};
+	CUDA_KERNEL_NODE_PARAMS_v1 old;
+
+	if (driver.cuGraphKernelNodeGetParams_v2(node, &params) == CUDA_ERROR_NOT_SUPPORTED &&
+	    driver.cuGraphKernelNodeGetParams(node, &old) == CUDA_SUCCESS)
+		params.func = old.func;
+
+	uint64_t need = footprint_of_kernel(&params);
+
+	if (need > walk->footprint->stack) {
+		walk->footprint->stack = need;
+		walk->footprint->any = true;
+	}
+}
+
 /* NOLINTNEXTLINE(misc-no-recursion): it goes only as deep as the program nests its graphs. */
 static CUresult visit_graph(struct walk *walk, CUgraph graph)
 {
@@ -67,7 +90,9 @@ static CUresult visit_graph(struct walk *walk, CUgraph graph)
 
 		if (driver.cuGraphNodeGetType(nodes[i], &type) != CUDA_SUCCESS)
 			continue;
-		if (type == CU_GRAPH_NODE_TYPE_MEM_ALLOC)
+		if (type == CU_GRAPH_NODE_TYPE_KERNEL)
+			visit_kernel(walk, nodes[i]);
+		else if (type == CU_GRAPH_NODE_TYPE_MEM_ALLOC)
 			result = visit_allocation(walk, nodes[i]);
 		else if (type == CU_GRAPH_NODE_TYPE_MEM_FREE)
 			visit_free(walk, nodes[i]);

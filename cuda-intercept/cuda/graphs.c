@@ -1,9 +1,11 @@
 /*
- * Graphs with allocation nodes take their memory when they are uploaded or
- * launched. Until the program has made one, launches come nowhere near this file.
+ * Graphs with allocation nodes, or with kernels that need a large stack, take their
+ * memory when they are uploaded or launched. Until the program has made one,
+ * launches come nowhere near this file.
  */
 #include "cuda/graph_memory.h"
 #include "cuda/launch.h"
+#include "cuda/stack.h"
 #include "cuda/table.h"
 
 #include <stdlib.h>
@@ -13,7 +15,7 @@ typedef CUresult (*graph_call)(CUgraphExec, CUstream);
 
 static struct {
 	pthread_mutex_t mutex;   /* guards the rest */
-	struct table footprints; /* by executable graph, if it allocates */
+	struct table footprints; /* by executable graph, if it needs memory */
 } graphs;
 
 AFTER_FORK(forget_graphs)
@@ -36,15 +38,19 @@ static bool find_footprint(CUgraphExec exec, struct footprint *need)
 static CUresult run(graph_call upload, graph_call launch, CUgraphExec exec, CUstream stream)
 {
 	struct footprint need;
+	struct stack_growth growth;
 	struct draws draws;
 
 	if (!find_footprint(exec, &need))
 		return (launch ? launch : upload)(exec, stream);
 
-	CUresult result = draws_begin(&draws, &need);
+	CUresult result = stack_begin(&growth, need.stack, stream);
 
 	if (result != CUDA_SUCCESS)
 		return result;
+	result = draws_begin(&draws, &need);
+	if (result != CUDA_SUCCESS)
+		return stack_end(&growth, false, result);
 	if (!launch || !draws.covered) {
 		result = upload(exec, stream);
 		if (result == CUDA_SUCCESS)
@@ -55,7 +61,7 @@ static CUresult run(graph_call upload, graph_call launch, CUgraphExec exec, CUst
 		draws_check(&draws, &need, false);
 	}
 	draws_end(&draws);
-	return result;
+	return stack_end(&growth, launch != NULL, result);
 }
 
 static CUresult launch(CUgraphExec exec, CUstream stream)
@@ -65,7 +71,7 @@ static CUresult launch(CUgraphExec exec, CUstream stream)
 
 static CUresult launch_ptsz(CUgraphExec exec, CUstream stream)
 {
-	return run(driver.cuGraphUpload_ptsz, driver.cuGraphLaunch_ptsz, exec, stream);
+	return run(driver.cuGraphUpload_ptsz, driver.cuGraphLaunch_ptsz, exec, per_thread(stream));
 }
 
 CUresult cuGraphUpload(CUgraphExec exec, CUstream stream)
@@ -75,84 +81,132 @@ CUresult cuGraphUpload(CUgraphExec exec, CUstream stream)
 
 CUresult cuGraphUpload_ptsz(CUgraphExec exec, CUstream stream)
 {
-	return run(driver.cuGraphUpload_ptsz, NULL, exec, stream);
+	return run(driver.cuGraphUpload_ptsz, NULL, exec, per_thread(stream));
 }
 
 /* Replaces what is known under the handle, which a context's end may have left behind. */
-static CUresult remember(CUresult result, const CUgraphExec *out, const struct footprint *need)
+static bool remember(CUgraphExec exec, const struct footprint *need)
 {
-	if (result != CUDA_SUCCESS)
-		return result;
-
 	struct footprint *copy = need->any ? malloc(sizeof(*copy)) : NULL;
 
-	if (need->any && !copy) {
-		driver.cuGraphExecDestroy(*out);
-		return CUDA_ERROR_OUT_OF_MEMORY;
-	}
+	if (need->any && !copy)
+		return false;
 	pthread_mutex_lock(&graphs.mutex);
-	free(table_take(&graphs.footprints, (uintptr_t)*out).pointer);
+	free(table_take(&graphs.footprints, (uintptr_t)exec).pointer);
 	if (copy) {
 		*copy = *need;
-		table_keep(&graphs.footprints, (uintptr_t)*out, copy);
+		table_keep(&graphs.footprints, (uintptr_t)exec, copy);
 		STORE(launch_routes.cuGraphLaunch, launch);
 		STORE(launch_routes.cuGraphLaunch_ptsz, launch_ptsz);
 	}
 	pthread_mutex_unlock(&graphs.mutex);
-	return result;
+	return true;
 }
 
-CUresult cuGraphInstantiate(CUgraphExec *out, CUgraph graph, CUgraphNode *culprit, char *log,
-                            size_t log_size)
-{
+/* A call that makes or changes an executable graph. The driver may grow the stack for it at once.
+ */
+struct build {
 	struct footprint need;
-	CUresult result = footprint_of(graph, &need);
+	struct stack_growth growth;
+};
 
-	if (result != CUDA_SUCCESS)
-		return result;
-	return remember(driver.cuGraphInstantiate(out, graph, culprit, log, log_size), out, &need);
-}
-
-CUresult cuGraphInstantiate_v2(CUgraphExec *out, CUgraph graph, CUgraphNode *culprit, char *log,
-                               size_t log_size)
+/* If it succeeds, one of the next two must follow. */
+static CUresult begin(struct build *build, CUgraph graph)
 {
-	struct footprint need;
-	CUresult result = footprint_of(graph, &need);
+	CUresult result = footprint_of(graph, &build->need);
 
-	if (result != CUDA_SUCCESS)
-		return result;
-	return remember(driver.cuGraphInstantiate_v2(out, graph, culprit, log, log_size), out,
-	                &need);
+	return result == CUDA_SUCCESS ? stack_begin(&build->growth, build->need.stack, NULL)
+	                              : result;
 }
 
-CUresult cuGraphInstantiateWithFlags(CUgraphExec *out, CUgraph graph, unsigned long long flags)
+static CUresult made(struct build *build, const CUgraphExec *out, CUresult result)
 {
-	struct footprint need;
-	CUresult result = footprint_of(graph, &need);
-
-	if (result != CUDA_SUCCESS)
+	if (stack_end(&build->growth, false, result) != CUDA_SUCCESS ||
+	    remember(*out, &build->need))
 		return result;
-	return remember(driver.cuGraphInstantiateWithFlags(out, graph, flags), out, &need);
+	driver.cuGraphExecDestroy(*out);
+	return CUDA_ERROR_OUT_OF_MEMORY;
 }
+
+/* An update can bring in other kernels, but no other allocation nodes. */
+static CUresult updated(struct build *build, CUgraphExec exec, CUresult result)
+{
+	struct footprint need = {.any = true};
+
+	if (stack_end(&build->growth, false, result) != CUDA_SUCCESS || !build->need.stack ||
+	    (find_footprint(exec, &need) && need.stack >= build->need.stack))
+		return result;
+	need.stack = build->need.stack;
+	return remember(exec, &need) ? CUDA_SUCCESS : CUDA_ERROR_OUT_OF_MEMORY;
+}
+
+static CUresult begin_with_kernel(struct build *build, const CUDA_KERNEL_NODE_PARAMS *params)
+{
+	build->need.stack = params ? footprint_of_kernel(params) : 0;
+	return stack_begin(&build->growth, build->need.stack, NULL);
+}
+
+static CUresult begin_with_node(struct build *build, const CUgraphNodeParams *params)
+{
+	if (params && params->type == CU_GRAPH_NODE_TYPE_GRAPH)
+		return begin(build, params->graph.graph);
+	return begin_with_kernel(
+	    build, params && params->type == CU_GRAPH_NODE_TYPE_KERNEL ? &params->kernel : NULL);
+}
+
+/* NOLINTBEGIN(bugprone-macro-parentheses): arguments brings its own. */
+#define HOOK(name, beginning, ending, arguments, ...)                                              \
+	CUresult name(__VA_ARGS__)                                                                 \
+	{                                                                                          \
+		struct build build;                                                                \
+		CUresult result = beginning;                                                       \
+		return result == CUDA_SUCCESS ? ending(&build, exec, driver.name arguments)        \
+		                              : result;                                            \
+	}
+/* NOLINTEND(bugprone-macro-parentheses) */
+
+HOOK(cuGraphInstantiate, begin(&build, graph), made, (exec, graph, culprit, log, log_size),
+     CUgraphExec *exec, CUgraph graph, CUgraphNode *culprit, char *log, size_t log_size)
+HOOK(cuGraphInstantiate_v2, begin(&build, graph), made, (exec, graph, culprit, log, log_size),
+     CUgraphExec *exec, CUgraph graph, CUgraphNode *culprit, char *log, size_t log_size)
+HOOK(cuGraphInstantiateWithFlags, begin(&build, graph), made, (exec, graph, flags),
+     CUgraphExec *exec, CUgraph graph, unsigned long long flags)
+HOOK(cuGraphExecUpdate, begin(&build, graph), updated, (exec, graph, culprit, outcome),
+     CUgraphExec exec, CUgraph graph, CUgraphNode *culprit, CUgraphExecUpdateResult *outcome)
+HOOK(cuGraphExecUpdate_v2, begin(&build, graph), updated, (exec, graph, outcome), CUgraphExec exec,
+     CUgraph graph, CUgraphExecUpdateResultInfo *outcome)
+HOOK(cuGraphExecChildGraphNodeSetParams, begin(&build, graph), updated, (exec, node, graph),
+     CUgraphExec exec, CUgraphNode node, CUgraph graph)
+HOOK(cuGraphExecNodeSetParams, begin_with_node(&build, params), updated, (exec, node, params),
+     CUgraphExec exec, CUgraphNode node, CUgraphNodeParams *params)
+HOOK(cuGraphExecKernelNodeSetParams_v2, begin_with_kernel(&build, params), updated,
+     (exec, node, params), CUgraphExec exec, CUgraphNode node,
+     const CUDA_KERNEL_NODE_PARAMS *params)
+HOOK(cuGraphExecKernelNodeSetParams,
+     begin_with_kernel(&build, params ? &(CUDA_KERNEL_NODE_PARAMS){.func = params->func} : NULL),
+     updated, (exec, node, params), CUgraphExec exec, CUgraphNode node,
+     const CUDA_KERNEL_NODE_PARAMS_v1 *params)
 
 /* These forms can upload the graph as well. */
 static CUresult instantiate(CUresult (*real)(CUgraphExec *, CUgraph,
                                              CUDA_GRAPH_INSTANTIATE_PARAMS *),
                             CUgraphExec *out, CUgraph graph, CUDA_GRAPH_INSTANTIATE_PARAMS *params)
 {
-	struct footprint need;
+	struct build build;
 	struct draws draws = {.count = 0};
-	CUresult result = footprint_of(graph, &need);
+	CUresult result = begin(&build, graph);
 
-	if (result == CUDA_SUCCESS && params && params->flags & CUDA_GRAPH_INSTANTIATE_FLAG_UPLOAD)
-		result = draws_begin(&draws, &need);
 	if (result != CUDA_SUCCESS)
 		return result;
-	result = real(out, graph, params);
-	if (result == CUDA_SUCCESS && (result = draws_check(&draws, &need, true)) != CUDA_SUCCESS)
+	if (params && params->flags & CUDA_GRAPH_INSTANTIATE_FLAG_UPLOAD)
+		result = draws_begin(&draws, &build.need);
+	if (result == CUDA_SUCCESS)
+		result = real(out, graph, params);
+	if (result == CUDA_SUCCESS &&
+	    (result = draws_check(&draws, &build.need, true)) != CUDA_SUCCESS)
 		driver.cuGraphExecDestroy(*out);
 	draws_end(&draws);
-	return remember(result, out, &need);
+	return made(&build, out, result);
 }
 
 CUresult cuGraphInstantiateWithParams(CUgraphExec *out, CUgraph graph,

@@ -1,6 +1,8 @@
 #include "cuda/launch.h"
 
 #include "cuda/pace.h"
+#include "cuda/stack.h"
+#include "page.h"
 
 struct launch_routes launch_routes;
 
@@ -33,7 +35,8 @@ void launch_connect(void)
 		struct track *track = pace_enter(STREAM_OF_##name);                                \
 		return pace_leave(track, ROUTE(name) arguments);                                   \
 	}
-STREAM_LAUNCHES(PACED)
+KERNEL_LAUNCHES(PACED)
+GRAPH_LAUNCHES(PACED)
 
 static CUresult paced_cuLaunchCooperativeKernelMultiDevice(CUDA_LAUNCH_PARAMS *list, unsigned count,
                                                            unsigned flags)
@@ -50,16 +53,63 @@ static CUresult paced_cuLaunchCooperativeKernelMultiDevice(CUDA_LAUNCH_PARAMS *l
 	return result;
 }
 
-#define LIST(name, ...) .name = paced_##name,
-static const struct launch_routes paced_routes = {LAUNCHES(LIST)};
-static const struct launch_routes *const by_pacing[] = {&launch_routes, &paced_routes};
+#define LIST_PACED(name, ...) .name = paced_##name,
+static const struct launch_routes paced_routes = {LAUNCHES(LIST_PACED)};
+
+/* A captured launch only adds a node, and its graph is checked later. */
+static CUresult admit_stack(struct stack_growth *growth, CUfunction kernel, CUstream stream)
+{
+	uint64_t need = stack_need(kernel, stream);
+
+	return stack_begin(growth, need && stream_is_live(stream) ? need : 0, stream);
+}
+
+#define NEXT(name) (pace_is_on() ? paced_##name : ROUTE(name))
+
+#define CHECKED(name, arguments, ...)                                                              \
+	static CUresult checked_##name(__VA_ARGS__)                                                \
+	{                                                                                          \
+		struct stack_growth growth;                                                        \
+		CUresult result = admit_stack(&growth, f, STREAM_OF_##name);                       \
+		return result ? result : stack_end(&growth, true, NEXT(name) arguments);           \
+	}
+KERNEL_LAUNCHES(CHECKED)
+
+#define LIST_CHECKED(name, ...) .name = checked_##name,
+static const struct launch_routes checked_routes = {KERNEL_LAUNCHES(LIST_CHECKED)};
+
+/* By whether the kernel's stack is known to be small, and whether launches are paced. */
+static const struct launch_routes *const routes[2][2] = {{&checked_routes, &checked_routes},
+                                                         {&launch_routes, &paced_routes}};
 
 /* An index, because with a branch the compiler copies every argument on the stack. */
-#define HOOK(name, arguments, ...)                                                                 \
+#define HOOK(name, small, arguments, ...)                                                          \
 	CUresult name(__VA_ARGS__)                                                                 \
 	{                                                                                          \
-		return __atomic_load_n(&by_pacing[pace_is_on()]->name, __ATOMIC_RELAXED)           \
+		return __atomic_load_n(&routes[small][pace_is_on()]->name, __ATOMIC_RELAXED)       \
 		    arguments;                                                                     \
 	}
 /* NOLINTEND(bugprone-macro-parentheses) */
-LAUNCHES(HOOK)
+#define KERNEL_HOOK(name, ...) HOOK(name, stack_is_small(f), __VA_ARGS__)
+#define GRAPH_HOOK(name, ...) HOOK(name, true, __VA_ARGS__)
+KERNEL_LAUNCHES(KERNEL_HOOK)
+GRAPH_LAUNCHES(GRAPH_HOOK)
+
+CUresult cuLaunchCooperativeKernelMultiDevice(CUDA_LAUNCH_PARAMS *list, unsigned count,
+                                              unsigned flags)
+{
+	/* Each part is on a device of its own, and the driver refuses a list that is not. */
+	struct stack_growth growths[PAGE_MAX_GPUS];
+	CUresult result = CUDA_SUCCESS;
+	unsigned begun = 0;
+
+	while (list && begun < least(count, PAGE_MAX_GPUS) && result == CUDA_SUCCESS) {
+		result = admit_stack(&growths[begun], list[begun].function, list[begun].hStream);
+		begun += result == CUDA_SUCCESS;
+	}
+	if (result == CUDA_SUCCESS)
+		result = NEXT(cuLaunchCooperativeKernelMultiDevice)(list, count, flags);
+	while (begun)
+		stack_end(&growths[--begun], true, result);
+	return result;
+}

@@ -5,6 +5,7 @@
 #include "cuda/pace_gate.h"
 #include "cuda/pace_helper.h"
 #include "cuda/pace_pulse.h"
+#include "cuda/pace_streams.h"
 #include "pace_page.h"
 
 /*
@@ -66,6 +67,8 @@ struct track *pace_enter(CUstream stream)
 	int64_t pause = 0;
 
 	while (paced_gpus() && stream_is_live(stream)) {
+		pace_before_launch(stream);
+
 		struct track *track = track_acquire(stream);
 
 		if (!track)

@@ -18,6 +18,8 @@
 #define MOST_STRETCH 4
 #define RESPITE (1000 * MILLISECOND)
 
+unsigned blocking_streams;
+
 static struct batch *nth(struct track *track, unsigned n)
 {
 	return &track->batches[(track->first + n) % RING];
@@ -88,26 +90,28 @@ static void close_now(struct track *track)
 {
 	record(track, last(track)->end);
 	last(track)->late = 0;
+	last(track)->marked = false;
 	STORE(track->open, false);
 }
 
 void batches_open(struct track *track, int64_t time)
 {
-	bool chained = track->count && !last(track)->lost;
+	bool chained = track->count && !last(track)->lost && !last(track)->marked;
 
 	if (!track->count)
 		track->started = time;
-	/* No other thread can name a per-thread stream, so its batch is never left open. */
-	track->solo = track->stream == CU_STREAM_PER_THREAD ||
-	              (!track->count && time - track->launched > GAP);
+	track->solo = !track->count && time - track->launched > GAP;
 	track->launched = time;
 	STORE(track->count, track->count + 1);
 	STORE(track->open, true);
 
 	struct batch *batch = last(track);
 
-	*batch = (struct batch){
-	    .begin = batch->begin, .end = batch->end, .opened = time, .chained = chained};
+	*batch = (struct batch){.begin = batch->begin,
+	                        .end = batch->end,
+	                        .mark = batch->mark,
+	                        .opened = time,
+	                        .chained = chained};
 	pulse_begin(track->gpu, time);
 	if (!chained)
 		record(track, batch->begin);
@@ -128,10 +132,26 @@ bool batches_join(struct track *track, int64_t time)
 	return track->open;
 }
 
+/*
+ * No other thread can name a per-thread stream, or may use a green context. And an event
+ * on the legacy stream would make later work on blocking streams wait for earlier work.
+ * On those streams a mark follows each launch, in case the batch is never filled.
+ */
+static bool may_end_late(const struct track *track)
+{
+	return track->stream != CU_STREAM_PER_THREAD && !track->green &&
+	       !(stream_is_legacy(track->stream) && LOAD(blocking_streams));
+}
+
 void batches_count(struct track *track)
 {
-	if (++last(track)->launches >= track->limit || track->solo)
+	struct batch *batch = last(track);
+
+	batch->marked = !may_end_late(track);
+	if (++batch->launches >= track->limit || track->solo)
 		close_now(track);
+	else if (batch->marked)
+		record(track, batch->mark);
 }
 
 void batches_cover(struct track *track)
@@ -151,6 +171,8 @@ void batches_close_late(struct track *track, int64_t time)
 	struct batch *batch = last(track);
 
 	STORE(track->open, false);
+	if (batch->marked)
+		return;
 	if (driver.cuCtxPushCurrent_v2(context) != CUDA_SUCCESS) {
 		batch->lost = true;
 		return;
@@ -204,6 +226,14 @@ static int64_t span_of_first(struct track *track)
 	CUevent begin = batch->chained ? nth(track, RING - 1)->end : batch->begin;
 	float milliseconds;
 
+	/* A mark has no timestamp, but it was passed between two of our looks. */
+	if (batch->marked && !batch->lost) {
+		int64_t span = clamp(batch->launches * track->estimate,
+		                     batch->unfinished - track->started, now() - batch->opened);
+
+		learn(track, span, batch->launches);
+		return span;
+	}
 	if (batch->lost ||
 	    driver.cuEventElapsedTime(&milliseconds, begin, batch->end) != CUDA_SUCCESS)
 		return now() - track->started;
@@ -218,6 +248,17 @@ static int64_t span_of_first(struct track *track)
 	return span;
 }
 
+static bool has_finished(struct batch *batch)
+{
+	int64_t time = batch->marked ? now() : 0;
+
+	if (batch->lost ||
+	    driver.cuEventQuery(batch->marked ? batch->mark : batch->end) != CUDA_ERROR_NOT_READY)
+		return true;
+	batch->unfinished = time;
+	return false;
+}
+
 void batches_collect(struct track *track)
 {
 	if (track->count <= track->open)
@@ -225,9 +266,7 @@ void batches_collect(struct track *track)
 
 	CUstreamCaptureMode mode = capture_relax();
 
-	while (track->count > track->open &&
-	       (nth(track, 0)->lost ||
-	        driver.cuEventQuery(nth(track, 0)->end) != CUDA_ERROR_NOT_READY))
+	while (track->count > track->open && has_finished(nth(track, 0)))
 		finish_first(track, span_of_first(track));
 	capture_restore(mode);
 }

@@ -13,6 +13,9 @@
 /* Launches that are further apart than this are not taken for one run. */
 #define GAP (50 * MICROSECOND)
 
+/* How many blocking streams the process has. The per-thread ones count as one, for good. */
+extern unsigned blocking_streams;
+
 /* Before a launch, one of these gives it a batch: the open one, a new one, or the last. */
 bool batches_join(struct track *track, int64_t time);
 void batches_open(struct track *track, int64_t time);

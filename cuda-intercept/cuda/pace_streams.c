@@ -2,13 +2,15 @@
 
 #include "cuda/pace_batches.h"
 
-static void close_batches(bool surely)
+enum which { UNLESS_BUSY, ALL, BLOCKING };
+
+static void close_batches(enum which which)
 {
 	for (struct track *track = tracks_begin(); track < tracks_end(); track++) {
 		if (!LOAD(track->open) ||
-		    (surely ? pthread_mutex_lock : pthread_mutex_trylock)(&track->mutex) != 0)
+		    (which == ALL ? pthread_mutex_lock : pthread_mutex_trylock)(&track->mutex) != 0)
 			continue;
-		if (!track->frozen)
+		if (!track->frozen && (which != BLOCKING || track->blocking))
 			batches_close_late(track, now());
 		track_release(track);
 	}
@@ -16,15 +18,50 @@ static void close_batches(bool surely)
 
 void pace_before_wait(void)
 {
-	close_batches(false);
+	close_batches(UNLESS_BUSY);
 }
 
-/* An event that the helper recorded on the legacy stream would break the capture. */
+/* This is the last moment at which an event on the legacy stream orders nothing. */
+static void count_blocking_stream(void)
+{
+	ADD(blocking_streams, 1);
+	close_batches(ALL);
+}
+
+void pace_before_launch(CUstream stream)
+{
+	static pthread_once_t once = PTHREAD_ONCE_INIT;
+
+	if (stream == CU_STREAM_PER_THREAD)
+		pthread_once(&once, count_blocking_stream);
+	/* An end that a blocking stream got after this launch would wait for it. */
+	else if (stream_is_legacy(stream) && LOAD(blocking_streams))
+		close_batches(BLOCKING);
+}
+
+static CUresult created(CUresult result, unsigned flags)
+{
+	if (result == CUDA_SUCCESS && !(flags & CU_STREAM_NON_BLOCKING))
+		count_blocking_stream();
+	return result;
+}
+
+CUresult cuStreamCreate(CUstream *out, unsigned flags)
+{
+	return created(driver.cuStreamCreate(out, flags), flags);
+}
+
+CUresult cuStreamCreateWithPriority(CUstream *out, unsigned flags, int priority)
+{
+	return created(driver.cuStreamCreateWithPriority(out, flags, priority), flags);
+}
+
+/* An event that the helper recorded during the capture would be lost, or would break it. */
 /* NOLINTBEGIN(bugprone-macro-parentheses): arguments brings its own. */
 #define HOOK(name, arguments, ...)                                                                 \
 	CUresult name(__VA_ARGS__)                                                                 \
 	{                                                                                          \
-		close_batches(true);                                                               \
+		close_batches(ALL);                                                                \
 		return driver.name arguments;                                                      \
 	}
 /* NOLINTEND(bugprone-macro-parentheses) */
@@ -37,9 +74,12 @@ HOOKS(cuStreamBeginCaptureToCig, (stream, params), CUstream stream,
 HOOKS(cuStreamBeginCaptureToGraph, (stream, graph, nodes, edges, count, mode), CUstream stream,
       CUgraph graph, const CUgraphNode *nodes, const CUgraphEdgeData *edges, size_t count,
       CUstreamCaptureMode mode)
+HOOKS(cuStreamBeginRecaptureToGraph, (stream, mode, graph, callback, data), CUstream stream,
+      CUstreamCaptureMode mode, CUgraph graph, void *callback, void *data)
 
 static CUresult destroy(CUresult (*real)(CUstream), CUstream stream)
 {
+	bool blocking = stream_is_blocking(stream);
 	struct track *track = track_find(stream);
 
 	if (track) {
@@ -47,7 +87,15 @@ static CUresult destroy(CUresult (*real)(CUstream), CUstream stream)
 		track_retire(track);
 		track_release(track);
 	}
-	return real(stream);
+
+	CUresult result = real(stream);
+	unsigned count = LOAD(blocking_streams);
+
+	/* The driver's private tables can make a stream that we have not counted. */
+	while (result == CUDA_SUCCESS && blocking && count &&
+	       !SWAP_IF(blocking_streams, &count, count - 1))
+		;
+	return result;
 }
 
 CUresult cuStreamDestroy(CUstream stream)
@@ -58,6 +106,12 @@ CUresult cuStreamDestroy(CUstream stream)
 CUresult cuStreamDestroy_v2(CUstream stream)
 {
 	return destroy(driver.cuStreamDestroy_v2, stream);
+}
+
+static void discard(struct track *track, bool context_is_gone)
+{
+	batches_abandon(track);
+	track_discard(track, context_is_gone);
 }
 
 static bool belongs(const struct track *track, unsigned gpu, unsigned context)
@@ -83,7 +137,7 @@ void pace_context_ended(unsigned gpu, unsigned context, bool gone)
 	for (struct track *track = tracks_begin(); track < tracks_end(); track++) {
 		pthread_mutex_lock(&track->mutex);
 		if (belongs(track, gpu, context) && gone)
-			track_discard(track, true);
+			discard(track, true);
 		else if (belongs(track, gpu, context))
 			track->frozen = false;
 		track_release(track);
@@ -95,7 +149,7 @@ void pace_forget_streams(void)
 	for (struct track *track = tracks_begin(); track < tracks_end(); track++) {
 		pthread_mutex_lock(&track->mutex);
 		if (!track->frozen)
-			track_discard(track, false);
+			discard(track, false);
 		track_release(track);
 	}
 }

@@ -2,7 +2,10 @@
 #ifndef GPU_SHARED_PACE_STREAMS_H
 #define GPU_SHARED_PACE_STREAMS_H
 
-#include "common/base.h"
+#include "cuda/driver.h"
+
+/* Ends the batches that could not be ended after a launch on this stream without adding order. */
+void pace_before_launch(CUstream stream);
 
 /* The program is about to wait, so no launch will join the open batches. */
 void pace_before_wait(void);

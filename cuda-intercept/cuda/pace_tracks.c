@@ -3,7 +3,7 @@
 #include "common/say.h"
 #include "cuda/account.h"
 #include "cuda/contexts.h"
-#include "cuda/pace_batches.h"
+#include "cuda/devices.h"
 
 #include <string.h>
 
@@ -34,12 +34,14 @@ struct track *tracks_end(void)
 	return table.tracks + LOAD(table.used);
 }
 
-bool stream_is_live(CUstream stream)
+bool stream_is_blocking(CUstream stream)
 {
-	CUstreamCaptureStatus status;
+	unsigned flags = CU_STREAM_NON_BLOCKING;
 
-	return driver.cuStreamIsCapturing(stream, &status) == CUDA_SUCCESS &&
-	       status == CU_STREAM_CAPTURE_STATUS_NONE;
+	if (stream == CU_STREAM_PER_THREAD || stream_is_legacy(stream))
+		return stream == CU_STREAM_PER_THREAD;
+	driver.cuStreamGetFlags(stream, &flags);
+	return !(flags & CU_STREAM_NON_BLOCKING);
 }
 
 /* Each context has a legacy stream, and a stream for each thread, under the same handles. */
@@ -86,14 +88,15 @@ void track_retire(struct track *track)
 
 void track_discard(struct track *track, bool context_is_gone)
 {
-	batches_abandon(track);
 	track_retire(track);
 	for (struct batch *batch = track->batches; batch < track->batches + RING; batch++) {
 		if (batch->begin && !context_is_gone)
 			driver.cuEventDestroy_v2(batch->begin);
 		if (batch->end && !context_is_gone)
 			driver.cuEventDestroy_v2(batch->end);
-		batch->begin = batch->end = NULL;
+		if (batch->mark && !context_is_gone)
+			driver.cuEventDestroy_v2(batch->mark);
+		batch->begin = batch->end = batch->mark = NULL;
 	}
 	track->context = NULL;
 	track->frozen = false;
@@ -129,12 +132,20 @@ static struct track *take_free(void)
 }
 
 /* The context is current, and the table is held. */
-static struct track *make(CUstream stream, CUcontext context, const struct charge *owner)
+static struct track *make(CUstream stream, CUcontext context, bool green,
+                          const struct charge *owner)
 {
 	struct track *track = take_free();
 
-	if (!track)
+	if (!track) {
+		SAY_ONCE(
+		    "more than %d streams have work at once, so the GPU time of the rest is not "
+		    "counted. Use fewer streams.",
+		    MAX_TRACKS);
 		return NULL;
+	}
+	track->green = green;
+	track->blocking = stream_is_blocking(stream);
 	track->context = context;
 	track->stream = stream;
 	track->gpu = owner->gpu;
@@ -145,7 +156,8 @@ static struct track *make(CUstream stream, CUcontext context, const struct charg
 	/* A batch whose events could not be made is lost, and its time is guessed. */
 	for (struct batch *batch = track->batches; batch < track->batches + RING; batch++)
 		if (driver.cuEventCreate(&batch->begin, 0) != CUDA_SUCCESS ||
-		    driver.cuEventCreate(&batch->end, 0) != CUDA_SUCCESS)
+		    driver.cuEventCreate(&batch->end, 0) != CUDA_SUCCESS ||
+		    driver.cuEventCreate(&batch->mark, CU_EVENT_DISABLE_TIMING) != CUDA_SUCCESS)
 			SAY_ONCE("cannot make CUDA events, so this process's GPU time is guessed.");
 	return track;
 }
@@ -155,8 +167,9 @@ __attribute__((cold)) static struct track *adopt(CUstream stream, uintptr_t key)
 	struct track *track = NULL;
 	struct charge owner;
 	CUcontext context;
+	bool green;
 
-	if (driver.cuStreamGetCtx(stream, &context) != CUDA_SUCCESS ||
+	if (context_of_stream(stream, &context, &green) != CUDA_SUCCESS ||
 	    driver.cuCtxPushCurrent_v2(context) != CUDA_SUCCESS)
 		return NULL;
 
@@ -166,7 +179,7 @@ __attribute__((cold)) static struct track *adopt(CUstream stream, uintptr_t key)
 		pthread_mutex_lock(&table.mutex);
 		track = find(key);
 		if (!track)
-			track = make(stream, context, &owner);
+			track = make(stream, context, green, &owner);
 		if (track)
 			STORE(table.keys[track - table.tracks], key);
 		pthread_mutex_unlock(&table.mutex);

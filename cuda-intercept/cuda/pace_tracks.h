@@ -12,10 +12,13 @@
 /* Launches that are timed together. */
 struct batch {
 	CUevent begin, end;
+	CUevent mark; /* untimed, and so cheap enough to follow every launch */
 	unsigned launches;
 	int64_t opened;
+	int64_t unfinished; /* when it was last seen not to have finished */
 	int64_t late; /* if `end` was recorded after the work was due: how long after `opened` */
 	bool chained; /* it was queued behind the batch before, and `begin` is unused */
+	bool marked;  /* `mark` follows its latest launch, and `end` is unused */
 	bool lost;    /* an event could not be recorded */
 };
 
@@ -24,7 +27,9 @@ struct track {
 	CUcontext context;     /* NULL while the track is unused */
 	CUstream stream;
 	unsigned gpu, context_id;
-	bool frozen; /* its context may be ending, so only its own launches touch it */
+	bool green;    /* the stream is a green context's, and `context` is the primary one */
+	bool blocking; /* the stream waits for the legacy stream, and that for it */
+	bool frozen;   /* its context may be ending, so only its own launches touch it */
 
 	struct batch batches[RING];
 	unsigned first, count;
@@ -39,8 +44,12 @@ struct track {
 	unsigned passes, escapes;
 };
 
-/* Whether work put on a stream runs, rather than being captured or refused. */
-bool stream_is_live(CUstream stream);
+static inline bool stream_is_legacy(CUstream stream)
+{
+	return !stream || stream == CU_STREAM_LEGACY;
+}
+
+bool stream_is_blocking(CUstream stream);
 
 /* Each locks and returns the stream's track, or NULL. Only the first makes one. */
 struct track *track_acquire(CUstream stream);
@@ -51,7 +60,8 @@ void track_release(struct track *track);
 /* Parts a track from its stream, whose handle may be reused. Its batches still count. */
 void track_retire(struct track *track);
 
-/* Makes a track unused. Its events are destroyed, unless their context has been. */
+/* Makes a track that has no batches unused. Its events are destroyed, unless their context has
+ * been. */
 void track_discard(struct track *track, bool context_is_gone);
 
 /* For a loop over every track that has ever been used. Neither locks one. */

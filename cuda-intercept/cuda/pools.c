@@ -11,7 +11,7 @@
 struct pool {
 	bool on_host;
 	bool managed;
-	CUdevice device;             /* negative if it is managed and prefers no device */
+	CUdevice device;             /* negative for that of the stream of its first use */
 	struct reservoir *reservoir; /* from its first use */
 };
 
@@ -41,13 +41,12 @@ static struct pool *know(CUmemoryPool handle, struct pool place)
 
 static void meet(CUmemoryPool handle, CUmemLocation location, CUmemAllocationType type)
 {
-	bool on_device = location.type == CU_MEM_LOCATION_TYPE_DEVICE;
 	bool managed = type == CU_MEM_ALLOCATION_TYPE_MANAGED;
 
 	pthread_mutex_lock(&pools.mutex);
-	know(handle, (struct pool){.on_host = !on_device && !managed,
+	know(handle, (struct pool){.on_host = location_is_host(location) && !managed,
 	                           .managed = managed,
-	                           .device = on_device ? location.id : -1});
+	                           .device = device_at(location)});
 	pthread_mutex_unlock(&pools.mutex);
 }
 

@@ -6,29 +6,34 @@
 #include "cuda/reclaim.h"
 
 /* The runtime describes every device at its start, those outside the share too. */
-static uint64_t total_of(CUdevice device, uint64_t card_total)
+static CUresult cap_of(CUdevice device, uint64_t *cap)
 {
 	unsigned gpu;
+	CUresult result = device_find(device, &gpu);
 
-	return device_find(device, &gpu) == CUDA_SUCCESS ? least(share_cap(gpu), card_total)
-	                                                 : card_total;
+	*cap = result == CUDA_SUCCESS ? share_cap(gpu) : UINT64_MAX;
+	return result == CUDA_ERROR_NOT_PERMITTED && share_open() ? CUDA_SUCCESS : result;
 }
 
 CUresult cuDeviceTotalMem_v2(size_t *total, CUdevice device)
 {
-	CUresult result = driver.cuDeviceTotalMem_v2(total, device);
+	uint64_t cap;
+	CUresult result = cap_of(device, &cap);
 
-	if (result == CUDA_SUCCESS)
-		*total = total_of(device, *total);
+	if (result == CUDA_SUCCESS &&
+	    (result = driver.cuDeviceTotalMem_v2(total, device)) == CUDA_SUCCESS)
+		*total = least(cap, *total);
 	return result;
 }
 
 CUresult cuDeviceTotalMem(unsigned *total, CUdevice device)
 {
-	CUresult result = driver.cuDeviceTotalMem(total, device);
+	uint64_t cap;
+	CUresult result = cap_of(device, &cap);
 
-	if (result == CUDA_SUCCESS)
-		*total = (unsigned)total_of(device, *total);
+	if (result == CUDA_SUCCESS &&
+	    (result = driver.cuDeviceTotalMem(total, device)) == CUDA_SUCCESS)
+		*total = (unsigned)least(cap, *total);
 	return result;
 }
 

@@ -19,6 +19,9 @@ typedef struct CUgraph_st *CUgraph;
 typedef struct CUgraphExec_st *CUgraphExec;
 typedef struct CUgraphNode_st *CUgraphNode;
 typedef struct CUgreenCtx_st *CUgreenCtx;
+typedef struct CUkern_st *CUkernel;
+typedef struct CUlib_st *CUlibrary;
+typedef struct CUmod_st *CUmodule;
 typedef struct CUmemPoolHandle_st *CUmemoryPool;
 typedef struct CUmipmappedArray_st *CUmipmappedArray;
 typedef struct CUstream_st *CUstream;
@@ -26,9 +29,11 @@ typedef struct CUstream_st *CUstream;
 typedef struct CUctxCreateParams_st CUctxCreateParams;
 typedef struct CUexecAffinityParam_st CUexecAffinityParam;
 typedef struct CUgraphEdgeData_st CUgraphEdgeData;
+typedef struct CUgraphExecUpdateResultInfo_st CUgraphExecUpdateResultInfo;
 typedef struct CUstreamCigCaptureParams_st CUstreamCigCaptureParams;
 
 typedef unsigned int CUdriverProcAddressQueryResult;
+typedef unsigned int CUgraphExecUpdateResult;
 typedef unsigned int CUmemAllocationHandleType;
 
 typedef enum {
@@ -41,7 +46,27 @@ typedef enum {
 
 typedef enum {
 	CU_MEM_LOCATION_TYPE_DEVICE = 1,
+	CU_MEM_LOCATION_TYPE_HOST = 2,
+	CU_MEM_LOCATION_TYPE_HOST_NUMA = 3,
+	CU_MEM_LOCATION_TYPE_HOST_NUMA_CURRENT = 4,
 } CUmemLocationType;
+
+typedef enum {
+	CU_LIMIT_STACK_SIZE = 0,
+	CU_LIMIT_PRINTF_FIFO_SIZE = 1,
+	CU_LIMIT_MALLOC_HEAP_SIZE = 2,
+	CU_LIMIT_DEV_RUNTIME_SYNC_DEPTH = 3,
+	CU_LIMIT_DEV_RUNTIME_PENDING_LAUNCH_COUNT = 4,
+} CUlimit;
+
+typedef enum {
+	CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES = 3,
+} CUfunction_attribute;
+
+typedef enum {
+	CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT = 16,
+	CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_MULTIPROCESSOR = 39,
+} CUdevice_attribute;
 
 typedef enum {
 	CU_MEM_ALLOCATION_TYPE_PINNED = 1,
@@ -58,6 +83,7 @@ typedef enum {
 } CUgraphMem_attribute;
 
 typedef enum {
+	CU_GRAPH_NODE_TYPE_KERNEL = 0,
 	CU_GRAPH_NODE_TYPE_GRAPH = 4,
 	CU_GRAPH_NODE_TYPE_MEM_ALLOC = 10,
 	CU_GRAPH_NODE_TYPE_MEM_FREE = 11,
@@ -89,6 +115,7 @@ typedef enum {
 } CUarray_format;
 
 enum {
+	CU_STREAM_NON_BLOCKING = 0x01,
 	CU_EVENT_DISABLE_TIMING = 0x02,
 	CUDA_ARRAY3D_LAYERED = 0x01,
 	CUDA_ARRAY3D_CUBEMAP = 0x04,
@@ -97,6 +124,7 @@ enum {
 	CUDA_GRAPH_INSTANTIATE_FLAG_UPLOAD = 2,
 };
 
+#define CU_STREAM_LEGACY ((CUstream)0x1)
 #define CU_STREAM_PER_THREAD ((CUstream)0x2)
 
 typedef struct {
@@ -142,10 +170,38 @@ typedef struct {
 } CUlaunchConfig;
 
 typedef struct {
-	uint64_t unread[5];
+	CUfunction function;
+	uint64_t unread[4];
 	CUstream hStream;
 	void **kernelParams;
 } CUDA_LAUNCH_PARAMS;
+
+typedef struct {
+	CUfunction func;
+	uint64_t unread[6];
+} CUDA_KERNEL_NODE_PARAMS_v1;
+
+typedef struct {
+	CUfunction func;
+	uint64_t unread[6];
+	CUkernel kern;
+	CUcontext ctx;
+} CUDA_KERNEL_NODE_PARAMS;
+
+typedef struct {
+	CUgraph graph;
+	uint64_t unread[1];
+} CUDA_CHILD_GRAPH_NODE_PARAMS;
+
+typedef struct {
+	CUgraphNodeType type;
+	int reserved0[3];
+	union {
+		CUDA_KERNEL_NODE_PARAMS kernel;
+		CUDA_CHILD_GRAPH_NODE_PARAMS graph;
+		uint64_t unread[30];
+	};
+} CUgraphNodeParams;
 
 typedef struct {
 	size_t Width;

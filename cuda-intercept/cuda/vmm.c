@@ -10,10 +10,10 @@ CUresult cuMemCreate(CUmemGenericAllocationHandle *out, size_t bytes,
 {
 	struct charge charge = {0};
 
-	if (!properties || properties->location.type != CU_MEM_LOCATION_TYPE_DEVICE)
+	if (!properties || location_is_host(properties->location))
 		return driver.cuMemCreate(out, bytes, properties, flags);
 
-	CUresult result = device_admit(properties->location.id, &charge.gpu);
+	CUresult result = location_admit(properties->location, &charge.gpu);
 
 	if (result == CUDA_SUCCESS)
 		result = budget_reserve(&charge, bytes);

@@ -54,25 +54,32 @@ static bool parse_uuid(const char *text, uint8_t uuid[16])
 }
 
 /* Under `gpu-shared exec` NVML lists the other cards too, and they are left as they are. */
-static bool in_share(nvmlDevice_t device, unsigned *gpu)
+#define OUTSIDE PAGE_MAX_GPUS
+
+/* A card that cannot be told from the others gives an error, and never its own figures. */
+static nvmlReturn_t find_gpu(nvmlDevice_t device, unsigned *gpu)
 {
 	char text[NVML_DEVICE_UUID_V2_BUFFER_SIZE];
 	uint8_t uuid[16] = {0};
 
-	return driver.nvmlDeviceGetUUID(device, text, sizeof(text)) == NVML_SUCCESS &&
-	       parse_uuid(text, uuid) && share_find_gpu(uuid, gpu);
+	if (!share_open())
+		return NVML_ERROR_NO_PERMISSION;
+
+	nvmlReturn_t result = driver.nvmlDeviceGetUUID(device, text, sizeof(text));
+
+	if (result == NVML_SUCCESS && !(parse_uuid(text, uuid) && share_find_gpu(uuid, gpu)))
+		*gpu = OUTSIDE;
+	return result;
 }
 
 nvmlReturn_t nvmlDeviceGetMemoryInfo(nvmlDevice_t device, nvmlMemory_t *memory)
 {
 	unsigned gpu;
+	nvmlReturn_t result = find_gpu(device, &gpu);
 
-	if (!share_open())
-		return NVML_ERROR_NO_PERMISSION;
-
-	nvmlReturn_t result = driver.nvmlDeviceGetMemoryInfo(device, memory);
-
-	if (result == NVML_SUCCESS && in_share(device, &gpu)) {
+	if (result == NVML_SUCCESS)
+		result = driver.nvmlDeviceGetMemoryInfo(device, memory);
+	if (result == NVML_SUCCESS && gpu != OUTSIDE) {
 		struct report report = tally_report(gpu, memory->total, memory->free);
 
 		memory->total = report.total;
@@ -85,13 +92,11 @@ nvmlReturn_t nvmlDeviceGetMemoryInfo(nvmlDevice_t device, nvmlMemory_t *memory)
 nvmlReturn_t nvmlDeviceGetMemoryInfo_v2(nvmlDevice_t device, nvmlMemory_v2_t *memory)
 {
 	unsigned gpu;
+	nvmlReturn_t result = find_gpu(device, &gpu);
 
-	if (!share_open())
-		return NVML_ERROR_NO_PERMISSION;
-
-	nvmlReturn_t result = driver.nvmlDeviceGetMemoryInfo_v2(device, memory);
-
-	if (result == NVML_SUCCESS && in_share(device, &gpu)) {
+	if (result == NVML_SUCCESS)
+		result = driver.nvmlDeviceGetMemoryInfo_v2(device, memory);
+	if (result == NVML_SUCCESS && gpu != OUTSIDE) {
 		struct report report = tally_report(gpu, memory->total, memory->free);
 
 		memory->total = report.total;

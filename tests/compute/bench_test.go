@@ -145,6 +145,7 @@ func BenchmarkLimits(b *testing.B) {
 		}
 	}
 	for _, s := range append(specs, spec{0, 30, 200 * us, "--burst 1"}, spec{0, 30, ms, "--processes 8"},
+		spec{0, 30, 200 * us, "--streams 0 --blocking --burst 7 --pause 200000"},
 		spec{0, 30, 100 * ms, ""}, spec{0, 30, 500 * ms, ""}) {
 		b.Run(strings.TrimSpace(fmt.Sprintf("%d/%v %s", s.limit, s.kernel, s.options)), func(b *testing.B) {
 			b.ReportMetric(worst(b, measure(b, lab.NewNode(b, "h100"), *length, s), []spec{s}), "points-off")
@@ -220,6 +221,28 @@ func BenchmarkLightService(b *testing.B) {
 			b.ReportMetric(slower[len(slower)/2], "x-unpaced-p99")
 			b.ReportMetric(slower[len(slower)-1], "x-at-worst")
 			b.ReportMetric(work[len(work)/2], "%-of-neighbour's-unpaced-work")
+		})
+	}
+}
+
+// BenchmarkShortKernels gives the time that throttling adds to a stream of 20 µs kernels, in a
+// tenant that is timed but never has to wait. Each figure is from the best half second of each side.
+func BenchmarkShortKernels(b *testing.B) {
+	for _, options := range []string{"--streams 1", "--streams 0", "--streams 0 --blocking", "--streams 0 --route cuLaunchKernel_ptsz", "--green"} {
+		b.Run(options, func(b *testing.B) {
+			node := newBench(b)
+			start(b, node, spec{}) // a neighbour, so that a guarantee brings throttling
+			best := func(s spec) (most float64) {
+				samples := measure(b, node, warmUp+2*time.Second, s)
+				for i, later := range samples[10:] {
+					_, total := later.since(samples[i])
+					most = max(most, total)
+				}
+				return most
+			}
+			added := 100 * (best(spec{0, 0, 20 * us, options})/best(spec{50, 0, 20 * us, options}) - 1)
+			b.ReportMetric(added, "%-added")
+			b.ReportMetric(added, "x-target") // which is 1%
 		})
 	}
 }

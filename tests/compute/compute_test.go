@@ -37,7 +37,7 @@ func awaitWork(t *testing.T, node *lab.Node, l *load, work time.Duration) {
 
 func TestEveryRouteIsHeldToTheCeilingFromTheFirstLaunch(t *testing.T) {
 	t.Parallel()
-	options := []string{"--streams 0", "--streams 4", "--processes 3", "--burst 3", "--burst 20 --pause 1000000"}
+	options := []string{"--streams 0", "--streams 4", "--green", "--streams 0 --blocking", "--processes 3", "--burst 3", "--burst 20 --pause 1000000"}
 	for _, route := range []string{"cuLaunchKernel", "cuLaunchKernelEx", "cuLaunchCooperativeKernel", "cuGraphLaunch"} {
 		options = append(options, "--route "+route, "--streams 0 --route "+route+"_ptsz")
 	}
@@ -213,6 +213,10 @@ func TestPacedProgramsRunAsTheyWouldUnpaced(t *testing.T) {
 		"capture succeeds":                         "capture",
 		"streams and contexts come and go":         "churn",
 		"work that waits for the program finishes": "blocked",
+		"blocking streams stay independent":        "order",
+		"a stream waits for no later launch":       "later",
+		"a green context stays the program's":      "green",
+		"recapture succeeds":                       "recapture",
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()

@@ -52,7 +52,7 @@ func layoutFacts(header string) (facts []string) {
 	for _, name := range each(`(?m)^(?:typedef (?:unsigned|int|struct \w+ \*).*?|\} )(\w+);`, header) {
 		facts = append(facts, "sizeof("+name[1]+")")
 	}
-	for _, structure := range each(`typedef struct \{([^}]*)\} (\w+);`, header) {
+	for _, structure := range each(`(?s)typedef struct \{(.*?)\n\} (\w+);`, header) {
 		for _, field := range each(`(\w+)(?:\[\d+\])?;`, structure[1]) {
 			if field[1] != "unread" {
 				facts = append(facts, fmt.Sprintf("offsetof(%s, %s)", structure[2], field[1]),

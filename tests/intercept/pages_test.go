@@ -28,6 +28,7 @@ func TestUnusablePagesFailClosedWithOneLine(t *testing.T) {
 		c.fails(notPermitted, "cuInit", 0)
 		initialise, _ := c.symbol("cuInit", r.path("driver/libcuda.so"))
 		c.call(initialise, 0)
+		c.fails(notPermitted, "cuDeviceTotalMem_v2", out, 0)
 		c.fails(notPermitted, "cuDevicePrimaryCtxRetain", out, 0)
 		c.fails(notPermitted, "cuMemCreate", out, 2*MiB, properties(pinned, onDevice, 0), 0)
 		c.said(phrases...)

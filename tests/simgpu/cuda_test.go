@@ -135,7 +135,8 @@ func TestEntryPointsAreThoseOfARealDriver(t *testing.T) {
 	lab.Check(t, err)
 	args := []string{"testdata/entries.py", simulated, lab.RealDriver(t, "595") + "/libcuda.so.1"}
 	for _, symbol := range symbols {
-		if symbol.Section != elf.SHN_UNDEF {
+		// Recapture is newer than that driver.
+		if symbol.Section != elf.SHN_UNDEF && !strings.Contains(symbol.Name, "Recapture") {
 			args = append(args, symbol.Name)
 		}
 	}

@@ -105,6 +105,20 @@ static void *new_stream(unsigned flags)
 	return stream;
 }
 
+/* Makes a green context of all the SMs of device 0. */
+static void *new_green_context(void)
+{
+	enum { RESOURCE_SM = 1, DEFAULT_STREAM = 1 };
+	uint64_t sms[32];
+	void *description;
+	void *green;
+
+	CU(cuDeviceGetDevResource, 0, sms, RESOURCE_SM);
+	CU(cuDevResourceGenerateDesc, &description, sms, 1);
+	CU(cuGreenCtxCreate, &green, description, 0, DEFAULT_STREAM);
+	return green;
+}
+
 static void launch(void *kernel, void *stream, uint64_t ns)
 {
 	CU(cuLaunchKernel, kernel, ONE_THREAD, stream, (void *[]){&ns}, NULL);

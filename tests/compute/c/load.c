@@ -4,6 +4,8 @@
  *   --kernel NS      how long each kernel works
  *   --route NAME     how it is launched: see `routes`
  *   --streams N      launch on that many streams by turns; 0 is the default stream
+ *   --green          make them in a green context
+ *   --blocking       make a blocking stream too, and leave it idle
  *   --burst N        synchronise after that many launches; 0 is never
  *   --pause NS       then sleep for about that long
  *   --processes N
@@ -32,6 +34,7 @@
 enum { MAX_PROCESSES = 64, MAX_STREAMS = 64, MAX_BURSTS = 1 << 16, GRAPH_KERNELS = 10 };
 
 static uint64_t kernel_ns = 1000000, streams = 1, burst, pause_ns, processes = 1;
+static bool green, blocking;
 static void *kernel, *graph;
 
 /* Shared by all the processes. */
@@ -122,8 +125,15 @@ static void work(void)
 
 	use_device(0);
 	kernel = load_kernel("work");
-	for (uint64_t i = 0; i < streams; i++)
-		stream[i] = new_stream(NON_BLOCKING);
+	for (uint64_t i = 0; i < streams; i++) {
+		if (green)
+			CU(cuGreenCtxStreamCreate, &stream[i], new_green_context(), NON_BLOCKING,
+			   0);
+		else
+			stream[i] = new_stream(NON_BLOCKING);
+	}
+	if (blocking)
+		new_stream(0);
 
 	uint64_t launch_ns = prepare_route();
 
@@ -163,7 +173,8 @@ static void read_options(int argc, char **argv)
 	static const struct option options[] = {
 	    {"kernel", 1, NULL, 'k'}, {"route", 1, NULL, 'r'}, {"streams", 1, NULL, 's'},
 	    {"burst", 1, NULL, 'b'},  {"pause", 1, NULL, 'p'}, {"processes", 1, NULL, 'n'},
-	    {"driver", 1, NULL, 'd'}, {NULL, 0, NULL, 0},
+	    {"driver", 1, NULL, 'd'}, {"green", 0, NULL, 'g'}, {"blocking", 0, NULL, 'l'},
+	    {NULL, 0, NULL, 0},
 	};
 
 	for (int option; (option = getopt_long(argc, argv, "", options, NULL)) != -1;) {
@@ -179,6 +190,10 @@ static void read_options(int argc, char **argv)
 			pause_ns = number(0, INT64_MAX / 2);
 		else if (option == 'n')
 			processes = number(1, MAX_PROCESSES);
+		else if (option == 'g')
+			green = true;
+		else if (option == 'l')
+			blocking = true;
 		else if (option == 'd')
 			driver_path = optarg;
 		else

@@ -2,6 +2,7 @@
  * Plays one scene that pacing could break or hang, and exits with 0 if it went well.
  * Those that meet need the simulator.
  */
+#define _GNU_SOURCE
 #include "client.h"
 
 #include <pthread.h>
@@ -109,6 +110,98 @@ static void blocked(void)
 	CU(cuStreamSynchronize, stream);
 }
 
+/* Leaves a stream with launches that have no event after them yet, most of the time. */
+static void launch_run(void *stream, int round)
+{
+	launch_some(stream, 100 + round);
+}
+
+/* Two blocking streams stay independent, whatever was launched on the legacy stream before. */
+static void order(void)
+{
+	void *first = new_stream(0);
+	void *second = new_stream(0);
+	static sem_t released;
+	uint64_t address;
+
+	sem_init(&released, 0, 0);
+	CU(cuMemAlloc_v2, &address, (size_t)1);
+	for (int round = 0; round < ROUNDS / 3; round++) {
+		launch_run(NULL, round);
+		CU(cuLaunchHostFunc, first, await, &released);
+		nap(5 * (int64_t)MILLISECOND);
+		CU(cuMemsetD8Async, address, 0, (size_t)1, second);
+		CU(cuStreamSynchronize, second);
+		sem_post(&released);
+		CU(cuCtxSynchronize);
+	}
+}
+
+/* A blocking stream's work ends without waiting for a later launch on the legacy stream. */
+static void later(void)
+{
+	void *stream = new_stream(0);
+	void *meeting = load_kernel("simgpu_meet");
+	uint64_t ns = 0;
+	uint64_t mine = 0;
+	uint64_t theirs = 1;
+	void *other;
+
+	CU(cuCtxCreate_v2, &other, 0, 0);
+
+	void *release = load_kernel("simgpu_meet");
+
+	for (uint64_t step = 1; step <= ROUNDS / 3; step++) {
+		CU(cuCtxSetCurrent, context);
+		launch_run(stream, (int)step);
+		CU(cuLaunchKernel, meeting, ONE_THREAD, NULL,
+		   (void *[]){&ns, &mine, &theirs, &step}, NULL);
+		CU(cuStreamSynchronize, stream);
+		CU(cuCtxSetCurrent, other);
+		CU(cuLaunchKernel, release, ONE_THREAD, NULL,
+		   (void *[]){&ns, &theirs, &mine, &step}, NULL);
+		CU(cuCtxSynchronize);
+	}
+}
+
+/* Makes a green context current again and again, which fails while another thread has it. */
+static void green(void)
+{
+	void *handle;
+
+	CU(cuCtxFromGreenCtx, &handle, new_green_context());
+	for (int round = 0; round < ROUNDS; round++) {
+		CU(cuCtxSetCurrent, handle);
+		launch_run(NULL, round);
+		for (int64_t end = now() + MILLISECOND; now() < end;) {
+			CU(cuCtxSetCurrent, context);
+			CU(cuCtxSetCurrent, handle);
+		}
+	}
+}
+
+/* Captures into a graph again, right after work that is still being timed. */
+static void recapture(void)
+{
+	void *stream = new_stream(0);
+	void *graph;
+	Dl_info ours;
+	Dl_info found;
+
+	dladdr(find("cuStreamBeginCapture_v2"), &ours);
+	dladdr(find("cuStreamBeginRecaptureToGraph"), &found);
+	if (found.dli_fbase != ours.dli_fbase)
+		errx(1, "recapture goes straight to %s", found.dli_fname);
+	CU(cuGraphCreate, &graph, 0);
+	for (int round = 0; round < ROUNDS / 3; round++) {
+		launch_run(stream, round);
+		CU(cuStreamBeginRecaptureToGraph, stream, CAPTURE_GLOBAL, graph, NULL, NULL);
+		launch_some(stream, 2);
+		nap(MILLISECOND);
+		CU(cuStreamEndCapture, stream, &graph);
+	}
+}
+
 static uint64_t argument(int index)
 {
 	if (!arguments[index])
@@ -156,7 +249,9 @@ int main(int argc, char **argv)
 	static const struct {
 		const char *name;
 		void (*play)(void);
-	} scenes[] = {{"capture", capture}, {"churn", churn}, {"blocked", blocked}, {"meet", meet}};
+	} scenes[] = {{"capture", capture}, {"churn", churn},        {"blocked", blocked},
+	              {"meet", meet},       {"order", order},        {"later", later},
+	              {"green", green},     {"recapture", recapture}};
 
 	for (size_t i = 0; argc > 1 && i < sizeof(scenes) / sizeof(scenes[0]); i++) {
 		if (strcmp(argv[1], scenes[i].name) != 0)
@@ -167,5 +262,5 @@ int main(int argc, char **argv)
 		scenes[i].play();
 		return 0;
 	}
-	errx(2, "name a scene: capture, churn, blocked or meet");
+	errx(2, "name one of the scenes in scenes.c");
 }

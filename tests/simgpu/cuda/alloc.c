@@ -9,6 +9,9 @@ static CUresult allocate(enum heap_kind kind, CUdeviceptr *out, size_t size)
 	REQUIRE(out && size, INVALID_VALUE);
 	if (capture_count)
 		TRY(capture_forbid_unsafe_call());
+	/* As it may on a GB10. It is given back with the context. */
+	if (kind == HEAP_HOST && LOAD(context->device->card->pinned_counts))
+		TRY(context_take(context, size));
 	TRY(heap_alloc(&context->heaps[kind], size, &allocation));
 	*out = allocation->address;
 	return CUDA_SUCCESS;

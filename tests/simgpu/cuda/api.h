@@ -42,6 +42,7 @@ enum { CUDA_VERSION = 13020 };
 typedef int CUdevice;
 typedef uint64_t CUdeviceptr;
 typedef struct context *CUcontext;
+typedef struct green *CUgreenCtx;
 typedef struct stream *CUstream;
 typedef struct event *CUevent;
 typedef struct module *CUmodule;
@@ -60,6 +61,7 @@ enum { CU_STREAM_NON_BLOCKING = 1 };
 enum { CU_EVENT_DISABLE_TIMING = 2, CU_EVENT_EXTERNAL = 1 };
 enum { CAPTURE_GLOBAL, CAPTURE_THREAD_LOCAL, CAPTURE_RELAXED };
 enum { LOCATION_NONE, LOCATION_DEVICE, LOCATION_HOST, LOCATION_HOST_NUMA };
+enum { LOCATION_LOCALITY_DOMAIN = 6 }; /* its id is a byte for the device, and one for the domain */
 enum { ALLOCATION_PINNED = 1, ALLOCATION_MANAGED };
 enum { HANDLE_POSIX_FD = 1 };
 enum { INSTANTIATE_AUTO_FREE = 1, INSTANTIATE_UPLOAD = 2 };

@@ -191,6 +191,17 @@ STREAM_API(cuStreamBeginCaptureToGraph, (handle, graph, after, edges, count, mod
 	return begin(handle, graph, mode);
 }
 
+/* From CUDA 13.3. Here the graph is emptied and filled again, and the callback is never called. */
+STREAM_API(cuStreamBeginRecaptureToGraph, (handle, mode, graph, callback, data), CUstream handle,
+           int mode, CUgraph graph, void *callback UNUSED, void *data UNUSED)
+{
+	REQUIRE(object_is(graph, KIND_GRAPH), INVALID_VALUE);
+	TRY(begin(handle, graph, mode));
+	ENTER();
+	graph_clear(graph);
+	return CUDA_SUCCESS;
+}
+
 static void finish(struct capture *capture)
 {
 	for (unsigned i = 0; i < capture->seats; i++)

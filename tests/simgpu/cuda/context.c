@@ -1,7 +1,7 @@
 /* A context's life, and the memory that it takes where no allocation call shows it. */
 #include "work.h"
 
-enum { LIMIT_STACK, LIMIT_PRINTF, LIMIT_HEAP, THREADS_ON_SM = 1024 };
+enum { LIMIT_STACK, LIMIT_PRINTF, LIMIT_HEAP, LIMIT_SYNC_DEPTH, LIMIT_PENDING_LAUNCHES };
 
 static const size_t default_limits[LIMITS] = {1024, MIB, 8 * MIB, 2, 2048, 64, 0};
 
@@ -38,6 +38,7 @@ CUresult context_start(struct context *context, struct device *device)
 		context->heaps[kind] =
 		    (struct heap){.kind = kind, .device = device, .context = context};
 	context->legacy = (struct stream){.object.context = context};
+	context->barrier = 0;
 	context->id = ++last_id;
 	return CUDA_SUCCESS;
 }
@@ -86,19 +87,24 @@ SAME_AS(cuCtxSynchronize_v2, cuCtxSynchronize, (NULL), void)
 /* What a limit costs beyond its default, which is part of the context's own cost. */
 static uint64_t limit_cost(const struct context *context, unsigned limit, size_t value)
 {
-	if (limit > LIMIT_HEAP || value <= default_limits[limit])
+	if (limit > LIMIT_PENDING_LAUNCHES || value <= default_limits[limit])
 		return 0;
 	value -= default_limits[limit];
 	if (limit == LIMIT_STACK)
-		value *= (uint64_t)device_sms(context->device) * THREADS_ON_SM;
+		value *=
+		    (uint64_t)device_sms(context->device) * device_threads_on_sm(context->device);
+	if (limit == LIMIT_SYNC_DEPTH)
+		value *= 128 * MIB;
+	if (limit == LIMIT_PENDING_LAUNCHES)
+		value *= 4096;
 	return round_up(value, BLOCK);
 }
 
-API cuCtxSetLimit(unsigned limit, size_t value)
+static CUresult set_limit(struct context *context, unsigned limit, size_t value)
 {
-	ENTER_CONTEXT();
 	REQUIRE(limit < LIMITS, UNSUPPORTED_LIMIT);
 	REQUIRE(value <= (limit == LIMIT_STACK ? MIB / 2 : LARGEST), INVALID_VALUE);
+	REQUIRE(limit != LIMIT_SYNC_DEPTH || value <= 24, INVALID_VALUE);
 
 	uint64_t before = limit_cost(context, limit, context->limits[limit]);
 	uint64_t after = limit_cost(context, limit, value);
@@ -109,6 +115,18 @@ API cuCtxSetLimit(unsigned limit, size_t value)
 		context_give(context, before - after);
 	context->limits[limit] = value;
 	return CUDA_SUCCESS;
+}
+
+CUresult context_grow_stack(struct context *context, size_t bytes)
+{
+	return bytes > context->limits[LIMIT_STACK] ? set_limit(context, LIMIT_STACK, bytes)
+	                                            : CUDA_SUCCESS;
+}
+
+API cuCtxSetLimit(unsigned limit, size_t value)
+{
+	ENTER_CONTEXT();
+	return set_limit(context, limit, value);
 }
 
 API cuCtxGetLimit(size_t *value, unsigned limit)

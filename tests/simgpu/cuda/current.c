@@ -4,22 +4,50 @@
 enum { STACK_DEPTH = 64 };
 
 PER_THREAD struct context *current_context;
-static __thread struct context *below[STACK_DEPTH];
+PER_THREAD struct green *current_green;
+static __thread CUcontext below[STACK_DEPTH];
 static __thread unsigned depth;
 
-static void push(struct context *context)
+/* A green context is its own handle as a CUcontext too. */
+static CUcontext current_handle(void)
+{
+	return current_green ? (CUcontext)current_green : current_context;
+}
+
+static CUresult check_handle(CUcontext handle)
+{
+	struct green *green = (struct green *)handle;
+
+	if (object_is(handle, KIND_GREEN))
+		REQUIRE(green == current_green || !green->is_current, INVALID_CONTEXT);
+	else
+		REQUIRE(object_is(handle, KIND_CONTEXT), INVALID_CONTEXT);
+	return CUDA_SUCCESS;
+}
+
+static void make_current(CUcontext handle)
+{
+	if (current_green)
+		current_green->is_current = false;
+	current_green = object_is(handle, KIND_GREEN) ? (struct green *)handle : NULL;
+	current_context = current_green ? current_green->primary : handle;
+	if (current_green)
+		current_green->is_current = true;
+}
+
+static void push(CUcontext handle)
 {
 	/* Programs create contexts without popping them, so a full stack forgets its bottom. */
 	if (depth == STACK_DEPTH)
 		memmove(below, below + 1, --depth * sizeof(void *));
 	if (current_context)
-		below[depth++] = current_context;
-	current_context = context;
+		below[depth++] = current_handle();
+	make_current(handle);
 }
 
 static void pop(void)
 {
-	current_context = depth ? below[--depth] : NULL;
+	make_current(depth ? below[--depth] : NULL);
 }
 
 API cuCtxCreate_v2(CUcontext *out, unsigned flags, CUdevice ordinal)
@@ -73,7 +101,7 @@ SAME_AS(cuCtxDestroy_v2, cuCtxDetach, (context), CUcontext context)
 API cuCtxPushCurrent_v2(CUcontext context)
 {
 	ENTER();
-	REQUIRE(object_is(context, KIND_CONTEXT), INVALID_CONTEXT);
+	TRY(check_handle(context));
 	push(context);
 	return CUDA_SUCCESS;
 }
@@ -83,7 +111,7 @@ API cuCtxPopCurrent_v2(CUcontext *out)
 	ENTER();
 	REQUIRE(current_context, INVALID_CONTEXT);
 	if (out)
-		*out = current_context;
+		*out = current_handle();
 	pop();
 	return CUDA_SUCCESS;
 }
@@ -94,11 +122,12 @@ SAME_AS(cuCtxPopCurrent_v2, cuCtxPopCurrent, (out), CUcontext *out)
 API cuCtxSetCurrent(CUcontext context)
 {
 	ENTER();
-	REQUIRE(!context || object_is(context, KIND_CONTEXT), INVALID_CONTEXT);
-	if (context)
-		current_context = context;
-	else
+	if (context) {
+		TRY(check_handle(context));
+		make_current(context);
+	} else {
 		pop();
+	}
 	return CUDA_SUCCESS;
 }
 
@@ -107,7 +136,7 @@ API cuCtxGetCurrent(CUcontext *out)
 {
 	REQUIRE(LOAD(driver_ready), NOT_INITIALIZED);
 	REQUIRE(out, INVALID_VALUE);
-	*out = current_context;
+	*out = current_handle();
 	return CUDA_SUCCESS;
 }
 
@@ -116,6 +145,8 @@ static CUresult inspect(struct context **context, const void *out)
 	REQUIRE(LOAD(driver_ready), NOT_INITIALIZED);
 	REQUIRE(out, INVALID_VALUE);
 	*context = *context ? *context : current_context;
+	if (object_is(*context, KIND_GREEN))
+		*context = ((struct green *)*context)->primary;
 	return context_check(*context);
 }
 

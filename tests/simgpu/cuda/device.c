@@ -42,6 +42,11 @@ uint32_t device_sms(const struct device *device)
 	       profile->slices;
 }
 
+uint32_t device_threads_on_sm(const struct device *device)
+{
+	return device->card->cc_major == 7 && device->card->cc_minor == 5 ? 1024 : 2048;
+}
+
 API cuDeviceGetCount(int *count)
 {
 	ENTER();
@@ -163,10 +168,10 @@ API cuDeviceGetAttribute(int *value, int attribute, CUdevice ordinal)
 	    [19] = 1, /* maps host memory */
 	    [31] = 1, /* concurrent kernels */
 	    [33] = card->bus,
-	    [39] = 1024, /* threads on an SM */
-	    [40] = 2,    /* copy engines */
-	    [41] = 1,    /* unified addressing */
-	    [51] = 32,   /* texture pitch alignment */
+	    [39] = device_threads_on_sm(device),
+	    [40] = 2,  /* copy engines */
+	    [41] = 1,  /* unified addressing */
+	    [51] = 32, /* texture pitch alignment */
 	    [75] = card->cc_major,
 	    [76] = card->cc_minor,
 	    [78] = 1,  /* stream priorities */

@@ -64,6 +64,7 @@ static inline void driver_leave(const int *guard UNUSED)
 
 enum kind {
 	KIND_CONTEXT,
+	KIND_GREEN,
 	KIND_STREAM,
 	KIND_EVENT,
 	KIND_MODULE,
@@ -132,6 +133,7 @@ extern int device_count;
 CUresult device_get(CUdevice ordinal, struct device **out);
 uint64_t device_capacity(const struct device *device);
 uint32_t device_sms(const struct device *device);
+uint32_t device_threads_on_sm(const struct device *device);
 void devices_find(void);
 
 /* Asks the server, on the connection that stands for this process's life. */
@@ -171,6 +173,7 @@ struct stream {
 	int priority;
 	pthread_t thread; /* if it is a thread's default stream */
 	uint64_t mark;    /* its work is done when the queue has retired this many ops */
+	struct green *green;
 	struct capture *capture;
 	unsigned seat; /* its place among the capture's streams */
 };
@@ -197,10 +200,20 @@ struct context {
 	struct heap heaps[CONTEXT_HEAPS];
 	struct objects objects;
 	struct stream legacy;
+	uint64_t barrier; /* a mark: the legacy stream's last op, which blocking streams wait for */
 	struct queue queue;
 };
 
+/* A green context works in its device's primary context. At most one thread may have it current. */
+struct green {
+	struct object object;
+	struct context *primary;
+	bool is_current;
+};
+
+/* While a green context is current, current_context is its primary one. */
 extern PER_THREAD struct context *current_context;
+extern PER_THREAD struct green *current_green;
 
 static inline CUresult context_check(const struct context *context)
 {
@@ -220,5 +233,11 @@ CUresult context_start(struct context *context, struct device *device);
 void context_stop(struct context *context);
 CUresult context_take(struct context *context, uint64_t bytes);
 void context_give(struct context *context, uint64_t bytes);
+
+/* Raises the stack limit to what a kernel needs, for every thread that the device can hold. */
+CUresult context_grow_stack(struct context *context, size_t bytes);
+
+API cuDevicePrimaryCtxRetain(CUcontext *out, CUdevice ordinal);
+API cuDevicePrimaryCtxRelease_v2(CUdevice ordinal);
 
 #endif

@@ -46,12 +46,16 @@ struct graph *graph_copy(struct graph *graph, enum kind kind)
 	struct graph *copy = graph_new(kind);
 
 	for (struct graph_node *original = TAILQ_FIRST(&graph->nodes); original;
-	     original = TAILQ_NEXT(original, link))
-		graph_add(copy, &original->work);
+	     original = TAILQ_NEXT(original, link)) {
+		struct graph_node *added = graph_add(copy, &original->work);
+
+		if (added)
+			added->original = original;
+	}
 	return copy;
 }
 
-void graph_free(struct graph *graph)
+void graph_clear(struct graph *graph)
 {
 	for (struct graph_node *each = TAILQ_FIRST(&graph->nodes); each;
 	     each = TAILQ_NEXT(each, link)) {
@@ -61,6 +65,13 @@ void graph_free(struct graph *graph)
 			graph_memory_forget(each->work.memory);
 		object_free(each);
 	}
+	TAILQ_INIT(&graph->nodes);
+	graph->count = 0;
+}
+
+void graph_free(struct graph *graph)
+{
+	graph_clear(graph);
 	if (graph->other)
 		graph->other->other = NULL;
 	object_free(graph);
@@ -225,6 +236,24 @@ API cuGraphChildGraphNodeGetGraph(CUgraphNode handle, CUgraph *out)
 	*out = handle->work.child;
 	return CUDA_SUCCESS;
 }
+
+static CUresult get_kernel(CUgraphNode handle, CUDA_KERNEL_NODE_PARAMS *out, size_t size)
+{
+	ENTER_NODE(handle->work.type == NODE_KERNEL);
+
+	CUDA_KERNEL_NODE_PARAMS params = {.grid = {1, 1, 1}, .block = {1, 1, 1}};
+	struct function *function = handle->work.kernel.function;
+
+	*(function->is_kernel ? &params.kernel : &params.function) = function;
+	memcpy(out, &params, size);
+	return CUDA_SUCCESS;
+}
+
+SAME_AS(get_kernel, cuGraphKernelNodeGetParams,
+        (handle, out, offsetof(CUDA_KERNEL_NODE_PARAMS, kernel)), CUgraphNode handle,
+        CUDA_KERNEL_NODE_PARAMS *out)
+SAME_AS(get_kernel, cuGraphKernelNodeGetParams_v2, (handle, out, sizeof(*out)), CUgraphNode handle,
+        CUDA_KERNEL_NODE_PARAMS *out)
 
 API cuGraphMemAllocNodeGetParams(CUgraphNode handle, CUDA_MEM_ALLOC_NODE_PARAMS *out)
 {

@@ -75,6 +75,27 @@ SAME_AS(update, cuGraphExecUpdate, (exec, graph, result), CUgraphExec exec, CUgr
 SAME_AS(update, cuGraphExecUpdate_v2, (exec, graph, result), CUgraphExec exec, CUgraph graph,
         int *result)
 
+API cuGraphExecKernelNodeSetParams_v2(CUgraphExec exec, CUgraphNode handle,
+                                      const CUDA_KERNEL_NODE_PARAMS *kernel)
+{
+	ENTER_EXEC();
+	for (struct graph_node *each = TAILQ_FIRST(&exec->nodes); kernel && each;
+	     each = TAILQ_NEXT(each, link))
+		if (each->original == handle && each->work.type == NODE_KERNEL)
+			return kernel_work(kernel->function ? kernel->function : kernel->kernel,
+			                   kernel->params, kernel->extra, &each->work);
+	return CUDA_ERROR_INVALID_VALUE;
+}
+
+SAME_AS(cuGraphExecKernelNodeSetParams_v2, cuGraphExecKernelNodeSetParams, (exec, handle, kernel),
+        CUgraphExec exec, CUgraphNode handle, const CUDA_KERNEL_NODE_PARAMS *kernel)
+
+API cuGraphExecNodeSetParams(CUgraphExec exec, CUgraphNode handle, const CUgraphNodeParams *params)
+{
+	REQUIRE(params && params->type == NODE_KERNEL, NOT_SUPPORTED);
+	return cuGraphExecKernelNodeSetParams_v2(exec, handle, &params->kernel);
+}
+
 /* Grows the device's reserve to the most that a run of the graph will have allocated at once. */
 static CUresult reserve_for(const struct graph *exec, struct device *device)
 {
@@ -109,6 +130,7 @@ static CUresult upload(const struct graph *exec, struct context *context)
 		CUresult loaded = function_load(each->work.kernel.function, context);
 
 		REQUIRE(loaded != CUDA_ERROR_OUT_OF_MEMORY, OUT_OF_MEMORY);
+		TRY(context_grow_stack(context, each->work.kernel.function->local_bytes));
 	}
 	for (int i = 0; exec->has_memory && i < device_count; i++)
 		TRY(reserve_for(exec, &devices[i]));

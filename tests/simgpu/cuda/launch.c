@@ -44,6 +44,8 @@ static __attribute__((noinline)) CUresult queue_kernel(CUfunction function, CUst
 	TRY(stream_use(handle, &stream));
 	TRY(kernel_work(function, params, extra, &work));
 	TRY(function_load(function, stream->object.context));
+	if (!stream->capture)
+		TRY(context_grow_stack(stream->object.context, function->local_bytes));
 	return stream_submit(stream, &work);
 }
 
@@ -55,7 +57,8 @@ static inline CUresult launch(CUfunction function, bool has_threads, CUstream ha
 	REQUIRE(has_threads, INVALID_VALUE);
 	/* On an instant node, a kernel that is loaded and not being captured leaves no trace. */
 	if (context && driver_ready && node->instant && !capture_count &&
-	    object_is(function, KIND_FUNCTION) && context->id && function->loaded_in == context->id)
+	    object_is(function, KIND_FUNCTION) && context->id &&
+	    function->loaded_in == context->id && !function->local_bytes)
 		return CUDA_SUCCESS;
 	return queue_kernel(function, handle, params, extra);
 }

@@ -1,7 +1,9 @@
 /*
  * Modules and libraries. Any image loads and has any kernel. Code takes its memory lazily, in each
- * context, at the first launch there: N bytes if the image is the text "code=N". A library belongs
- * to no context.
+ * context, at the first launch there. A library belongs to no context.
+ *
+ * An image that is text may say how much that is, as "code=N" or with PTX's ".global … [N]", and
+ * how much stack its kernels need, as "local=N" or with ".local … [N]".
  */
 #include "work.h"
 
@@ -16,12 +18,21 @@ struct module {
 	struct load *loads;
 	size_t load_count;
 	uint64_t code_bytes; /* 0 for the node's default */
+	uint64_t local_bytes;
 };
 
-/* The N of a text that begins with `key`, such as "code=", or else 0. */
-static uint64_t number_after(const char *key, const char *text)
+static uint64_t size_in(const char *image, const char *key, const char *directive)
 {
-	return strncmp(text, key, strlen(key)) ? 0 : strtoull(text + strlen(key), NULL, 10);
+	const char *at = strstr(image, key);
+
+	if (at)
+		return strtoull(at + strlen(key), NULL, 10);
+	for (at = image; (at = strstr(at, directive));) {
+		at += strcspn(at, "[;");
+		if (*at == '[' && at[1] >= '1' && at[1] <= '9')
+			return strtoull(at + 1, NULL, 10);
+	}
+	return 0;
 }
 
 static CUresult load(CUmodule *out, const void *image, bool library)
@@ -31,7 +42,8 @@ static CUresult load(CUmodule *out, const void *image, bool library)
 		TRY(context_check(current_context));
 	REQUIRE(out && image, INVALID_VALUE);
 	*out = object_new(KIND_MODULE, sizeof(**out), library ? NULL : current_context);
-	(*out)->code_bytes = number_after("code=", image);
+	(*out)->code_bytes = size_in(image, "code=", ".global");
+	(*out)->local_bytes = size_in(image, "local=", ".local");
 	return CUDA_SUCCESS;
 }
 
@@ -64,34 +76,43 @@ API cuModuleUnload(CUmodule module)
 	return CUDA_SUCCESS;
 }
 
-API cuModuleGetFunction(CUfunction *out, CUmodule module, const char *name)
+static struct function *function_named(struct module *module, const char *name, bool is_kernel)
+{
+	struct function *function;
+
+	for (function = module->functions; function; function = function->next)
+		if (strcmp(function->name, name) == 0 && function->is_kernel == is_kernel)
+			return function;
+	function = object_new(KIND_FUNCTION, sizeof(*function), NULL);
+	function->module = module;
+	function->name = memcpy(host_alloc(strlen(name) + 1), name, strlen(name) + 1);
+	function->meets = strcmp(name, "simgpu_meet") == 0;
+	function->is_kernel = is_kernel;
+	function->local_bytes = module->local_bytes;
+	function->next = module->functions;
+	return module->functions = function;
+}
+
+static CUresult get_function(CUfunction *out, CUmodule module, const char *name, bool is_kernel)
 {
 	ENTER();
 	REQUIRE(out && name, INVALID_VALUE);
 	REQUIRE(object_is(module, KIND_MODULE), INVALID_HANDLE);
-	for (*out = module->functions; *out; *out = (*out)->next)
-		if (strcmp((*out)->name, name) == 0)
-			return CUDA_SUCCESS;
-
-	struct function *function = object_new(KIND_FUNCTION, sizeof(*function), NULL);
-
-	function->module = module;
-	function->name = memcpy(host_alloc(strlen(name) + 1), name, strlen(name) + 1);
-	function->meets = strcmp(name, "simgpu_meet") == 0;
-	function->next = module->functions;
-	*out = module->functions = function;
+	*out = function_named(module, name, is_kernel);
 	return CUDA_SUCCESS;
 }
 
 SAME_AS(cuModuleUnload, cuLibraryUnload, (module), CUmodule module)
-SAME_AS(cuModuleGetFunction, cuLibraryGetKernel, (out, module, name), CUfunction *out,
+SAME_AS(get_function, cuModuleGetFunction, (out, module, name, false), CUfunction *out,
+        CUmodule module, const char *name)
+SAME_AS(get_function, cuLibraryGetKernel, (out, module, name, true), CUfunction *out,
         CUmodule module, const char *name)
 
 API cuKernelGetFunction(CUfunction *out, CUfunction kernel)
 {
 	ENTER_CONTEXT();
 	REQUIRE(out && object_is(kernel, KIND_FUNCTION), INVALID_HANDLE);
-	*out = kernel;
+	*out = function_named(kernel->module, kernel->name, false);
 	return CUDA_SUCCESS;
 }
 
@@ -103,13 +124,24 @@ API cuModuleGetLoadingMode(int *mode)
 	return CUDA_SUCCESS;
 }
 
-API cuFuncGetAttribute(int *out, int attribute, CUfunction function)
+/* A CUkernel can be launched as a CUfunction, but each has its own call for attributes. */
+static CUresult get_attribute(int *out, int attribute, CUfunction function, bool is_kernel)
 {
+	enum { MOST_THREADS = 0, LOCAL_BYTES = 3 };
+
 	ENTER();
-	REQUIRE(out && object_is(function, KIND_FUNCTION), INVALID_HANDLE);
-	*out = attribute == 0 ? 1024 : 0; /* the most threads in a block; it needs nothing else */
+	REQUIRE(out && object_is(function, KIND_FUNCTION) && function->is_kernel == is_kernel,
+	        INVALID_HANDLE);
+	*out = attribute == MOST_THREADS ? 1024 : 0;
+	if (attribute == LOCAL_BYTES)
+		*out = (int)function->local_bytes;
 	return CUDA_SUCCESS;
 }
+
+SAME_AS(get_attribute, cuFuncGetAttribute, (out, attribute, function, false), int *out,
+        int attribute, CUfunction function)
+SAME_AS(get_attribute, cuKernelGetAttribute, (out, attribute, kernel, true), int *out,
+        int attribute, CUfunction kernel)
 
 static CUresult accept_setting(CUfunction function)
 {
@@ -124,25 +156,34 @@ SAME_AS(accept_setting, cuFuncSetBlockShape, (function), CUfunction function)
 SAME_AS(accept_setting, cuFuncSetSharedSize, (function), CUfunction function)
 SAME_AS(accept_setting, cuParamSetSize, (function), CUfunction function)
 
+static CUresult module_load(struct module *module, struct context *context)
+{
+	REQUIRE(!module->object.context || module->object.context == context, INVALID_HANDLE);
+	for (size_t i = 0; i < module->load_count; i++)
+		if (module->loads[i].id == context->id)
+			return CUDA_SUCCESS;
+
+	uint64_t bytes = module->code_bytes ?: LOAD(node->knobs.module_cost);
+
+	TRY(context_take(context, bytes));
+	module->loads = host_grow(module->loads, module->load_count + 1, sizeof(struct load));
+	module->loads[module->load_count++] = (struct load){context, context->id, bytes};
+	return CUDA_SUCCESS;
+}
+
+API cuLibraryGetModule(CUmodule *out, CUmodule library)
+{
+	ENTER_CONTEXT();
+	REQUIRE(out && object_is(library, KIND_MODULE), INVALID_HANDLE);
+	*out = library;
+	return module_load(library, context);
+}
+
 CUresult function_load(struct function *function, struct context *context)
 {
 	REQUIRE(object_is(function, KIND_FUNCTION), INVALID_HANDLE);
-	if (function->loaded_in == context->id)
-		return CUDA_SUCCESS;
-
-	struct module *module = function->module;
-	size_t i = 0;
-
-	REQUIRE(!module->object.context || module->object.context == context, INVALID_HANDLE);
-	while (i < module->load_count && module->loads[i].id != context->id)
-		i++;
-	if (i == module->load_count) {
-		uint64_t bytes = module->code_bytes ?: LOAD(node->knobs.module_cost);
-
-		TRY(context_take(context, bytes));
-		module->loads = host_grow(module->loads, ++module->load_count, sizeof(struct load));
-		module->loads[i] = (struct load){context, context->id, bytes};
-	}
+	if (function->loaded_in != context->id)
+		TRY(module_load(function->module, context));
 	function->loaded_in = context->id;
 	return CUDA_SUCCESS;
 }

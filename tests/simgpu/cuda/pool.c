@@ -45,6 +45,8 @@ CUresult location_device(const CUmemLocation *location, struct device **out)
 	*out = NULL;
 	if (location->type == LOCATION_DEVICE)
 		return device_get(location->id, out);
+	if (location->type == LOCATION_LOCALITY_DOMAIN)
+		return device_get(location->id & 0xff, out);
 	REQUIRE(location->type == LOCATION_HOST ||
 	            (location->type == LOCATION_HOST_NUMA && !location->id),
 	        INVALID_VALUE);

@@ -144,6 +144,8 @@ CUresult queue_push(struct stream *stream, const struct op *op, struct event *ev
 	STORE(queue->lane->tail, queue->tail);
 	if (!(stream->flags & CU_STREAM_NON_BLOCKING))
 		context->legacy.mark = queue->tail;
+	if (stream == &context->legacy)
+		context->barrier = queue->tail;
 	if (op->step || op->ready == NEVER)
 		queue->last_blocker = queue->tail;
 	if (event)

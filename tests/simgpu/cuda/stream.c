@@ -47,6 +47,9 @@ CUresult stream_use(CUstream handle, struct stream **out)
 
 CUresult stream_run(struct stream *stream, const struct work *work)
 {
+	/* Work on a blocking stream comes after the legacy stream's, even if it takes no time. */
+	if (!(stream->flags & CU_STREAM_NON_BLOCKING))
+		stream->mark = greater(stream->mark, stream->object.context->barrier);
 	switch (work->type) {
 	case NODE_KERNEL:
 		return node->instant ? CUDA_SUCCESS : queue_push(stream, &work->kernel.op, NULL);
@@ -75,6 +78,7 @@ API cuStreamCreateWithPriority(CUstream *out, unsigned flags, int priority)
 	REQUIRE(out && flags <= CU_STREAM_NON_BLOCKING, INVALID_VALUE);
 	*out = object_new(KIND_STREAM, sizeof(**out), context);
 	(*out)->flags = flags;
+	(*out)->green = current_green;
 	if (priority < 0)
 		(*out)->priority = priority < HIGHEST_PRIORITY ? HIGHEST_PRIORITY : priority;
 	return CUDA_SUCCESS;
@@ -145,16 +149,34 @@ STREAM_API(cuStreamSynchronize, (handle), CUstream handle)
 		return CUDA_SUCCESS;                                                               \
 	}
 
-STREAM_GETTER(cuStreamGetCtx, CUcontext, stream->object.context)
 STREAM_GETTER(cuStreamGetDevice, CUdevice, (CUdevice)(stream->object.context->device - devices))
 STREAM_GETTER(cuStreamGetFlags, unsigned, stream->flags)
 STREAM_GETTER(cuStreamGetPriority, int, stream->priority)
 
-STREAM_API(cuStreamGetCtx_v2, (handle, out, green), CUstream handle, CUcontext *out, void **green)
+STREAM_API(cuStreamGetCtx_v2, (handle, out, green), CUstream handle, CUcontext *out,
+           CUgreenCtx *green)
 {
+	struct stream *stream;
+
+	ENTER();
+	REQUIRE(out, INVALID_VALUE);
+	TRY(stream_find(handle, &stream));
+	*out = stream->object.context;
 	if (green)
-		*green = NULL;
-	return cuStreamGetCtx(handle, out);
+		*green = stream == handle ? stream->green : current_green;
+	return CUDA_SUCCESS;
+}
+
+/* As on the 12.x drivers, this form fails for a green context's stream. */
+STREAM_API(cuStreamGetCtx, (handle, out), CUstream handle, CUcontext *out)
+{
+	CUgreenCtx green;
+
+	TRY(cuStreamGetCtx_v2(handle, out, &green));
+	REQUIRE(!green || !object_is(handle, KIND_STREAM), NOT_SUPPORTED);
+	if (green)
+		*out = (CUcontext)green;
+	return CUDA_SUCCESS;
 }
 
 STREAM_API(cuLaunchHostFunc, (handle, function, data), CUstream handle, void (*function)(void *),

@@ -101,6 +101,7 @@ CUresult capture_forbid_event(const struct event *event);
 struct graph_node {
 	struct object object;
 	struct work work;
+	const struct graph_node *original; /* that it was copied from */
 	TAILQ_ENTRY(graph_node) link;
 };
 
@@ -117,6 +118,7 @@ struct graph {
 struct graph *graph_new(enum kind kind);
 struct graph_node *graph_add(struct graph *graph, const struct work *work);
 struct graph *graph_copy(struct graph *graph, enum kind kind);
+void graph_clear(struct graph *graph);
 void graph_free(struct graph *graph);
 
 struct function {
@@ -124,6 +126,8 @@ struct function {
 	struct module *module;
 	char *name;
 	bool meets;
+	bool is_kernel; /* a library's CUkernel */
+	uint64_t local_bytes;
 	uint64_t loaded_in;   /* the id of a context that is known to hold its code */
 	uint64_t old_args[4]; /* from cuParamSet* */
 	struct function *next;

@@ -85,6 +85,24 @@ SCENARIO(a_context_takes_its_own_memory_with_it_and_leaves_the_rest)
 	EQUAL(used(), 34 * MIB);
 }
 
+SCENARIO(a_launch_grows_the_stack_for_every_thread_of_the_card)
+{
+	CUmodule module;
+	CUfunction function;
+	size_t limit;
+	int local;
+
+	OK(cuModuleLoadData(&module, ".global .b8 ballast[8388608]; .local .b8 depot[3072];"));
+	OK(cuModuleGetFunction(&function, module, "any"));
+	OK(cuFuncGetAttribute(&local, CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES, function));
+	EQUAL(local, 3072);
+	EQUAL(used(), 0);
+	OK(launch(function, NULL, 0));
+	EQUAL(used(), 8 * MIB + 2 * KIB * 40 * 1024);
+	OK(cuCtxGetLimit(&limit, CU_LIMIT_STACK_SIZE));
+	EQUAL(limit, 3072);
+}
+
 SCENARIO(code_and_limits_take_memory_that_no_allocation_shows)
 {
 	CUfunction function = kernel("any");
