@@ -11,14 +11,14 @@ C_FILES = $(call sources,*.[ch])
 PYTHON_FILES = $(call sources,*.py)
 SHELL_FILES = $(shell grep -lE '^.!.*(/| )(ba)?sh$$' $(call sources,*))
 
-# Each room adds what clang-tidy needs to compile its C, such as include folders.
+# Each build.mk adds what clang-tidy needs to compile its C, such as include folders.
 TIDY_FLAGS ?=
 
 LINTS += lint-go lint-c lint-shell lint-python
 
 # The packages whose tests use neither the lab nor the simulator, and so need no root and no tool.
 UNIT_PACKAGES = $(shell $(GO) list -f '{{.ImportPath}} {{.Imports}} {{.TestImports}} {{.XTestImports}}' ./... | \
-	grep -vE '/tests/(lab|simgpu)' | cut -d' ' -f1)
+	grep -w testing | grep -vE '/tests/(lab|simgpu)' | cut -d' ' -f1)
 # The programs that the packages under tests/ start are out of the race detector's reach, except
 # the gpu-shared that tests/race builds with it.
 RACE_PACKAGES = $(shell $(GO) list ./... | grep -v /tests/) ./tests/race

@@ -4,18 +4,26 @@ package gpu_test
 import (
 	"encoding/json"
 	"fmt"
+	"maps"
 	"os"
 	"os/exec"
 	"path/filepath"
+	"slices"
 	"strconv"
 	"strings"
 	"testing"
+	"time"
 
 	"gpu-shared.io/gpu-shared/tests/lab"
 	"gpu-shared.io/gpu-shared/tests/simgpu"
 )
 
 const archive = "gpu-shared-checks.tar.gz"
+
+func TestMain(m *testing.M) {
+	lab.Sandbox()
+	m.Run()
+}
 
 type result struct {
 	Name, Status, Output string
@@ -28,6 +36,9 @@ type bundle struct {
 	t    *testing.T
 	dir  string
 	tune func(*simgpu.Knobs)
+	// cgroupLimits gives the driver its own limits for cgroups, and driver another version.
+	cgroupLimits bool
+	driver       string
 }
 
 func unpack(t *testing.T) bundle {
@@ -35,7 +46,7 @@ func unpack(t *testing.T) bundle {
 	dir := filepath.Join(lab.TempDir(t), "some where")
 	lab.Check(t, os.Mkdir(dir, 0o755))
 	lab.Output(t, exec.Command("tar", "-xzf", lab.Built(t, archive), "-C", dir, "--strip-components=1"))
-	return bundle{t, dir, func(*simgpu.Knobs) {}}
+	return bundle{t: t, dir: dir, tune: func(*simgpu.Knobs) {}}
 }
 
 // command runs the bundle with no program on PATH.
@@ -51,10 +62,13 @@ func (b bundle) command(args ...string) *exec.Cmd {
 func (b bundle) run(args ...string) (results map[string]result, output string) {
 	t := b.t
 	t.Helper()
-	node, err := simgpu.Start(simgpu.Config{Models: "h100", LibDir: lab.Built(t, "simgpu"), NvidiaSMI: lab.NvidiaSMI(t)})
+	node, err := simgpu.Start(simgpu.Config{Models: "h100", LibDir: lab.Built(t, "simgpu"), NvidiaSMI: lab.NvidiaSMI(t), CgroupLimits: b.cgroupLimits})
 	lab.Check(t, err)
 	defer node.Close()
 	node.Tune(b.tune)
+	if b.driver != "" {
+		lab.Check(t, node.UpgradeDriver(b.driver))
+	}
 	cmd := b.command(append([]string{"--json", "report.json"}, args...)...)
 	cmd.Env = append(cmd.Env, node.Env()...)
 	text, err := cmd.CombinedOutput()
@@ -103,17 +117,81 @@ func TestBundleIsUnder60MiB(t *testing.T) {
 func TestChecksThatNeedNoFrameworkPassOnTheSimulator(t *testing.T) {
 	lab.Slow(t)
 	t.Parallel()
-	for _, groups := range []string{"stand_in reports watchdog contexts processes", "routes", "card"} {
+	maySkip := []string{
+		"stand_in.pytorch", "routes.newer_locations",
+		// On a loaded machine these cannot tell a wait for the card from one for the CPU.
+		"card.event_timestamps", "card.turn",
+		// The simulator's streams never overlap.
+		"driver.legacy_stream", "compute.stream_order",
+	}
+	for _, groups := range []string{
+		"stand_in reports watchdog contexts processes", "routes stacks", "card driver",
+		"daemon.reads_the_card daemon.room_after_a_death daemon.unlisted_memory compute.green_context compute.stream_order",
+	} {
 		t.Run(groups, func(t *testing.T) {
 			t.Parallel()
-			results, _ := unpack(t).run(strings.Fields(groups)...)
+			b := unpack(t)
+			b.tune = func(k *simgpu.Knobs) {
+				k.SetRealCosts()
+				k.ForksKeepMemory = true
+			}
+			results, _ := b.run(strings.Fields(groups)...)
 			for name, result := range results {
-				// On a loaded machine the second cannot tell a wait for the card from one for the CPU.
-				if result.Status != "skipped" || (name != "stand_in.pytorch" && name != "card.event_timestamps") {
+				if result.Status != "skipped" || !slices.Contains(maySkip, name) {
 					result.want(t, "passed", "")
 				}
 			}
 		})
+	}
+}
+
+func TestChecksPassOnUnusualCardsThatWeSupport(t *testing.T) {
+	t.Parallel()
+	for checks, tune := range map[string]func(*simgpu.Knobs){
+		"driver.compute_mode daemon.reads_the_card": func(k *simgpu.Knobs) { k.Cards[0].ComputeMode = simgpu.ExclusiveProcess },
+		"driver.recovery_action":                    func(k *simgpu.Knobs) { k.Cards[0].NoRecoveryField = true },
+		"driver.pinned_memory watchdog.pinned_memory": func(k *simgpu.Knobs) {
+			k.Cards[0].NoDeviceMemory, k.Cards[0].PinnedCounts = true, true
+		},
+	} {
+		t.Run(checks, func(t *testing.T) {
+			t.Parallel()
+			b := unpack(t)
+			b.tune = tune
+			results, _ := b.run(strings.Fields(checks)...)
+			for _, name := range strings.Fields(checks) {
+				results[name].want(t, "passed", "")
+			}
+		})
+	}
+}
+
+func TestCgroupLimitIsCheckedWhereTheDriverHasOne(t *testing.T) {
+	t.Parallel()
+	lab.NeedSandbox(t)
+	b := unpack(t)
+	b.cgroupLimits = true
+	results, _ := b.run("daemon.cgroup_limit")
+	results["daemon.cgroup_limit"].want(t, "passed", "")
+}
+
+func TestChecksFailOnACardThatBreaksOurAssumptions(t *testing.T) {
+	t.Parallel()
+	b := unpack(t)
+	b.driver = "535.54.03"
+	b.tune = func(k *simgpu.Knobs) {
+		k.UsedTime, k.Turn = time.Millisecond, 40*time.Millisecond
+		k.Cards[0].PinnedCounts = true
+	}
+	reasons := map[string]string{
+		"card.nvml_total":      "saves the watchdog too little",
+		"card.turn":            "keeps the card from other contexts",
+		"driver.pinned_memory": "the watchdog would kill",
+		"driver.record_size":   "records of 32 bytes",
+	}
+	results, _ := b.run(slices.Collect(maps.Keys(reasons))...)
+	for name, reason := range reasons {
+		results[name].want(t, "failed", reason)
 	}
 }
 
@@ -124,7 +202,7 @@ func TestChecksRunWhereNVMLHasNoFiguresByProcess(t *testing.T) {
 		k.Cards[0].NoProcessMemory = true
 		k.ReturnDelay = 0
 	}
-	results, _ := b.run("stand_in.driver", "routes.virtual", "watchdog")
+	results, _ := b.run("stand_in.driver", "routes.virtual", "watchdog.full_share", "watchdog.overrun")
 	for _, name := range []string{"stand_in.driver", "routes.virtual", "watchdog.full_share"} {
 		results[name].want(t, "passed", "")
 	}
@@ -141,7 +219,9 @@ shift
 exec "$@"
 `
 	lab.WriteFile(t, filepath.Join(b.dir, "bin/gpu-shared"), capsNothing, 0o755)
-	results, _ := b.run("stand_in.driver", "contexts.too_large", "compute.ceiling")
+	results, _ := b.run("stand_in.driver", "contexts.too_large", "compute.ceiling", "stacks.launch", "stacks.heap_limit")
+	results["stacks.launch"].want(t, "failed", "were let past the cap")
+	results["stacks.heap_limit"].want(t, "failed", "was granted")
 	results["compute.ceiling"].want(t, "failed", "a compute-limit of 30% gave")
 	results["stand_in.driver"].want(t, "failed", "not the cap")
 	results["contexts.too_large"].want(t, "failed", "CUDA_SUCCESS")
@@ -151,7 +231,7 @@ func TestMissingFrameworksAreReportedAsNotRun(t *testing.T) {
 	t.Parallel()
 	results, _ := unpack(t).run("pytorch", "frameworks", "step_time")
 	for name, module := range map[string]string{
-		"pytorch.compiled": "torch", "step_time.pytorch": "torch",
+		"pytorch.compiled": "torch", "pytorch.nccl": "torch", "step_time.pytorch": "torch",
 		"frameworks.with_jax": "jax", "frameworks.with_cupy": "cupy",
 	} {
 		results[name].want(t, "skipped", "not run: "+module+" is not installed")

@@ -8,7 +8,6 @@ import os
 import random
 import statistics
 import time
-from collections.abc import Callable
 from ctypes import byref, c_uint
 
 from harness.check import check
@@ -17,29 +16,20 @@ from harness.cuda import ATTACH_GLOBAL, HAS_MANAGED_MEMORY, Cuda
 from harness.meter import PIECE, SLACK
 from harness.native import CallError
 from harness.nvml import MIG_PROFILES, MigPlacement, MigProfile, Nvml
+from harness.timing import spread, timings
 from harness.trial import Trial, eventually
 from harness.units import GIB, KIB, MIB, mib
 
 SAMPLE_PERIOD = 0.05
 RETURN_WAIT = 2
-
-
-def timings(action: Callable[[], object], count: int) -> list[float]:
-    seconds = []
-    for _ in range(count):
-        started = time.perf_counter()
-        action()
-        seconds.append(time.perf_counter() - started)
-    return seconds
-
-
-def spread(seconds: list[float]) -> str:
-    return f"median {statistics.median(seconds) * 1e6:.1f} us, worst {max(seconds) * 1e6:.0f} us"
+# At 20 readings a second, eight cards then take 3% of a core.
+TOTAL_BUDGET = 190e-6
 
 
 @check(shared=False)
 def nvml_features(t: Trial) -> None:
     """What NVML offers: figures by process, and the driver's own cgroup limit."""
+    t.need_card_figures()
     nvml = Nvml(t.card.uuid)
     limit = "has" if nvml.has("nvmlDeviceSetMemoryLimits_v1") else "lacks"
     t.answer(f"NVML {limit} the cgroup limit; the driver reserves {mib(nvml.memory_v2().reserved)}")
@@ -129,6 +119,34 @@ def nvml_latency(t: Trial) -> None:
 
 
 @check(shared=False)
+def nvml_total(t: Trial) -> None:
+    """The card's used memory is cheaper to read than its processes, and moves with them."""
+    t.need_card_figures()
+    cuda, nvml = Cuda().start(), Nvml(t.card.uuid)
+    total, listing = timings(nvml.memory_v2, 200), timings(nvml.processes, 50)
+    t.answer(f"NVML's used memory: {spread(total)}; its process list: {spread(listing)}")
+    t.expect(
+        statistics.median(total) < min(statistics.median(listing), TOTAL_BUDGET),
+        "reading the total first saves the watchdog too little",
+    )
+    missed = 0
+    for _ in range(20):
+        before = nvml.memory_v2().used
+        pointer = cuda.allocate(PIECE)
+        missed += nvml.memory_v2().used < before + PIECE - SLACK
+        cuda.free(pointer)
+    t.expect(missed == 0, f"the total missed {missed} of 20 allocations, so a kill would be late")
+
+    def allocations() -> str:
+        return spread(timings(lambda: cuda.free(cuda.allocate(PIECE)), 50))
+
+    alone = allocations()
+    t.witness.call("card_used")
+    t.witness.send("keep_listing")
+    t.answer(f"an allocation and a free alone: {alone}; while another lists: {allocations()}")
+
+
+@check(shared=False)
 def nvml_lag(t: Trial) -> None:
     """NVML shows an allocation, and a free, as soon as the call returns."""
     t.need_watchable()
@@ -149,6 +167,7 @@ def nvml_lag(t: Trial) -> None:
 @check(shared=False)
 def memory_return(t: Trial) -> None:
     """A killed process's memory returns within the time that an allocation waits for it."""
+    t.need_card_figures()
     nvml = Nvml(t.card.uuid)
     client = t.peer(Client)
     client.call("allocate", 2 * GIB)
@@ -168,6 +187,7 @@ def memory_return(t: Trial) -> None:
 @check(shared=False)
 def managed_memory(t: Trial) -> None:
     """Managed memory is missing from NVML's figure for a process, even once it is used."""
+    t.need_card_figures()
     t.need_watchable()
     cuda = Cuda().start()
     t.need(cuda.supports(HAS_MANAGED_MEMORY), "managed memory")
@@ -255,6 +275,22 @@ def event_timestamps(t: Trial) -> None:
         f"in {left_out} of {len(waits)} batches that waited "
         f"(median wait {statistics.median(wait for wait, _ in waits) * 1e6:.0f} us)"
     )
+
+
+@check(shared=False)
+def turn(t: Trial) -> None:
+    """Contexts take short turns, even inside a long kernel."""
+    cuda = Cuda().start()
+    alone = statistics.median(timings(lambda: cuda.run(cuda.kernel), 50))
+    rival = t.peer(Client)
+    rival.call("work")
+    rival.send("keep_busy", 100_000_000)
+    time.sleep(0.1)
+    # Each launch comes just as the rival has got the card, and so waits for one whole turn.
+    waits = [s - alone for s in timings(lambda: cuda.run(cuda.kernel), 50) if s > alone + 200e-6]
+    t.need(len(waits) >= 10, "a card on which contexts take turns")
+    t.answer(f"a context's turn, with the two switches around it: {spread(waits)}")
+    t.expect(statistics.median(waits) < 0.02, "a long kernel keeps the card from other contexts")
 
 
 @check(shared=False)

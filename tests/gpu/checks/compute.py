@@ -1,15 +1,17 @@
 """Compute shares, with the load generator that the benchmarks use on the simulator."""
 
 import contextlib
-import os
 import statistics
 import subprocess
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from harness.check import check
+from harness.cuda import LEGACY_STREAM, Cuda
+from harness.daemon import Daemon
+from harness.kernels import SPIN
 from harness.peer import BUNDLE
-from harness.trial import Trial, eventually, exec_prefix
+from harness.trial import Trial, exec_prefix
 from harness.units import GIB
 
 CAP = 2 * GIB
@@ -65,19 +67,6 @@ def parts(loads: Sequence[Load], seconds: float = WINDOW) -> list[float]:
     return [100 * (b - a) / (ended - began) for a, b in zip(before, after, strict=True)]
 
 
-@contextlib.contextmanager
-def daemon() -> Iterator[None]:
-    """Run a daemon in the checks' own state folder."""
-    with subprocess.Popen([BUNDLE / "bin" / "gpu-shared", "daemon"]) as process:
-        try:
-            socket = os.path.join(os.environ["GPU_SHARED_STATE_DIR"], "daemon.sock")
-            if not eventually(lambda: os.path.exists(socket), 20):
-                raise RuntimeError("the daemon did not start")
-            yield
-        finally:
-            process.terminate()
-
-
 @check(shared=False, seconds=25)
 def ceiling(t: Trial) -> None:
     """A compute-limit of 30, alone on the card, holds within 2 points."""
@@ -88,28 +77,83 @@ def ceiling(t: Trial) -> None:
 
 @check(shared=False, cap=2 * CAP, seconds=45)
 def guarantees(t: Trial) -> None:
-    """30 and 70 hold within 2 points with unlike kernels, at 97% of the work done unpaced."""
+    """30 and 70 hold within 2 points with unlike kernels, at 97% of the work done unthrottled."""
     kernels = (100 * MICROSECOND, MILLISECOND)
-    with daemon():
-        got = parts([Load(t, "--compute 30%", kernels[0]), Load(t, "--compute 70%", kernels[1])])
+    daemon = Daemon(t)
+    got = parts([Load(t, "--compute 30%", kernels[0]), Load(t, "--compute 70%", kernels[1])])
+    daemon.stop()
     first = 100 * got[0] / sum(got)
     kept = 100 * sum(got) / sum(parts([Load(t, "", kernel) for kernel in kernels], 2))
-    t.answer(f"30 and 70 gave {first:.1f} and {100 - first:.1f}, at {kept:.1f}% of unpaced work")
+    t.answer(
+        f"30 and 70 gave {first:.1f} and {100 - first:.1f}, at {kept:.1f}% of unthrottled work"
+    )
     t.expect(abs(first - 30) <= 2, f"the tenant at 30% did {first:.1f}% of the work")
-    t.expect(kept >= 97, f"together they did {kept:.1f}% of what they do unpaced")
+    t.expect(kept >= 97, f"together they did {kept:.1f}% of what they do unthrottled")
 
 
 @check(shared=False, cap=2 * CAP, seconds=45)
 def throughput(t: Trial) -> None:
-    """Pacing costs a tenant with 20 µs kernels at most 1% beside an idle neighbour."""
+    """Throttling costs a tenant with 20 µs kernels at most 1% beside an idle neighbour."""
     rates: dict[str, list[float]] = {"--compute 50%": [], "": []}
-    with daemon():
-        neighbour = Load(t, "--compute 50%", MILLISECOND)
-        # This order cancels a steady drift of the card's clock.
-        for flags in (*rates, *reversed(rates)):
-            rates[flags] += parts([Load(t, flags, 20 * MICROSECOND)], 1.5)
-        neighbour.close()
-    paced, plain = (statistics.mean(figures) for figures in rates.values())
-    lost = 100 * (1 - paced / plain)
-    t.answer(f"pacing costs {lost:.2f}% of the throughput of 20 µs kernels")
-    t.expect(lost <= 1, f"pacing costs {lost:.2f}% of throughput; the target is 1%")
+    Daemon(t)
+    Load(t, "--compute 50%", MILLISECOND)  # the idle neighbour
+    # This order cancels a steady drift of the card's clock.
+    for flags in (*rates, *reversed(rates)):
+        rates[flags] += parts([Load(t, flags, 20 * MICROSECOND)], 1.5)
+    throttled, plain = (statistics.mean(figures) for figures in rates.values())
+    lost = 100 * (1 - throttled / plain)
+    t.answer(f"throttling costs {lost:.2f}% of the throughput of 20 µs kernels")
+    t.expect(lost <= 1, f"throttling costs {lost:.2f}% of throughput; the target is 1%")
+
+
+@check(flags=("--compute-limit", "30%"), seconds=30)
+def green_context(t: Trial) -> None:
+    """Launches on a green context's stream are throttled, whichever context is current."""
+    cuda = Cuda().start()
+    t.need(cuda.has_green_contexts(), "green contexts (driver 555 or later)")
+    green, stream = cuda.green_context()
+    kernel = cuda.load_lazily(SPIN)  # belongs to no context
+
+    def part(seconds: float) -> float:
+        began, count = time.monotonic(), 0
+        while time.monotonic() - began < seconds:
+            for _ in range(5):
+                cuda.launch(kernel, stream, 2 * MILLISECOND)
+            cuda.call("cuStreamSynchronize", stream)
+            count += 5
+        return 100 * count * 0.002 / (time.monotonic() - began)
+
+    part(WARM_UP)
+    for current in ("primary", "green"):
+        if current == "green":
+            cuda.call("cuCtxSetCurrent", cuda.get("cuCtxFromGreenCtx", green))
+        got = part(2)
+        t.answer(f"with the {current} context current, a green stream got {got:.1f}% of the time")
+        t.promise(got <= 36, f"a compute-limit of 30% gave {got:.1f}% ({current} context current)")
+
+
+@check(flags=("--compute-limit", "90%"))
+def stream_order(t: Trial) -> None:
+    """Throttling a launch on the legacy stream does not make two other streams wait in turn."""
+    cuda = Cuda().start()
+    slow, quick = cuda.get("cuStreamCreate", 0), cuda.get("cuStreamCreate", 0)
+
+    def overtakes() -> bool:
+        """Return whether a short kernel ends before a long one that was launched earlier."""
+        cuda.launch(cuda.kernel, slow, 100 * MILLISECOND)
+        time.sleep(0.04)  # lets the library's helper thread record what it will
+        cuda.launch(cuda.kernel, quick)
+        cuda.call("cuStreamSynchronize", quick)
+        overtook = cuda.status("cuStreamQuery", slow) != 0
+        cuda.wait()
+        time.sleep(0.1)  # earns back the time
+        return overtook
+
+    cuda.run(cuda.kernel)
+    t.need(sum(overtakes() for _ in range(5)) >= 4, "streams that overlap")
+    held_up = 0
+    for _ in range(5):
+        for _ in range(3):
+            cuda.launch(cuda.kernel, LEGACY_STREAM)
+        held_up += not overtakes()
+    t.expect(held_up <= 1, f"after a launch on the legacy stream, {held_up} of 5 kernels waited")

@@ -24,12 +24,10 @@ def one_cap(t: Trial) -> None:
     meter = Meter(t, cuda.memory)
     meter.others.append(child.process.pid)
     meter.compare(f"with {mib(half)} in a child")
-    try:
-        cuda.free(cuda.allocate(half))
-        t.promise(False, "parent and child together were let past the cap")
-    except Exception as error:
-        if not cu.is_out_of_memory(error):
-            raise
+    t.promise(
+        cu.refused(lambda: cuda.free(cuda.allocate(half))),
+        "parent and child together were let past the cap",
+    )
     child.process.kill()
     child.process.wait()
     cuda.allocate(half)

@@ -7,7 +7,7 @@ from harness.check import check
 from harness.frameworks import need_pytorch_for_cuda
 from harness.meter import PIECE, WATCHED_SECONDS, drive_to_cap
 from harness.trial import Trial
-from harness.units import MIB
+from harness.units import MIB, mib
 
 TORCH = ("torch",)
 
@@ -121,3 +121,36 @@ def compiled(t: Trial) -> None:
     (wanted,) = torch.autograd.grad(loss(x), x)
     torch.testing.assert_close(got, wanted, rtol=1e-3, atol=1e-6)
     t.promise(torch.cuda.mem_get_info()[1] == t.cap, "PyTorch's total is not the cap")
+
+
+@check(needs=TORCH, seconds=60)
+def nccl(t: Trial) -> None:
+    """NCCL starts in a share that is nearly full, or gets an error. It is not killed."""
+    need_pytorch_for_cuda(t)
+    import torch
+    from harness.model import DEVICE
+
+    distributed = torch.distributed
+    t.need(distributed.is_available() and distributed.is_nccl_available(), "a PyTorch with NCCL")
+    os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+    store = f"file://{t.folder}/store"
+    distributed.init_process_group("nccl", init_method=store, rank=0, world_size=1)
+    values = torch.ones(1024, device=DEVICE)
+    time.sleep(WATCHED_SECONDS)
+    room = min(torch.cuda.mem_get_info()[0], t.cap) - 64 * MIB
+    filler = torch.empty(room, dtype=torch.uint8, device=DEVICE)
+    before = t.true_use()
+    try:
+        distributed.all_reduce(values)
+        t.expect(values.sum().item() == 1024, "the collective gave a wrong sum")
+        outcome = "works"
+    except RuntimeError as error:
+        print(error)
+        t.expect(t.shared, f"NCCL fails with room to spare: {error}")
+        outcome = "gets an error"
+    time.sleep(2)
+    t.answer(
+        f"with 64Mi free, NCCL's first collective {outcome}, and takes {mib(t.true_use() - before)}"
+    )
+    del filler
+    distributed.destroy_process_group()

@@ -1,14 +1,16 @@
 """Each way of allocating is charged as NVML sees it, refused at the cap, and given back."""
 
+import contextlib
 from ctypes import CFUNCTYPE, byref, c_int, c_size_t, c_uint64, c_void_p
+from functools import partial
 
 from harness import cuda as cu
 from harness.check import check
-from harness.cuda import Cuda
+from harness.cuda import Cuda, refused
 from harness.meter import PIECE, SLACK, Meter, drive_to_cap
 from harness.native import CallError
 from harness.trial import Skip, Trial
-from harness.units import KIB, MIB, mib
+from harness.units import GIB, KIB, MIB, mib
 
 
 def start(t: Trial, attribute: int, what: str) -> Cuda:
@@ -267,3 +269,25 @@ def graph_captured(t: Trial) -> None:
 def graph_built(t: Trial) -> None:
     """cuGraphAddMemAllocNode."""
     drive_graph(t, captured=False)
+
+
+@check(cap=2 * GIB)
+def newer_locations(t: Trial) -> None:
+    """cuMemCreate is capped in each kind of device memory that came after CUDA 13.2."""
+    cuda = start(t, cu.HAS_VIRTUAL_MEMORY, "virtual memory management")
+
+    def create(kind: int, size: int) -> int:
+        properties = cu.AllocationProperties(cu.PINNED, 0, cu.Location(kind, 0))
+        return cuda.get("cuMemCreate", size, byref(properties), 0)
+
+    on_the_card = []
+    for kind in range(cu.ON_CURRENT_HOST_NODE + 1, 16):
+        before = t.true_use()
+        with contextlib.suppress(CallError):
+            handle = create(kind, PIECE)
+            if t.true_use() - before > PIECE / 2:
+                on_the_card.append(kind)
+            cuda.call("cuMemRelease", handle)
+    t.need(bool(on_the_card), "a driver with a newer kind of device memory (CUDA 13.4)")
+    for kind in on_the_card:
+        t.promise(refused(partial(create, kind, t.cap)), f"location type {kind} passed the cap")

@@ -37,7 +37,7 @@ def added_time(t: Trial, kind: type) -> float:
             return float(ours.call("step_seconds", STEPS))
 
         def without_us() -> float:
-            # The limiter's polling is part of our cost, so it must not go on in the other's turn.
+            # The watchdog's polling is part of our cost, so it must not go on in the other's turn.
             os.kill(ours.process.pid, signal.SIGSTOP)
             try:
                 return float(plain.call("step_seconds", STEPS))

@@ -1,18 +1,22 @@
-"""The watchdog of a lone `exec` stops an overrun, and nothing else."""
+"""The watchdog of a standalone `exec` stops an overrun, and nothing else."""
 
+import contextlib
 import signal
 import subprocess
 import time
 
 from harness.check import check
 from harness.client import Client
+from harness.cuda import refused
+from harness.kernels import with_data
 from harness.meter import PIECE, SLACK, Meter, kept_back
-from harness.peer import PeerError, ending
-from harness.trial import Trial, exec_prefix
-from harness.units import GIB, mib
+from harness.peer import PeerError, ending, kill
+from harness.trial import Trial, eventually, exec_prefix
+from harness.units import GIB, MIB, mib
 
 PATIENCE = 5  # seconds
 LEFT_ALONE = 1  # seconds
+LATE_CODE = 360 * MIB
 
 
 @check(cap=2 * GIB, shared=False, seconds=30)
@@ -75,3 +79,58 @@ def full_share(t: Trial) -> None:
     use = meter.use()
     t.note(f"alive with {mib(use)} of {mib(t.cap)}")
     t.promise(use <= t.cap, "what was reported free leads past the cap")
+
+
+@check(cap=2 * GIB)
+def late_code(t: Trial) -> None:
+    """A full share that loads 360Mi of code lives, and can allocate again once it has room."""
+    t.need_watchable()
+    client = Client()
+    client.work()
+    module = with_data(LATE_CODE)
+    kernel = client.load_lazily(module)
+    spare = client.allocate(2 * LATE_CODE)
+    Meter(t, client.memory).compare("before filling the share")
+    client.take_all(t.cap)
+    before = t.true_use()
+    client.run(kernel)
+    t.need(t.true_use() - before > LATE_CODE / 2, "a driver that loads modules at their first use")
+    time.sleep(2 * LEFT_ALONE)
+    t.note(f"alive with {mib(t.true_use())} of {mib(t.cap)}")
+    t.promise(refused(lambda: client.allocate(SLACK)), "it can still allocate, past its cap")
+    client.free(spare)
+    t.expect(
+        eventually(lambda: not refused(lambda: client.allocate(SLACK))),
+        "it cannot allocate, though it is under its cap again",
+    )
+
+
+@check(cap=GIB)
+def pinned_memory(t: Trial) -> None:
+    """A process that pins more host memory than its cap and the allowance together lives."""
+    client = Client()
+    client.get("cuMemHostAlloc", t.cap + 3 * GIB // 2, 0)
+    time.sleep(2 * LEFT_ALONE)
+    client.work()
+    t.note(f"alive, with {mib(t.true_use())} in NVML")
+
+
+@check(cap=2 * GIB, seconds=30)
+def forked_workers(t: Trial) -> None:
+    """The memory of a killed process comes back, though it had forked a worker."""
+    t.need_watchable()
+    t.need_card_figures()
+    t.need(t.shared, "a watchdog")
+    idle = t.witness.call("card_used")
+    offender = t.peer(Client, t.card.cuda_path)
+    worker = offender.call("fork_worker")
+    t.cleanup.callback(kill, worker)
+    with contextlib.suppress(PeerError):  # the kill may come before the reply
+        offender.call("allocate", t.cap)
+    t.expect(offender.process.wait(PATIENCE) == -signal.SIGKILL, "the offender was not killed")
+    started = time.monotonic()
+    back = eventually(lambda: t.witness.call("card_used") < idle + PIECE, 2 * PATIENCE)
+    if t.expect(back, "the offender is dead, but its worker still keeps the memory"):
+        t.answer(
+            f"with a forked worker, a kill frees the memory in {time.monotonic() - started:.1f} s"
+        )

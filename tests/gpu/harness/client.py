@@ -4,9 +4,20 @@ from __future__ import annotations
 
 import os
 import select
+import socket
 import sys
+import time
+from ctypes import byref
 
-from harness.cuda import FILE_HANDLE, LAZY_PEER_ACCESS, Cuda, IpcHandle
+from harness.cuda import (
+    FILE_HANDLE,
+    LAZY_PEER_ACCESS,
+    PINNED,
+    AllocationProperties,
+    Cuda,
+    IpcHandle,
+)
+from harness.trial import Trial
 from harness.units import MIB
 
 BLOCK = 2 * MIB
@@ -43,6 +54,24 @@ class Client(Cuda):
         while not select.select([sys.stdin], [], [], 0)[0]:
             self.free(self.allocate(size))
 
+    def fork_worker(self) -> int:
+        """Fork a child that only sleeps, as an idle DataLoader worker does, and return its pid."""
+        pid = os.fork()
+        if pid == 0:
+            time.sleep(60)
+            os._exit(0)
+        return pid
+
+    def give_away(self, size: int, channel: int) -> None:
+        """Export memory, send its descriptor through a socket, and release it."""
+        properties = AllocationProperties(PINNED, FILE_HANDLE, self.here)
+        handle = self.get("cuMemCreate", size, byref(properties), 0)
+        descriptor = self.get("cuMemExportToShareableHandle", handle, FILE_HANDLE, 0)
+        with socket.socket(fileno=channel) as sender:
+            socket.send_fds(sender, [b"."], [descriptor])
+        os.close(descriptor)
+        self.call("cuMemRelease", handle)
+
     def open_ipc(self, handle: str) -> int:
         return self.get(
             "cuIpcOpenMemHandle_v2",
@@ -52,3 +81,15 @@ class Client(Cuda):
 
     def open_file_handle(self, descriptor: int, size: int) -> int:
         return self.map(self.get("cuMemImportFromShareableHandle", descriptor, FILE_HANDLE), size)
+
+
+def orphan(t: Trial, size: int) -> int:
+    """Return a descriptor that keeps memory whose creator has ended."""
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        creator = t.peer(Client, files=[theirs.fileno()])
+        creator.call("give_away", size, theirs.fileno())
+        descriptor = socket.recv_fds(ours, 1, 1)[1][0]
+    creator.close()
+    t.cleanup.callback(os.close, descriptor)
+    return descriptor

@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import ctypes
 import uuid
+from collections.abc import Callable
 from ctypes import byref, c_int, c_size_t, c_uint, c_uint64, c_void_p
 from functools import cached_property
 
+from harness.kernels import SPIN
 from harness.native import CallError, Library
 
 INVALID_VALUE = 1
 OUT_OF_MEMORY = 2
 NOT_SUPPORTED = 801
 
+MULTIPROCESSORS = 16
+THREADS_PER_MULTIPROCESSOR = 39
 HAS_MANAGED_MEMORY = 83
 HAS_COOPERATIVE_LAUNCH = 95
 HAS_VIRTUAL_MEMORY = 102
@@ -22,6 +26,7 @@ HAS_HOST_VIRTUAL_MEMORY = 141
 
 ON_DEVICE = 1
 ON_HOST_NODE = 3
+ON_CURRENT_HOST_NODE = 4
 PINNED = 1
 MANAGED = 2
 FILE_HANDLE = 1
@@ -29,30 +34,15 @@ READ_WRITE = 3
 ATTACH_GLOBAL = 1
 LAZY_PEER_ACCESS = 1
 STREAM_NON_BLOCKING = 1
+LEGACY_STREAM = 0
 CAPTURE_GLOBAL = 0
 POOL_RELEASE_THRESHOLD = 4
 LIMIT_STACK_SIZE = 0
+LIMIT_HEAP_SIZE = 2
+LOCAL_SIZE = 3
+RESOURCE_MULTIPROCESSORS = 1
+GREEN_DEFAULT_STREAM = 1
 FORMAT_FLOAT = 0x20
-
-# Busy for as many nanoseconds as its parameter says. The driver compiles it for any card.
-SPIN = b"""
-.version 6.0
-.target sm_50
-.address_size 64
-.visible .entry spin(.param .u64 nanoseconds)
-{
-    .reg .u64 %rd<4>;
-    .reg .pred %p<1>;
-    ld.param.u64 %rd0, [nanoseconds];
-    mov.u64 %rd1, %globaltimer;
-AGAIN:
-    mov.u64 %rd2, %globaltimer;
-    sub.u64 %rd3, %rd2, %rd1;
-    setp.lt.u64 %p0, %rd3, %rd0;
-    @%p0 bra AGAIN;
-    ret;
-}
-"""
 
 
 class Location(ctypes.Structure):
@@ -121,8 +111,28 @@ class IpcHandle(ctypes.Structure):
     _fields_ = (("opaque", ctypes.c_ubyte * 64),)
 
 
+class Resource(ctypes.Structure):
+    _fields_ = (
+        ("type", c_int),
+        ("private", ctypes.c_ubyte * 92),
+        ("multiprocessors", c_uint),
+        ("unused", c_uint * 11),
+    )
+
+
 def is_out_of_memory(error: Exception) -> bool:
     return isinstance(error, CallError) and error.status == OUT_OF_MEMORY
+
+
+def refused(action: Callable[[], object]) -> bool:
+    """Return whether the action gets CUDA's out-of-memory error. Any other error is raised."""
+    try:
+        action()
+    except CallError as error:
+        if error.status != OUT_OF_MEMORY:
+            raise
+        return True
+    return False
 
 
 def parameters(nanoseconds: int) -> object:
@@ -155,10 +165,25 @@ class Cuda(Library):
         self.call("cuCtxSetCurrent", self.get("cuDevicePrimaryCtxRetain", self.device))
         return self
 
-    def supports(self, attribute: int) -> bool:
+    def attribute(self, attribute: int) -> int:
+        """Return an attribute of the device, or 0 if the driver does not know it."""
         answer = c_int()
         status = self.status("cuDeviceGetAttribute", byref(answer), attribute, self.device)
-        return status == 0 and answer.value != 0
+        return answer.value if status == 0 else 0
+
+    def supports(self, attribute: int) -> bool:
+        return self.attribute(attribute) != 0
+
+    def threads(self) -> int:
+        """Return how many threads the card can hold. The driver keeps a stack for each."""
+        return self.attribute(MULTIPROCESSORS) * self.attribute(THREADS_PER_MULTIPROCESSOR)
+
+    def stack_limit(self) -> int:
+        return self.get("cuCtxGetLimit", LIMIT_STACK_SIZE)
+
+    def stack_costing(self, size: int) -> int:
+        """Return the stack size for each thread that takes `size` more of the card than today's."""
+        return self.stack_limit() + -(-size // (16 * self.threads())) * 16
 
     def uuid(self) -> str:
         raw = ctypes.create_string_buffer(16)
@@ -205,11 +230,54 @@ class Cuda(Library):
 
     @cached_property
     def kernel(self) -> int:
-        return self.get("cuModuleGetFunction", self.get("cuModuleLoadData", SPIN), b"spin")
+        return self.load(SPIN)
+
+    def load(self, module: bytes) -> int:
+        """Load a module of harness.kernels, and return its kernel."""
+        return self.get("cuModuleGetFunction", self.get("cuModuleLoadData", module), b"spin")
+
+    def load_lazily(self, module: bytes) -> int:
+        """Like load, as the runtime does it: the module reaches the card at its first launch.
+
+        The caller must keep `module` until then.
+        """
+        library = self.get("cuLibraryLoadData", module, 0, 0, 0, 0, 0, 0)
+        return self.get("cuLibraryGetKernel", library, b"spin")
+
+    def launch(self, kernel: int, stream: int, nanoseconds: int = 1000) -> None:
+        shape = (1, 1, 1, 1, 1, 1)
+        self.call("cuLaunchKernel", kernel, *shape, 0, stream, parameters(nanoseconds), 0)
 
     def spin(self, nanoseconds: int) -> None:
-        shape = (1, 1, 1, 1, 1, 1)
-        self.call("cuLaunchKernel", self.kernel, *shape, 0, self.stream, parameters(nanoseconds), 0)
+        self.launch(self.kernel, self.stream, nanoseconds)
+
+    def run(self, kernel: int) -> None:
+        self.launch(kernel, self.stream)
+        self.wait()
+
+    def capture(self, kernel: int) -> int:
+        """Return a graph that launches the kernel."""
+        self.call("cuStreamBeginCapture_v2", self.stream, CAPTURE_GLOBAL)
+        try:
+            self.launch(kernel, self.stream)
+        finally:
+            graph = self.end_capture()
+        return graph
+
+    def has_green_contexts(self) -> bool:
+        return self.has("cuGreenCtxStreamCreate") and not self.status(
+            "cuDeviceGetDevResource", self.device, byref(Resource()), RESOURCE_MULTIPROCESSORS
+        )
+
+    def green_context(self) -> tuple[int, int]:
+        """Return a green context with about half of the multiprocessors, and a stream of it."""
+        whole, part, groups = Resource(), Resource(), c_uint(1)
+        self.call("cuDeviceGetDevResource", self.device, byref(whole), RESOURCE_MULTIPROCESSORS)
+        split = (byref(part), byref(groups), byref(whole), 0, 0, whole.multiprocessors // 2)
+        self.call("cuDevSmResourceSplitByCount", *split)
+        description = self.get("cuDevResourceGenerateDesc", byref(part), 1)
+        green = self.get("cuGreenCtxCreate", description, self.device, GREEN_DEFAULT_STREAM)
+        return green, self.get("cuGreenCtxStreamCreate", green, STREAM_NON_BLOCKING, 0)
 
     def end_capture(self) -> int:
         graph = c_uint64()

@@ -14,7 +14,7 @@ Held = TypeVar("Held")
 
 PIECE = 256 * MIB
 SLACK = 16 * MIB
-# Time for the limiter to measure, and for its watchdog to act, several times over.
+# Time for the watchdog to measure and to act, several times over.
 WATCHED_SECONDS = 0.15
 
 
@@ -71,6 +71,7 @@ def drive_to_cap(
     """
     if managed:
         t.need_watchable()  # the whole card's figure counts whichever managed pages are resident
+        t.need_card_figures()
         t.need(
             t.witness.call("card_free") > t.cap + 4 * piece,
             "more free memory; too much managed memory can hang a card",

@@ -3,12 +3,18 @@
 from __future__ import annotations
 
 import ctypes
+import select
+import sys
 from ctypes import byref, c_uint, c_uint64
 
 from harness.native import CallError, Library
 
 UNKNOWN = 2**64 - 1
-MIG_PROFILES = 17
+MIG_PROFILES = 18
+NOT_SUPPORTED = 3
+EXCLUSIVE_PROCESS = 3
+RECOVERY_ACTION = 230
+XID_EVENTS = 8
 
 
 class Memory(ctypes.Structure):
@@ -27,6 +33,26 @@ class MemoryV2(ctypes.Structure):
 
 class Process(ctypes.Structure):
     _fields_ = (("pid", c_uint), ("used", c_uint64), ("instances", c_uint * 2))
+
+
+class Field(ctypes.Structure):
+    _fields_ = (
+        ("id", c_uint),
+        ("scope", c_uint),
+        ("times", c_uint64 * 2),
+        ("type", c_uint),
+        ("status", c_uint),
+        ("value", c_uint64),
+    )
+
+
+class CgroupLimits(ctypes.Structure):
+    _fields_ = (
+        ("path", ctypes.c_char_p),
+        ("soft", c_uint64),
+        ("hard", c_uint64),
+        ("used", c_uint64),
+    )
 
 
 class MigProfile(ctypes.Structure):
@@ -82,6 +108,29 @@ class Nvml(Library):
         count = c_uint(len(room))
         self.call("nvmlDeviceGetComputeRunningProcesses_v3", self.card, byref(count), room)
         return [(process.pid, process.used) for process in room[: count.value]]
+
+    def record_size(self, first: int, second: int) -> int:
+        """Return how many bytes apart the driver writes processes, given two pids that it lists."""
+        room, count = (c_uint * 8192)(), c_uint(512)
+        self.call("nvmlDeviceGetComputeRunningProcesses_v3", self.card, byref(count), room)
+        for size in range(16, 65, 8):
+            if {first, second} <= set(room[: count.value * size // 4 : size // 4]):
+                return size
+        return 0
+
+    def keep_listing(self) -> None:
+        """List the processes until the next request comes."""
+        while not select.select([sys.stdin], [], [], 0.001)[0]:
+            self.processes()
+
+    def compute_mode(self) -> int:
+        return self.get("nvmlDeviceGetComputeMode", self.card)
+
+    def recovery_action(self) -> int | None:
+        """Return what the card needs before it works again, 0 for nothing, or None if unknown."""
+        field = Field(RECOVERY_ACTION)
+        status = self.status("nvmlDeviceGetFieldValues", self.card, 1, byref(field))
+        return None if status or field.status else int(field.value & 0xFFFFFFFF)
 
     def used_by(self, pids: list[int]) -> int:
         return sum(used for pid, used in self.processes() if pid in pids and used != UNKNOWN)

@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import IO, Any
 
 BUNDLE = Path(__file__).resolve().parent.parent
+PROGRAM = str(BUNDLE / "bin" / "gpu-shared")
 
 
 class PeerError(Exception):
@@ -33,6 +34,12 @@ def ending(status: int) -> str:
     if status < 0 or status > 128:
         return f"was ended by signal {-status if status < 0 else status - 128}"
     return f"exited with status {status}"
+
+
+def kill(pid: int) -> None:
+    """End a peer's child, unless it has ended."""
+    with contextlib.suppress(ProcessLookupError):
+        os.kill(pid, signal.SIGKILL)
 
 
 class Peer:
@@ -98,6 +105,8 @@ def main() -> None:
     # What a library prints must not be taken for a reply.
     replies = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
+    # A forked child must not hide this process's death by keeping the pipe open.
+    os.register_at_fork(after_in_child=replies.close)
     module, kind, args = sys.argv[1:]
     try:
         held = getattr(importlib.import_module(module), kind)(*json.loads(args))

@@ -15,13 +15,13 @@ from pathlib import Path
 from harness.attempt import FAILED, Result, attempt
 from harness.check import Check, all_checks
 from harness.nvml import Nvml
-from harness.peer import BUNDLE, Peer, PeerError
+from harness.peer import PROGRAM, Peer, PeerError
 from harness.report import Report, detail, say, verdict
 from harness.survey import Card, Survey
-from harness.units import GIB, mib
+from harness.units import GIB, MIB, mib
 
-# Leaves time, within 8 minutes, to stop the last check and to print the summary.
-SECONDS = 460
+# Leaves time, within 10 minutes, to stop the last check and to print the summary.
+SECONDS = 570
 SURVEY_SECONDS = 60
 # A check goes a little past its cap when it is repeated without gpu-shared.
 HEADROOM = 2 * GIB
@@ -76,17 +76,16 @@ def find_card(seconds: float) -> Card:
 
 
 def product_version() -> str:
-    program = BUNDLE / "bin" / "gpu-shared"
     try:
         done = subprocess.run(
-            [program, "version"], capture_output=True, text=True, timeout=20, check=False
+            [PROGRAM, "version"], capture_output=True, text=True, timeout=20, check=False
         )
     except (OSError, subprocess.TimeoutExpired) as error:
         raise CannotRun(
-            f"cannot run {program}: {error}. Unpack the whole bundle, or use `make test-gpu`"
+            f"cannot run {PROGRAM}: {error}. Unpack the whole bundle, or use `make test-gpu`"
         ) from error
     if done.returncode != 0:
-        raise CannotRun(f"cannot run {program}: {done.stderr.strip()}")
+        raise CannotRun(f"cannot run {PROGRAM}: {done.stderr.strip()}")
     return done.stdout.strip()
 
 
@@ -141,10 +140,14 @@ def run(names: list[str], json_path: Path | None, seconds: float) -> int:
         isolate(Path(scratch))
         report = Report(json_path, product_version(), find_card(SURVEY_SECONDS))
         os.environ["CUDA_VISIBLE_DEVICES"] = report.card.uuid
+        if not report.card.sized:
+            Path(os.environ["GPU_SHARED_CONFIG"]).write_text(
+                f'capacity = "{report.card.total // MIB}Mi"'
+            )
         report.save()
         report.introduce()
         # Without persistence mode, a card that nobody has open takes seconds to wake.
-        keeper = Peer(Nvml, report.card.uuid)
+        holder = Peer(Nvml, report.card.uuid)
         try:
             run_all(checks, report, deadline)
         except KeyboardInterrupt:
@@ -154,7 +157,7 @@ def run(names: list[str], json_path: Path | None, seconds: float) -> int:
                 )
             report.save()
         finally:
-            keeper.close()
+            holder.close()
         report.summarise()
     return 1 if report.counts()[FAILED] else 0
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import IO
 
 from harness.nvml import Nvml
-from harness.peer import BUNDLE, Peer
+from harness.peer import PROGRAM, Peer
 from harness.survey import Card
 from harness.units import MIB
 
@@ -23,8 +23,7 @@ class Skip(Exception):
 
 def exec_prefix(card: Card, cap: int, flags: Sequence[str] = ()) -> list[str]:
     """Return the words that put a command in a share of its own."""
-    program = str(BUNDLE / "bin" / "gpu-shared")
-    return [program, "exec", "--memory", f"{cap // MIB}Mi", "--devices", card.uuid, *flags, "--"]
+    return [PROGRAM, "exec", "--memory", f"{cap // MIB}Mi", "--devices", card.uuid, *flags, "--"]
 
 
 def eventually(condition: Callable[[], bool], seconds: float = 3) -> bool:
@@ -100,3 +99,6 @@ class Trial:
 
     def need_watchable(self) -> None:
         self.need(self.card.watchable, "NVML's figures by process")
+
+    def need_card_figures(self) -> None:
+        self.need(self.card.sized, "NVML's figures for the whole card")
