@@ -31,7 +31,10 @@ const (
 
 func newBench(b *testing.B) *lab.Node {
 	node := lab.StartNode(b, "h100")
-	node.Sim.Tune(func(k *simgpu.Knobs) { k.EventsSkipTurn = *skipTurn })
+	node.Sim.Tune(func(k *simgpu.Knobs) {
+		k.SetRealCosts()
+		k.EventsSkipTurn = *skipTurn
+	})
 	b.ReportMetric(0, "ns/op")
 	return node
 }
@@ -251,6 +254,7 @@ func BenchmarkShortKernels(b *testing.B) {
 // simulated driver's time in the calls that pacing makes.
 func BenchmarkLaunch(b *testing.B) {
 	node := lab.StartNode(b, "h100", func(c *simgpu.Config) { c.Instant = true })
+	node.Sim.Tune((*simgpu.Knobs).SetRealCosts)
 	start(b, node, spec{}) // a neighbour, so that a guarantee brings pacing
 	cost := lab.Built(b, "test/cost")
 	least := []float64{math.Inf(1), math.Inf(1), math.Inf(1)}

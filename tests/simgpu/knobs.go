@@ -32,6 +32,8 @@ type Knobs struct {
 	MIGTime time.Duration
 	// Turn is how long a context may keep the card, and Switch what passing it to another costs.
 	Turn, Switch time.Duration
+	// EventTime is what recording a timed event takes, both of the caller and of the card.
+	EventTime time.Duration
 	// EventsSkipTurn stamps an event on an idle context at once, without a wait for its turn.
 	EventsSkipTurn bool
 	// SamplePeriod is the window of NVML's utilisation, which is published one window late.
@@ -91,14 +93,16 @@ const (
 	Hung    Health = C.HUNG
 )
 
+const eventTime = 2500 * time.Nanosecond
+
 func defaultKnobs(models []model, instant bool) Knobs {
 	k := Knobs{
 		ModuleCost: 2 * MiB, ContextTime: 4 * time.Millisecond, AllocTime: 2 * time.Microsecond,
-		ReturnDelay: 100 * time.Millisecond, Turn: 2 * time.Millisecond, Switch: 50 * time.Microsecond,
-		SamplePeriod: time.Second / 6,
+		ReturnDelay: 100 * time.Millisecond, Turn: time.Millisecond, Switch: 50 * time.Microsecond,
+		EventTime: eventTime, SamplePeriod: time.Second / 6,
 	}
 	if instant {
-		k.ContextTime, k.AllocTime = 0, 0
+		k.ContextTime, k.AllocTime, k.EventTime = 0, 0, 0
 	}
 	for _, m := range models {
 		k.Cards = append(k.Cards, CardKnobs{ContextCost: m.context * MiB})
@@ -113,9 +117,9 @@ func (k *Knobs) SetContextCost(bytes uint64) {
 	}
 }
 
-// SetRealCosts gives NVML's calls the times that others have measured on real cards.
+// SetRealCosts gives NVML's calls and events the times that others have measured on real cards.
 func (k *Knobs) SetRealCosts() {
-	k.ListTime, k.UsedTime = 4500*time.Microsecond, 12*time.Microsecond
+	k.ListTime, k.UsedTime, k.EventTime = 4500*time.Microsecond, 12*time.Microsecond, eventTime
 }
 
 // RaiseXid sends an Xid error to those who wait for a card's events, and changes nothing else.
@@ -147,6 +151,7 @@ func (n *Node) publishKnobs() {
 	store64(&shared.alloc_ns, uint64(max(k.AllocTime, 0)))
 	store64(&shared.turn_ns, uint64(max(k.Turn, time.Microsecond)))
 	store64(&shared.switch_ns, uint64(max(k.Switch, 0)))
+	store64(&shared.event_ns, uint64(max(k.EventTime, 0)))
 	storeBool(&shared.events_skip_turn, k.EventsSkipTurn)
 	storeBool(&shared.driver_unloaded, k.DriverUnloaded)
 	storeBool(&shared.forks_keep_memory, k.ForksKeepMemory)

@@ -47,7 +47,7 @@ struct install {
 
 struct knobs {
 	uint64_t module_cost;
-	uint64_t context_ns, alloc_ns, turn_ns, switch_ns;
+	uint64_t context_ns, alloc_ns, turn_ns, switch_ns, event_ns;
 	uint32_t events_skip_turn;
 	uint32_t driver_unloaded, forks_keep_memory;
 	uint64_t list_ns, used_ns;

@@ -106,9 +106,9 @@ static bool serve(const struct run *run, uint64_t until)
 	bool spins = op->step && !has_met(run, op);
 	uint64_t left = spins ? NEVER : op->ns - member->head_ns;
 
-	spent = least(least(left, draft->turn_left), until - draft->time);
+	spent = least(op->kernels ? least(left, draft->turn_left) : left, until - draft->time);
 	draft->time += spent;
-	draft->turn_left -= spent;
+	draft->turn_left -= least(spent, draft->turn_left);
 	member->busy_ns += spent;
 	if (spent < left) {
 		member->head_ns += spins ? 0 : spent;
@@ -132,8 +132,8 @@ static bool step(const struct run *run, uint64_t until)
 	const struct op *op =
 	    draft->current < draft->count ? head_op(run, &draft->members[draft->current]) : NULL;
 
-	/* An event still runs when the kernel before it has used the turn up exactly. */
-	if (op && LOAD(op->ready) <= draft->time && (draft->turn_left || (!op->ns && !op->step)))
+	/* An event is never interrupted, and runs though the kernel before it used the turn up. */
+	if (op && LOAD(op->ready) <= draft->time && (draft->turn_left || !op->kernels))
 		return serve(run, until);
 	return pass_turn(run, until);
 }

@@ -12,7 +12,7 @@ const (
 	// jitter is how far a report may lag the work that it covers.
 	jitter = 10 * time.Millisecond
 	// turn is about how long a card stays with one context while others wait.
-	turn = 2 * time.Millisecond
+	turn = time.Millisecond
 )
 
 // meter turns the pulses of one tenant's processes into GPU time.

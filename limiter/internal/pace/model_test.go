@@ -14,7 +14,7 @@ const (
 	tick = 50 * time.Microsecond
 )
 
-// model is a card in virtual time. Its processes take turns of 2 ms and queue a
+// model is a card in virtual time. Its processes take turns of 1 ms and queue a
 // few milliseconds of work, and the meters and the arbiter run as in a Pacer.
 type model struct {
 	now, lastStep, nextStep time.Duration
@@ -112,7 +112,7 @@ func (m *model) serve() {
 		if m.turnLeft > 0 && m.workers[m.turn].queued > 0 {
 			break
 		}
-		m.turn, m.turnLeft = (m.turn+1)%len(m.workers), 2*ms
+		m.turn, m.turnLeft = (m.turn+1)%len(m.workers), ms
 	}
 	w := m.workers[m.turn]
 	if w.queued == 0 {

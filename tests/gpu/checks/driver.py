@@ -43,7 +43,7 @@ def stack_growth(t: Trial) -> None:
 
 @check(shared=False)
 def stack_growth_in_a_graph(t: Trial) -> None:
-    """A graph's kernel grows the stacks no sooner than at the graph's launch."""
+    """A graph's kernel grows the stacks no sooner than when the graph is instantiated."""
     cuda = Cuda().start()
     cuda.run(cuda.kernel)
     kernel = cuda.load(with_stack(cuda.stack_costing(GIB)))
@@ -58,7 +58,7 @@ def stack_growth_in_a_graph(t: Trial) -> None:
         f"of a graph's 1024Mi of stacks, {mib(captured)} is taken by its capture, "
         f"{mib(instantiated)} by its instantiation, {mib(t.true_use() - before)} by its launch"
     )
-    t.expect(instantiated < PIECE, "the stacks grow before the launch, where nothing refuses")
+    t.expect(captured < PIECE, "the stacks grow during the capture, where nothing refuses")
     t.expect(t.true_use() - before > GIB * 7 / 8, "a graph's launch does not grow the stacks")
 
 

@@ -29,6 +29,10 @@ CUresult event_record(struct stream *stream, struct event *event)
 	struct context *context = stream->object.context;
 
 	REQUIRE(object_is(event, KIND_EVENT) && event->object.context == context, INVALID_HANDLE);
+
+	uint64_t ns = event->flags & CU_EVENT_DISABLE_TIMING ? 0 : LOAD(node->knobs.event_ns);
+
+	link_spin(ns);
 	event->recorded = true;
 	event->capture_id = 0;
 	if ((node->instant || LOAD(node->knobs.events_skip_turn)) &&
@@ -37,7 +41,7 @@ CUresult event_record(struct stream *stream, struct event *event)
 		event->time = timeline_now();
 		return CUDA_SUCCESS;
 	}
-	return queue_push(stream, &(struct op){0}, event);
+	return queue_push(stream, &(struct op){.ns = ns}, event);
 }
 
 CUresult event_await(struct stream *stream, struct event *event)

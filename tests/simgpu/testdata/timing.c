@@ -3,6 +3,9 @@
 
 #include "scenario.h"
 
+/* The second event's 2.5 us, rounded down. */
+enum { EVENT_US = 2 };
+
 static sem_t gate;
 
 static void wait_at_gate(void *unused)
@@ -69,7 +72,7 @@ SCENARIO(every_launch_route_runs_for_as_long_as_its_argument)
 	FAILS(cuStreamQuery(NULL), NOT_READY);
 	OK(cuStreamQuery(new_stream(0)));
 	sem_post(&gate);
-	EQUAL(microseconds(start, end), 10000);
+	EQUAL(microseconds(start, end), 10000 + EVENT_US);
 }
 
 SCENARIO(contexts_take_turns_and_a_switch_costs_time)
@@ -84,13 +87,13 @@ SCENARIO(contexts_take_turns_and_a_switch_costs_time)
 
 	CUevent start = record(NULL);
 
-	OK(launch(f, NULL, 9 * MS));
+	OK(launch(f, NULL, 19 * MS / 2));
 
 	CUevent end = record(NULL);
 
 	sem_post(&gate);
-	/* Five turns, with four of the other's between them, and a switch to and from each. */
-	EQUAL(microseconds(start, end), 9000 + 4 * (2000 + 2 * 50));
+	/* Ten turns, with nine of the other's between them, and a switch to and from each. */
+	EQUAL(microseconds(start, end), 9500 + 9 * (1000 + 2 * 50) + EVENT_US);
 }
 
 SCENARIO(the_queue_is_deep_but_not_endless)
@@ -156,7 +159,7 @@ SCENARIO(an_updated_graph_runs_its_new_kernels)
 	CUevent end = record(NULL);
 
 	sem_post(&gate);
-	EQUAL(microseconds(start, end), 2000);
+	EQUAL(microseconds(start, end), 2000 + EVENT_US);
 }
 
 /* Runs until it is killed, in every part of the libraries that touches shared state. */
