@@ -50,7 +50,7 @@ $(INTERCEPT_OBJ)/link-only: $(INTERCEPT)/tools/link-only.c
 
 # $(call intercept_library,OUTPUT FOLDER,VARIANT,NAME,SOURCE FOLDER,VARIABLE WITH MORE FLAGS)
 define intercept_library
-$(1)/$(3).so.1: $$(wildcard $(INTERCEPT)/*.h $(INTERCEPT)/common/* $(INTERCEPT)/$(4)/*) \
+$(1)/$(3).so.1: $$(wildcard $(INTERCEPT)/*.h $(INTERCEPT)/common/* $(INTERCEPT)/$(4)/*.* $(INTERCEPT)/$(4)/*/*) \
 		$(INTERCEPT_OBJ)/$(2)/$(3).anchor $(INTERCEPT_OBJ)/$(4).s $(INTERCEPT_OBJ)/link-only \
 		$(INTERCEPT_STUBS) $(INTERCEPT)/build.mk
 	@mkdir -p $$(@D)

@@ -1,5 +1,6 @@
 /*
- * The two pages through which the limiter and the library speak.
+ * The two files, called pages, that the library shares with the limiter: the daemon,
+ * or a standalone `gpu-shared exec`.
  *
  * The limits page is written by the limiter and is read-only to the tenant.
  * The usage page is written by the tenant, and the limiter trusts none of it.
@@ -36,6 +37,12 @@
 #define PAGE_STAMP_SHIFT 40
 #define PAGE_UNSEEN_UNIT 1024
 
+/* The limiter closes a tenant's gate to hold back its launches on one GPU. */
+struct gate {
+	uint32_t closed; /* a futex, which the limiter wakes when it stores 0 */
+	uint32_t beat;   /* changes every 20 ms or sooner while closed; if not, the gate is open */
+};
+
 /* Sizes are in bytes. */
 struct limits_gpu {
 	uint8_t uuid[16];
@@ -44,19 +51,37 @@ struct limits_gpu {
 	uint64_t returning;    /* held by its dead processes; the driver will take it back */
 	uint64_t context_cost; /* what to reserve for a new context */
 	uint64_t samples;      /* rises after each measurement; stands still with no limiter */
-	uint64_t spare[9];
+	uint64_t spare[8];
+	struct gate gate;
 };
 
 struct limits_page {
 	uint64_t magic;
 	uint32_t version;
 	uint32_t gpu_count;
-	char share_id[16]; /* ends in a NUL */
-	uint64_t spare[12];
+	char share_id[16];  /* ends in a NUL */
+	uint32_t throttled; /* a bit for each GPU on which launches are timed and obey the gate */
+	uint32_t spare_word;
+	uint64_t spare[11];
 	struct limits_gpu gpus[PAGE_MAX_GPUS];
 	uint64_t spare_end[240];
 	uint64_t measured[][PAGE_SLOTS]; /* stamped figures, by GPU and slot */
 };
+
+/*
+ * What a throttled process reports of its work on one GPU. No word is reset when the
+ * slot gets a new owner, and none is a point in time: a tenant may have its own clock.
+ */
+struct progress {
+	uint64_t busy; /* nanoseconds that finished work took, other contexts' turns included */
+	uint16_t state;
+	uint16_t starts; /* counts the times that it has queued work when it had none */
+	uint32_t beat;   /* changes at least every 10 ms while state is not 0 */
+};
+
+#define PROGRESS_RUNNING 1 /* it has work on the GPU, or had a moment ago */
+#define PROGRESS_WAITING 2 /* a launch waits at the gate */
+#define PROGRESS_STUCK 4   /* its work is so late that it may be waiting for a launch */
 
 /*
  * One process's memory on one GPU. Its charge is
@@ -74,7 +99,8 @@ struct usage_account {
 	uint64_t estimate; /* a stamped figure */
 	uint64_t busy;     /* not zero while the driver may hold less than the account says */
 	uint64_t arriving; /* the part of the estimate that stands for a context not yet measured */
-	uint64_t spare[10];
+	uint64_t spare[8];
+	struct progress progress;
 };
 
 /*

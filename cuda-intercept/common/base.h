@@ -81,7 +81,7 @@ static inline int64_t now(void)
 }
 
 /* Sleeps for less than a second. A signal may cut it short. */
-static inline void nap(int64_t nanoseconds)
+static inline void sleep_for(int64_t nanoseconds)
 {
 	nanosleep(&(struct timespec){.tv_nsec = nanoseconds}, NULL);
 }

@@ -84,7 +84,7 @@ static uint64_t pid_namespace(void)
 	                                                                          : status.st_ino;
 }
 
-static void move_in(unsigned index)
+static void claim_slot(unsigned index)
 {
 	struct usage_slot *slot = slot_at(index);
 	uint32_t used = LOAD(share.usage->slots_used);
@@ -118,7 +118,7 @@ bool slots_take(unsigned *index)
 		close(fd);
 	}
 	if (!error)
-		move_in(*index);
+		claim_slot(*index);
 	else if (error == EAGAIN)
 		SAY_ONCE(
 		    "share %.15s already has %d processes using CUDA, which is the most it can "

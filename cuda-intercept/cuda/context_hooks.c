@@ -1,8 +1,8 @@
 /* A context is admitted like an allocation, and its end frees what it held. */
-#include "cuda/contexts.h"
-#include "cuda/devices.h"
-#include "cuda/pace_streams.h"
-#include "cuda/stack.h"
+#include "cuda/compute/streams.h"
+#include "cuda/driver/devices.h"
+#include "cuda/memory/contexts.h"
+#include "cuda/memory/stack.h"
 #include "page.h"
 
 static CUresult create(CUresult (*real)(CUcontext *, unsigned, CUdevice), CUcontext *out,
@@ -74,13 +74,13 @@ CUresult cuGreenCtxCreate(CUgreenCtx *out, CUdevResourceDesc resources, CUdevice
 static bool ending(const struct change *change, bool known)
 {
 	if (known)
-		pace_context_ending(change->gpu, change->context);
+		throttle_context_ending(change->gpu, change->context);
 	return known;
 }
 
 static void ended(struct change *change, CUcontext context, enum fate fate)
 {
-	pace_context_ended(change->gpu, change->context, fate != SURVIVED);
+	throttle_context_ended(change->gpu, change->context, fate != SURVIVED);
 	if (fate != SURVIVED)
 		stack_forget_context(change->gpu, change->context);
 	context_ended(change, context, fate);
@@ -171,7 +171,7 @@ CUresult cuGreenCtxDestroy(CUgreenCtx context)
 	struct change changes[PAGE_MAX_GPUS];
 	unsigned count = 0;
 
-	pace_forget_streams();
+	throttle_forget_streams();
 	for (unsigned gpu = 0; gpu < PAGE_MAX_GPUS; gpu++)
 		count += ending(&changes[count], primary_ending(&changes[count], gpu));
 

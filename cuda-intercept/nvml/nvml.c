@@ -6,7 +6,7 @@
  */
 #include "common/loader.h"
 #include "common/share.h"
-#include "common/tally.h"
+#include "common/usage.h"
 #include "nvml/calls.h"
 #include "nvml/types.h"
 
@@ -80,7 +80,7 @@ nvmlReturn_t nvmlDeviceGetMemoryInfo(nvmlDevice_t device, nvmlMemory_t *memory)
 	if (result == NVML_SUCCESS)
 		result = driver.nvmlDeviceGetMemoryInfo(device, memory);
 	if (result == NVML_SUCCESS && gpu != OUTSIDE) {
-		struct report report = tally_report(gpu, memory->total, memory->free);
+		struct report report = usage_report(gpu, memory->total, memory->free);
 
 		memory->total = report.total;
 		memory->free = report.free;
@@ -97,7 +97,7 @@ nvmlReturn_t nvmlDeviceGetMemoryInfo_v2(nvmlDevice_t device, nvmlMemory_v2_t *me
 	if (result == NVML_SUCCESS)
 		result = driver.nvmlDeviceGetMemoryInfo_v2(device, memory);
 	if (result == NVML_SUCCESS && gpu != OUTSIDE) {
-		struct report report = tally_report(gpu, memory->total, memory->free);
+		struct report report = usage_report(gpu, memory->total, memory->free);
 
 		memory->total = report.total;
 		memory->free = report.free;

@@ -18,8 +18,8 @@ $(INTERCEPT_TEST)/%/caller: tests/intercept/c/caller.c
 	@mkdir -p $(@D)
 	$(CC) $(CFLAGS) $(WARNINGS) $(sanitize_$*) -o $@ $< -pthread -ldl
 
-$(INTERCEPT_TEST)/%/churn: tests/intercept/c/churn.c $(INTERCEPT)/cuda/types.h \
-		$(INTERCEPT)/cuda/calls.h | $(LIBEXEC)/host/libcuda.so.1
+$(INTERCEPT_TEST)/%/churn: tests/intercept/c/churn.c $(INTERCEPT)/cuda/driver/types.h \
+		$(INTERCEPT)/cuda/driver/calls.h | $(LIBEXEC)/host/libcuda.so.1
 	@mkdir -p $(@D)
 	$(CC) $(CFLAGS) $(WARNINGS) $(sanitize_$*) -I$(INTERCEPT) -o $@ $< -pthread $| \
 		-Wl,--allow-shlib-undefined

@@ -17,7 +17,7 @@ const realCUDA = `
 #include <cuda.h>
 `
 
-var realHeaders = map[string]string{"cuda": realCUDA, "nvml": "#include <nvml.h>\n"}
+var realHeaders = map[string]string{"cuda/driver": realCUDA, "nvml": "#include <nvml.h>\n"}
 
 func compileText(t *testing.T, text string, args ...string) string {
 	t.Helper()
@@ -28,8 +28,8 @@ func compileText(t *testing.T, text string, args ...string) string {
 
 func TestOurPrototypesAreNVIDIAs(t *testing.T) {
 	t.Parallel()
-	for room, result := range map[string]string{"cuda": "CUresult", "nvml": "nvmlReturn_t"} {
-		compileText(t, realHeaders[room]+fmt.Sprintf(`
+	for folder, result := range map[string]string{"cuda/driver": "CUresult", "nvml": "nvmlReturn_t"} {
+		compileText(t, realHeaders[folder]+fmt.Sprintf(`
 #include "%s/calls.h"
 #define SAME(name, ...) _Static_assert(__builtin_types_compatible_p(__typeof__(&name), %s (*)(__VA_ARGS__)), #name);
 #define SAME_LAUNCH(name, arguments, ...) SAME(name, __VA_ARGS__)
@@ -37,7 +37,7 @@ HOOKED(SAME) CALLED(SAME)
 #ifdef LAUNCHES
 LAUNCHES(SAME_LAUNCH)
 #endif
-`, room, result), "-c")
+`, folder, result), "-c")
 	}
 }
 
@@ -65,10 +65,10 @@ func layoutFacts(header string) (facts []string) {
 
 func TestOurTypesAndConstantsAreNVIDIAs(t *testing.T) {
 	t.Parallel()
-	for room, header := range realHeaders {
-		facts := layoutFacts(lab.ReadFile(t, lab.Source("cuda-intercept", room, "types.h")))
+	for folder, header := range realHeaders {
+		facts := layoutFacts(lab.ReadFile(t, lab.Source("cuda-intercept", folder, "types.h")))
 		if len(facts) < 20 {
-			t.Fatalf("found only %v in %s/types.h", facts, room)
+			t.Fatalf("found only %v in %s/types.h", facts, folder)
 		}
 		program := "#include <stddef.h>\n#include <stdio.h>\nint main(void) {\n"
 		for _, fact := range facts {
@@ -77,7 +77,7 @@ func TestOurTypesAndConstantsAreNVIDIAs(t *testing.T) {
 		values := func(header string) []string {
 			return strings.Fields(lab.Output(t, exec.Command(compileText(t, header+program+"}\n"))))
 		}
-		ours, theirs := values(fmt.Sprintf("#include \"%s/types.h\"\n", room)), values(header)
+		ours, theirs := values(fmt.Sprintf("#include \"%s/types.h\"\n", folder)), values(header)
 		for i, fact := range facts {
 			if ours[i] != theirs[i] {
 				t.Errorf("%s is %s, and NVIDIA's is %s", fact, ours[i], theirs[i])

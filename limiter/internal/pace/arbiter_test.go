@@ -160,27 +160,27 @@ func TestNewTermsTakeHoldWithinASecond(t *testing.T) {
 
 func TestNoReportStarvesANeighbour(t *testing.T) {
 	random := rand.New(rand.NewPCG(1, 1))
-	claims := func(processes int, p pages.Pulse) func(time.Duration) []pages.Pulse {
-		return func(now time.Duration) []pages.Pulse {
+	claims := func(processes int, p pages.Progress) func(time.Duration) []pages.Progress {
+		return func(now time.Duration) []pages.Progress {
 			p.Beat++
 			if p.Running {
 				p.Busy = now / 1000
 			}
-			return slices.Repeat([]pages.Pulse{p}, processes)
+			return slices.Repeat([]pages.Progress{p}, processes)
 		}
 	}
-	for name, lie := range map[string]func(time.Duration) []pages.Pulse{
-		"waits for ever":       claims(1, pages.Pulse{Waiting: true}),
-		"runs and uses little": claims(1, pages.Pulse{Running: true}),
-		"runs a crowd":         claims(200, pages.Pulse{Running: true, Waiting: true}),
-		"is stuck":             claims(200, pages.Pulse{Running: true, Waiting: true, Stuck: true}),
-		"scribbles": func(time.Duration) []pages.Pulse {
-			pulses := make([]pages.Pulse, random.IntN(20))
-			for i := range pulses {
+	for name, lie := range map[string]func(time.Duration) []pages.Progress{
+		"waits for ever":       claims(1, pages.Progress{Waiting: true}),
+		"runs and uses little": claims(1, pages.Progress{Running: true}),
+		"runs a crowd":         claims(200, pages.Progress{Running: true, Waiting: true}),
+		"is stuck":             claims(200, pages.Progress{Running: true, Waiting: true, Stuck: true}),
+		"scribbles": func(time.Duration) []pages.Progress {
+			reports := make([]pages.Progress, random.IntN(20))
+			for i := range reports {
 				bits := random.Uint64()
-				pulses[i] = pages.Pulse{Busy: time.Duration(bits), Beat: uint32(bits), Starts: uint16(bits >> 8), Running: bits&1 != 0, Waiting: bits&2 != 0, Stuck: bits&4 != 0}
+				reports[i] = pages.Progress{Busy: time.Duration(bits), Beat: uint32(bits), Starts: uint16(bits >> 8), Running: bits&1 != 0, Waiting: bits&2 != 0, Stuck: bits&4 != 0}
 			}
-			return pulses
+			return reports
 		},
 	} {
 		t.Run(name, func(t *testing.T) {

@@ -7,7 +7,7 @@ import (
 )
 
 const (
-	// silence is how long a pulse may stand still before its process counts as stopped or dead.
+	// silence is how long a report may stand still before its process counts as stopped or dead.
 	silence = 50 * time.Millisecond
 	// jitter is how far a report may lag the work that it covers.
 	jitter = 10 * time.Millisecond
@@ -15,7 +15,7 @@ const (
 	turn = time.Millisecond
 )
 
-// meter turns the pulses of one tenant's processes into GPU time.
+// meter turns the reports of one tenant's processes into GPU time.
 //
 // A card gives turns to the processes that have work, and a process's timestamps
 // count the others' turns too. So each is charged its part of the time in which
@@ -27,7 +27,7 @@ type meter struct {
 }
 
 type process struct {
-	pages.Pulse
+	pages.Progress
 	quietFor, runningFor time.Duration
 	// fresh is set if it has just reported, so that little of what was seen is still to come.
 	fresh bool
@@ -46,12 +46,12 @@ type unsettled struct {
 	starts                       int
 }
 
-// measure takes in each tenant's pulses after dt, and gives what each did.
-func measure(meters []*meter, pulses [][]pages.Pulse, dt time.Duration) []activity {
+// measure takes in each tenant's reports after dt, and gives what each did.
+func measure(meters []*meter, reports [][]pages.Progress, dt time.Duration) []activity {
 	activities := make([]activity, len(meters))
 	running, appetites := 0, 0.0
 	for i, m := range meters {
-		activities[i] = m.read(pulses[i], dt)
+		activities[i] = m.read(reports[i], dt)
 		running += activities[i].running
 	}
 	for _, m := range meters {
@@ -73,18 +73,18 @@ func measure(meters []*meter, pulses [][]pages.Pulse, dt time.Duration) []activi
 	return activities
 }
 
-func (m *meter) read(pulses []pages.Pulse, dt time.Duration) (a activity) {
-	for slot := len(m.processes); slot < len(pulses); slot++ {
+func (m *meter) read(reports []pages.Progress, dt time.Duration) (a activity) {
+	for slot := len(m.processes); slot < len(reports); slot++ {
 		p := process{quietFor: silence}
 		if !m.primed {
-			p.Pulse = pulses[slot] // what came before is not ours to charge
+			p.Progress = reports[slot] // what came before is not ours to charge
 		}
 		m.processes = append(m.processes, p)
 	}
-	m.processes, m.primed = m.processes[:len(pulses)], true
-	for slot, pulse := range pulses {
+	m.processes, m.primed = m.processes[:len(reports)], true
+	for slot, report := range reports {
 		p := &m.processes[slot]
-		if p.read(pulse, dt); p.alive() {
+		if p.read(report, dt); p.alive() {
 			a.waiting = a.waiting || p.Waiting
 			a.stuck = a.stuck || p.Stuck
 			if p.Running {
@@ -103,18 +103,18 @@ func (p *process) running() bool {
 	return p.Running && p.alive()
 }
 
-func (p *process) read(pulse pages.Pulse, dt time.Duration) {
-	if p.quietFor += dt; pulse.Beat != p.Beat {
+func (p *process) read(report pages.Progress, dt time.Duration) {
+	if p.quietFor += dt; report.Beat != p.Beat {
 		p.quietFor = 0
 	}
-	if p.runningFor += dt; pulse.Starts != p.Starts {
+	if p.runningFor += dt; report.Starts != p.Starts {
 		p.runningFor = 0
 	}
 	p.age += dt
-	p.starts += int(pulse.Starts - p.Starts)
+	p.starts += int(report.Starts - p.Starts)
 	// Nobody has worked for longer than has passed.
-	p.reported += min(max(pulse.Busy-p.Busy, 0), p.age+silence-p.reported)
-	p.fresh, p.Pulse = pulse.Busy != p.Busy, pulse
+	p.reported += min(max(report.Busy-p.Busy, 0), p.age+silence-p.reported)
+	p.fresh, p.Progress = report.Busy != p.Busy, report
 }
 
 // weigh sets and gives its appetite. Work in short spurts leaves the rest of each

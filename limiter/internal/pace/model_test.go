@@ -35,8 +35,8 @@ type modelTenant struct {
 	// burst kernels are followed by a wait for them and then by pause. 0 is for ever.
 	burst int
 	pause time.Duration
-	// lie replaces its pulses.
-	lie func(now time.Duration) []pages.Pulse
+	// lie replaces its reports.
+	lie func(now time.Duration) []pages.Progress
 
 	resting, frozen bool
 	got, charged    time.Duration
@@ -48,7 +48,7 @@ type modelTenant struct {
 type worker struct {
 	tenant *modelTenant
 	index  int
-	pulse  pages.Pulse
+	report pages.Progress
 	// queued kernels, of which the first has run for done, since began if it has.
 	queued, launched    int
 	done, began, wakeAt time.Duration
@@ -95,16 +95,16 @@ func (w *worker) act(now time.Duration, closed bool) {
 	wants := !t.resting && now >= w.wakeAt && (t.burst == 0 || w.launched < t.burst)
 	for wants && !closed && time.Duration(w.queued)*t.kernel-w.done < 3*ms {
 		if w.queued++; w.queued == 1 {
-			w.pulse.Starts++
+			w.report.Starts++
 		}
 		w.launched++
 		wants = w.launched != t.burst
 	}
-	if w.pulse.Waiting = wants && closed; w.pulse.Waiting {
+	if w.report.Waiting = wants && closed; w.report.Waiting {
 		t.held += tick
 	}
-	w.pulse.Running = w.queued > 0 || w.pulse.Running && now < w.wakeAt-t.pause+3*tick
-	w.pulse.Beat++
+	w.report.Running = w.queued > 0 || w.report.Running && now < w.wakeAt-t.pause+3*tick
+	w.report.Beat++
 }
 
 func (m *model) serve() {
@@ -127,7 +127,7 @@ func (m *model) serve() {
 		return
 	}
 	if !w.tenant.frozen {
-		w.pulse.Busy += m.now + tick - w.began
+		w.report.Busy += m.now + tick - w.began
 	}
 	w.done, w.began = 0, m.now+tick
 	if w.queued--; w.queued == 0 {
@@ -140,17 +140,17 @@ func (m *model) serve() {
 
 func (m *model) step() {
 	dt := m.now - m.lastStep
-	meters, pulses := make([]*meter, len(m.tenants)), make([][]pages.Pulse, len(m.tenants))
+	meters, reports := make([]*meter, len(m.tenants)), make([][]pages.Progress, len(m.tenants))
 	for i, t := range m.tenants {
 		meters[i] = &t.meter
 		for _, w := range t.workers {
-			pulses[i] = append(pulses[i], w.pulse)
+			reports[i] = append(reports[i], w.report)
 		}
 		if t.lie != nil {
-			pulses[i] = t.lie(m.now)
+			reports[i] = t.lie(m.now)
 		}
 	}
-	for i, did := range measure(meters, pulses, dt) {
+	for i, did := range measure(meters, reports, dt) {
 		m.round.claims[i].activity = did
 		m.tenants[i].charged += did.used
 	}

@@ -54,7 +54,7 @@ type seat struct {
 	*tenant.Tenant
 	gpu      int
 	meter    meter
-	pulses   []pages.Pulse
+	reports  []pages.Progress
 	nextRead time.Time
 }
 
@@ -76,7 +76,7 @@ func (p *Pacer) Wake() {
 			totals[t.Share.ID] = &total{}
 		}
 		index, paced := t.Share.Index(p.card.UUID), slices.Contains(p.paced, t)
-		t.Pages.SetPaced(index, paced)
+		t.Pages.SetThrottled(index, paced)
 		if !paced {
 			t.Pages.SetGate(index, false)
 		}
@@ -194,16 +194,16 @@ func (p *Pacer) follow() {
 }
 
 func (p *Pacer) step(now time.Time, dt time.Duration) {
-	meters, pulses := make([]*meter, len(p.seats)), make([][]pages.Pulse, len(p.seats))
+	meters, reports := make([]*meter, len(p.seats)), make([][]pages.Progress, len(p.seats))
 	for i, s := range p.seats {
 		if !now.Before(s.nextRead) {
 			var read int
-			s.pulses, read = p.reader.Pulses(s.pulses[:0], s.Pages, s.gpu)
+			s.reports, read = p.reader.Progress(s.reports[:0], s.Pages, s.gpu)
 			s.nextRead = now.Add(time.Duration(read) * readCost)
 		}
-		meters[i], pulses[i] = &s.meter, s.pulses
+		meters[i], reports[i] = &s.meter, s.reports
 	}
-	for i, did := range measure(meters, pulses, dt) {
+	for i, did := range measure(meters, reports, dt) {
 		p.round.claims[i].activity = did
 	}
 	before := p.round

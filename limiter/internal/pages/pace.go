@@ -10,33 +10,33 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// Offsets and flags of cuda-intercept/pace_page.h.
+// Offsets and flags of cuda-intercept/page.h.
 const (
-	limitsPaced = 32
+	limitsThrottled = 32
 
 	gpuGateClosed = 120
 	gpuGateBeat   = 124
 
-	accountPulseBusy   = 112
-	accountPulseState  = 120
-	accountPulseStarts = 122
-	accountPulseBeat   = 124
+	accountProgressBusy   = 112
+	accountProgressState  = 120
+	accountProgressStarts = 122
+	accountProgressBeat   = 124
 
-	pulseRunning = 1
-	pulseWaiting = 2
-	pulseStuck   = 4
+	progressRunning = 1
+	progressWaiting = 2
+	progressStuck   = 4
 )
 
-// SetPaced says whether the library is to time the tenant's launches and heed its gate.
-func (p *Pages) SetPaced(gpu int, paced bool) {
+// SetThrottled says whether the library is to time the tenant's launches and heed its gate.
+func (p *Pages) SetThrottled(gpu int, paced bool) {
 	p.mu.RLock()
 	defer p.mu.RUnlock()
 	switch {
 	case p.limits == nil:
 	case paced:
-		p.halfWord(limitsPaced).Or(1 << gpu)
+		p.halfWord(limitsThrottled).Or(1 << gpu)
 	default:
-		p.halfWord(limitsPaced).And(^(uint32(1) << gpu))
+		p.halfWord(limitsThrottled).And(^(uint32(1) << gpu))
 	}
 }
 
@@ -64,8 +64,8 @@ func (p *Pages) halfWord(offset int) *atomic.Uint32 {
 	return (*atomic.Uint32)(unsafe.Pointer(&p.limits[offset]))
 }
 
-// Pulse is what one process says of its work on one card. A tenant can write anything here.
-type Pulse struct {
+// Progress is what one process says of its work on one card. A tenant can write anything here.
+type Progress struct {
 	// Busy and Starts only rise, and may wrap.
 	Busy                    time.Duration
 	Beat                    uint32
@@ -73,9 +73,9 @@ type Pulse struct {
 	Running, Waiting, Stuck bool
 }
 
-// Pulses appends to dst the pulse of each slot that has ever been used, in slot
+// Progress appends to dst the report of each slot that has ever been used, in slot
 // order, and says how many bytes it had to read for them.
-func (r *Reader) Pulses(dst []Pulse, p *Pages, gpu int) (pulses []Pulse, read int) {
+func (r *Reader) Progress(dst []Progress, p *Pages, gpu int) (reports []Progress, read int) {
 	p.mu.RLock()
 	defer p.mu.RUnlock()
 	if p.usage == nil {
@@ -85,14 +85,14 @@ func (r *Reader) Pulses(dst []Pulse, p *Pages, gpu int) (pulses []Pulse, read in
 	slots := r.slots(p)
 	for data := slots; len(data) >= size; data = data[size:] {
 		account := data[slotAccounts+gpu*accountSize:]
-		state := binary.NativeEndian.Uint16(account[accountPulseState:])
-		dst = append(dst, Pulse{
-			Busy:    time.Duration(binary.NativeEndian.Uint64(account[accountPulseBusy:])),
-			Beat:    binary.NativeEndian.Uint32(account[accountPulseBeat:]),
-			Starts:  binary.NativeEndian.Uint16(account[accountPulseStarts:]),
-			Running: state&pulseRunning != 0,
-			Waiting: state&pulseWaiting != 0,
-			Stuck:   state&pulseStuck != 0,
+		state := binary.NativeEndian.Uint16(account[accountProgressState:])
+		dst = append(dst, Progress{
+			Busy:    time.Duration(binary.NativeEndian.Uint64(account[accountProgressBusy:])),
+			Beat:    binary.NativeEndian.Uint32(account[accountProgressBeat:]),
+			Starts:  binary.NativeEndian.Uint16(account[accountProgressStarts:]),
+			Running: state&progressRunning != 0,
+			Waiting: state&progressWaiting != 0,
+			Stuck:   state&progressStuck != 0,
 		})
 	}
 	return dst, len(slots)

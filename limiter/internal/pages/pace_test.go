@@ -10,21 +10,21 @@ import (
 )
 
 func TestPacingLayoutIsThatOfTheLibraryAndOfVersion1(t *testing.T) {
-	checkLayout(t, "pace_page.h", map[string][2]uint64{
-		"PAGE_PACED_AT": {limitsPaced, 32},
-		"PAGE_GATE_AT + offsetof(struct gate, closed)":   {gpuGateClosed, 120},
-		"PAGE_GATE_AT + offsetof(struct gate, beat)":     {gpuGateBeat, 124},
-		"PAGE_PULSE_AT + offsetof(struct pulse, busy)":   {accountPulseBusy, 112},
-		"PAGE_PULSE_AT + offsetof(struct pulse, state)":  {accountPulseState, 120},
-		"PAGE_PULSE_AT + offsetof(struct pulse, beat)":   {accountPulseBeat, 124},
-		"PAGE_PULSE_AT + offsetof(struct pulse, starts)": {accountPulseStarts, 122},
-		"PULSE_RUNNING": {pulseRunning, 1},
-		"PULSE_WAITING": {pulseWaiting, 2},
-		"PULSE_STUCK":   {pulseStuck, 4},
+	checkLayout(t, "page.h", map[string][2]uint64{
+		"offsetof(struct limits_page, throttled)":         {limitsThrottled, 32},
+		"offsetof(struct limits_gpu, gate.closed)":        {gpuGateClosed, 120},
+		"offsetof(struct limits_gpu, gate.beat)":          {gpuGateBeat, 124},
+		"offsetof(struct usage_account, progress.busy)":   {accountProgressBusy, 112},
+		"offsetof(struct usage_account, progress.state)":  {accountProgressState, 120},
+		"offsetof(struct usage_account, progress.beat)":   {accountProgressBeat, 124},
+		"offsetof(struct usage_account, progress.starts)": {accountProgressStarts, 122},
+		"PROGRESS_RUNNING":                                {progressRunning, 1},
+		"PROGRESS_WAITING":                                {progressWaiting, 2},
+		"PROGRESS_STUCK":                                  {progressStuck, 4},
 	})
 }
 
-func TestPulsesOfAScribbledPageAreItsWholeSlots(t *testing.T) {
+func TestProgressOfAScribbledPageIsItsWholeSlots(t *testing.T) {
 	dir := filepath.Join(t.TempDir(), "share")
 	s := &share.Share{ID: "a", GPUs: []share.GPU{{UUID: "GPU-" + strings.Repeat("0", 32)}}}
 	p, err := Create(dir, s, Access{DirMode: 0o700, UsageMode: 0o600, UID: os.Geteuid()})
@@ -39,8 +39,8 @@ func TestPulsesOfAScribbledPageAreItsWholeSlots(t *testing.T) {
 		if err := os.WriteFile(filepath.Join(dir, UsageFile), []byte(strings.Repeat("\xff", size)), 0o600); err != nil {
 			t.Fatal(err)
 		}
-		if pulses, _ := r.Pulses(nil, p, 0); len(pulses) != want {
-			t.Errorf("a page of %d bytes gave %d pulses, want %d", size, len(pulses), want)
+		if reports, _ := r.Progress(nil, p, 0); len(reports) != want {
+			t.Errorf("a page of %d bytes gave %d reports, want %d", size, len(reports), want)
 		}
 	}
 }

@@ -3,8 +3,8 @@
  * among them, and frees all that it took. It writes "ready" when it has a context and
  * "done REFUSALS" at the end, and then lives until its input is closed.
  */
-#include "cuda/calls.h"
-#include "cuda/types.h"
+#include "cuda/driver/calls.h"
+#include "cuda/driver/types.h"
 
 #include <err.h>
 #include <pthread.h>

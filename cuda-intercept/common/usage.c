@@ -1,0 +1,62 @@
+#include "common/usage.h"
+
+#include "common/limiter.h"
+#include "common/slots.h"
+#include "common/stamp.h"
+
+/* A limiter that has gone would never take its last figure back. */
+static uint64_t returning(unsigned gpu)
+{
+	uint64_t bytes = LOAD(share.limits->gpus[gpu].returning);
+
+	return bytes && limiter_may_be_sampling(gpu) ? bytes : 0;
+}
+
+uint64_t usage_total(unsigned gpu)
+{
+	const uint64_t *measured = share.limits->measured[gpu];
+	const uint64_t *end = measured + slots_used();
+	const char *next = (const char *)slot_at(0);
+	size_t slot_size = share.slot_size;
+	uint64_t used = LOAD(share.limits->gpus[gpu].strays) + returning(gpu);
+
+	for (; measured < end; measured++, next += slot_size) {
+		const struct usage_slot *slot = (const struct usage_slot *)next;
+		const struct usage_account *account = &slot->accounts[gpu];
+
+		if (!LOAD(slot->pid))
+			continue;
+
+		/* released is read first, so that it is never ahead of reserved. */
+		used -= LOAD(account->released);
+		used += LOAD(account->reserved);
+		used += LOAD(account->managed);
+		used += unseen_bytes(LOAD(account->estimate), LOAD(*measured));
+	}
+	return used;
+}
+
+struct transient usage_transient(unsigned gpu)
+{
+	struct transient transient = {.returning = returning(gpu)};
+
+	for (unsigned index = 0; index < slots_used(); index++) {
+		const struct usage_slot *slot = slot_at(index);
+
+		if (!LOAD(slot->pid))
+			continue;
+		transient.arriving += LOAD(slot->accounts[gpu].arriving);
+		transient.in_flight |= LOAD(slot->accounts[gpu].busy) % BUSY_POOL != 0;
+	}
+	return transient;
+}
+
+struct report usage_report(unsigned gpu, uint64_t card_total, uint64_t card_free)
+{
+	struct report report = {.total = least(share_cap(gpu), card_total)};
+
+	slots_clear_dead();
+	report.used = least(usage_total(gpu), report.total);
+	report.free = least(minus(least(share_ceiling(gpu), report.total), report.used), card_free);
+	return report;
+}

@@ -1,0 +1,11 @@
+/*
+ * The thread that reports finished batches while the program is elsewhere. It is
+ * started by the first throttled launch, and sleeps while the process has no work.
+ */
+#ifndef GPU_SHARED_COLLECTOR_H
+#define GPU_SHARED_COLLECTOR_H
+
+/* Must follow whatever marks the process as running, with no timer held. */
+void collector_wake(void);
+
+#endif

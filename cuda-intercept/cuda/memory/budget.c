@@ -1,0 +1,212 @@
+#include "cuda/memory/budget.h"
+
+#include "common/limiter.h"
+#include "common/say.h"
+#include "common/slots.h"
+#include "common/usage.h"
+#include "cuda/driver/devices.h"
+#include "cuda/memory/reclaim.h"
+
+#include <inttypes.h>
+
+/* How long a request waits, by what stands in its way. */
+#define RACE_TIMEOUT (5 * MILLISECOND)
+#define MEMORY_TIMEOUT (2000 * MILLISECOND)
+#define CONTEXT_TIMEOUT (10000 * MILLISECOND)
+
+enum outcome { TAKEN, NO_ROOM, LOST_RACE };
+
+/* A request that did not fit at once. */
+struct wait {
+	unsigned gpu;
+	bool for_driver;
+	int64_t timeout;
+	int64_t since; /* 0 until room has been made */
+};
+
+/*
+ * The room at the last sum. A request within it is summed only once, after it is
+ * added. A larger one is first tried on paper, where it cannot make others fail.
+ */
+static uint64_t last_room[PAGE_MAX_GPUS];
+
+static uint64_t ceiling_of(unsigned gpu, bool for_driver)
+{
+	return for_driver ? share_cap(gpu) : share_ceiling(gpu);
+}
+
+static bool has_room(unsigned gpu, bool for_driver, uint64_t bytes)
+{
+	uint64_t used = usage_total(gpu);
+	uint64_t ceiling = ceiling_of(gpu, for_driver);
+
+	STORE(last_room[gpu], minus(ceiling, used));
+	return plus(used, bytes) <= ceiling;
+}
+
+static enum outcome raise_charge(struct charge *charge, uint64_t bytes)
+{
+	uint64_t more = minus(bytes, charge->bytes);
+
+	if (!more)
+		return TAKEN;
+	if (more > LOAD(last_room[charge->gpu]) && !has_room(charge->gpu, charge->for_driver, more))
+		return NO_ROOM;
+	account_add(charge->gpu, charge->managed, more);
+	if (!has_room(charge->gpu, charge->for_driver, 0)) {
+		account_remove(charge->gpu, charge->managed, more);
+		return LOST_RACE;
+	}
+	charge->bytes = bytes;
+	return TAKEN;
+}
+
+static void make_room(unsigned gpu)
+{
+	reclaim_idle(gpu);
+
+	/* The driver holds a dead process's memory a while, as the limiter will tell. */
+	if (slots_clear_dead() && limiter_await_sample(gpu))
+		limiter_await_sample(gpu);
+}
+
+/* Does what may help a request for `bytes` to fit. Returns false once nothing will. */
+__attribute__((cold)) static bool try_again(struct wait *wait, uint64_t bytes, enum outcome outcome)
+{
+	uint64_t ceiling = ceiling_of(wait->gpu, wait->for_driver);
+
+	if (bytes > ceiling)
+		return false;
+	if (!wait->since) {
+		make_room(wait->gpu);
+		wait->since = now();
+		return true;
+	}
+
+	int64_t waited = now() - wait->since;
+	struct transient transient = usage_transient(wait->gpu);
+	uint64_t excess = minus(usage_total(wait->gpu) + bytes, ceiling);
+
+	if (waited > wait->timeout)
+		return false;
+	if (outcome == LOST_RACE || !excess || (transient.in_flight && waited < RACE_TIMEOUT)) {
+		/* The clock's low digits keep two racers from meeting again. */
+		sleep_for(waited % 499 * MICROSECOND);
+		return true;
+	}
+	if (excess > transient.arriving + (waited < MEMORY_TIMEOUT ? transient.returning : 0))
+		return false;
+	if (!limiter_await_sample(wait->gpu))
+		sleep_for(10 * MILLISECOND);
+	slots_clear_dead();
+	return true;
+}
+
+CUresult budget_begin(struct charge *charge)
+{
+	if (!account_open()) {
+		ADD(share.usage->refusals, 1);
+		return CUDA_ERROR_OUT_OF_MEMORY;
+	}
+	charge->bytes = 0;
+	account_enter(charge->gpu, BUSY_CALL);
+	return CUDA_SUCCESS;
+}
+
+bool budget_try(struct charge *charge, uint64_t bytes)
+{
+	return raise_charge(charge, bytes) == TAKEN;
+}
+
+bool budget_try_harder(struct charge *charge, uint64_t bytes)
+{
+	if (budget_try(charge, bytes))
+		return true;
+	reclaim_idle(charge->gpu);
+	slots_clear_dead();
+	return budget_try(charge, bytes);
+}
+
+bool budget_wait_for(struct charge *charge, uint64_t bytes)
+{
+	struct wait wait = {
+	    .gpu = charge->gpu, .for_driver = charge->for_driver, .timeout = MEMORY_TIMEOUT};
+	enum outcome outcome;
+	bool may_fit = true;
+
+	while (may_fit && (outcome = raise_charge(charge, bytes)) != TAKEN) {
+		/* A call that has reserved nothing is in nobody's way while it waits. */
+		uint64_t idle = charge->bytes ? 0 : BUSY_CALL;
+
+		account_leave(charge->gpu, idle);
+		may_fit = try_again(&wait, bytes - charge->bytes, outcome);
+		account_enter(charge->gpu, idle);
+	}
+	return may_fit;
+}
+
+CUresult budget_reserve_for(struct charge *charge, uint64_t bytes, const char *what)
+{
+	CUresult result = budget_begin(charge);
+
+	if (result != CUDA_SUCCESS || budget_wait_for(charge, bytes))
+		return result;
+	budget_settle(charge, 0);
+	return budget_refuse(charge->gpu, bytes, what);
+}
+
+CUresult budget_reserve(struct charge *charge, uint64_t bytes)
+{
+	return budget_reserve_for(charge, bytes, "an allocation");
+}
+
+void budget_settle(struct charge *charge, uint64_t kept)
+{
+	account_remove(charge->gpu, charge->managed, charge->bytes - kept);
+	account_leave(charge->gpu, BUSY_CALL);
+	charge->bytes = kept;
+}
+
+static enum outcome raise_estimate(unsigned gpu, uint64_t cost)
+{
+	if (!has_room(gpu, false, cost))
+		return NO_ROOM;
+	account_begin_change(gpu, cost);
+	if (has_room(gpu, false, 0))
+		return TAKEN;
+	account_end_change(gpu, cost);
+	return LOST_RACE;
+}
+
+CUresult budget_reserve_context(unsigned gpu, uint64_t *cost)
+{
+	struct wait wait = {.gpu = gpu, .timeout = CONTEXT_TIMEOUT};
+	enum outcome outcome;
+
+	if (!account_open()) {
+		ADD(share.usage->refusals, 1);
+		return CUDA_ERROR_OUT_OF_MEMORY;
+	}
+	do {
+		/* The limiter may learn the real cost while we wait. */
+		*cost = round_up(LOAD(share.limits->gpus[gpu].context_cost), PAGE_UNSEEN_UNIT);
+		outcome = raise_estimate(gpu, *cost);
+	} while (outcome != TAKEN && try_again(&wait, *cost, outcome));
+	return outcome == TAKEN ? CUDA_SUCCESS : budget_refuse(gpu, *cost, "a CUDA context");
+}
+
+static uint64_t mib(uint64_t bytes)
+{
+	return round_up(bytes, MIB) / MIB;
+}
+
+CUresult budget_refuse(unsigned gpu, uint64_t bytes, const char *what)
+{
+	ADD(share.usage->refusals, 1);
+	SAY_ONCE("out of memory: %s of %" PRIu64 "Mi does not fit share %.15s on CUDA device %d. "
+	         "Its cap is %" PRIu64 "Mi, of which %" PRIu64 "Mi is in use and %" PRIu64
+	         "Mi is kept back for the driver. Free some, or ask for more memory.",
+	         what, mib(bytes), share.limits->share_id, device_of(gpu), mib(share_cap(gpu)),
+	         mib(usage_total(gpu)), mib(share_cap(gpu) - share_ceiling(gpu)));
+	return CUDA_ERROR_OUT_OF_MEMORY;
+}

@@ -1,0 +1,42 @@
+/*
+ * Deciding whether memory fits the share.
+ *
+ * A process adds to its own account and then sums all the accounts. Of two that
+ * race for the last room, at least one sees the other and backs out.
+ */
+#ifndef GPU_SHARED_BUDGET_H
+#define GPU_SHARED_BUDGET_H
+
+#include "cuda/memory/account.h"
+
+/*
+ * Every call that allocates runs between budget_begin and budget_settle. The
+ * charge starts at 0 bytes. Fails if the process can have no slot.
+ */
+CUresult budget_begin(struct charge *charge);
+
+/* Raises the charge to `bytes` if there is room right now. */
+bool budget_try(struct charge *charge, uint64_t bytes);
+
+/* The same, but makes what room it can. */
+bool budget_try_harder(struct charge *charge, uint64_t bytes);
+
+/* The same, and waits for room that is on its way. */
+bool budget_wait_for(struct charge *charge, uint64_t bytes);
+
+/* budget_begin and budget_wait_for. If it fails there is nothing to settle. */
+CUresult budget_reserve(struct charge *charge, uint64_t bytes);
+
+/* The same for something else than an allocation, which a refusal calls `what`. */
+CUresult budget_reserve_for(struct charge *charge, uint64_t bytes, const char *what);
+
+/* Ends the call, and gives back all of the charge but `kept`. */
+void budget_settle(struct charge *charge, uint64_t kept);
+
+/* Reserves the cost of a context. If it succeeds, account_end_change must follow. */
+CUresult budget_reserve_context(unsigned gpu, uint64_t *cost);
+
+/* Counts and reports a refusal, and returns the error for it. */
+__attribute__((cold)) CUresult budget_refuse(unsigned gpu, uint64_t bytes, const char *what);
+
+#endif

@@ -1,0 +1,113 @@
+/* Plain, pitched and managed memory, charged as the driver rounds it. */
+#include "cuda/memory/allocations.h"
+#include "cuda/memory/contexts.h"
+
+/* A buffer up to this size shares a block with others. A larger one has whole blocks. */
+#define SMALL (BLOCK / 2)
+
+/* What rows are expected to be padded to. The driver's answer corrects it. */
+#define PITCH_UNIT 512
+
+static CUresult reserve(struct charge *charge, uint64_t bytes, bool managed)
+{
+	CUresult result = context_current(charge);
+
+	if (result != CUDA_SUCCESS)
+		return result;
+	charge->managed = managed;
+	if (bytes > SMALL)
+		return budget_reserve(charge, round_up(bytes, BLOCK));
+
+	/* Only its address will tell whether it needs a new block, so it goes ahead either way. */
+	result = budget_begin(charge);
+	if (result == CUDA_SUCCESS)
+		budget_try(charge, BLOCK);
+	return result;
+}
+
+static CUresult failed(struct charge *charge, CUresult result)
+{
+	budget_settle(charge, 0);
+	return result;
+}
+
+/* Keeps what the driver gave, unless it costs more than was reserved and that does not fit. */
+static CUresult keep(struct charge *charge, CUdeviceptr address, uint64_t bytes)
+{
+	uint64_t cost = round_up(bytes, BLOCK);
+
+	if (bytes <= SMALL)
+		cost = allocations_add_small(address, charge) ? BLOCK : 0;
+	if (cost > charge->bytes && !budget_wait_for(charge, cost)) {
+		if (bytes <= SMALL)
+			allocations_undo_small(address);
+		driver.cuMemFree_v2(address);
+		budget_settle(charge, 0);
+		return budget_refuse(charge->gpu, cost, "an allocation");
+	}
+	budget_settle(charge, cost);
+	if (bytes > SMALL)
+		allocations_add(BUFFERS, address, charge);
+	return CUDA_SUCCESS;
+}
+
+CUresult cuMemAlloc_v2(CUdeviceptr *out, size_t bytes)
+{
+	struct charge charge;
+	CUresult result = reserve(&charge, bytes, false);
+
+	if (result != CUDA_SUCCESS)
+		return result;
+	result = driver.cuMemAlloc_v2(out, bytes);
+	return result == CUDA_SUCCESS ? keep(&charge, *out, bytes) : failed(&charge, result);
+}
+
+CUresult cuMemAllocManaged(CUdeviceptr *out, size_t bytes, unsigned flags)
+{
+	struct charge charge;
+	CUresult result = reserve(&charge, bytes, true);
+
+	if (result != CUDA_SUCCESS)
+		return result;
+	result = driver.cuMemAllocManaged(out, bytes, flags);
+	return result == CUDA_SUCCESS ? keep(&charge, *out, bytes) : failed(&charge, result);
+}
+
+CUresult cuMemAllocPitch_v2(CUdeviceptr *out, size_t *pitch, size_t width, size_t height,
+                            unsigned element)
+{
+	struct charge charge;
+	CUresult result = reserve(&charge, times(round_up(width, PITCH_UNIT), height), false);
+
+	if (result != CUDA_SUCCESS)
+		return result;
+	result = driver.cuMemAllocPitch_v2(out, pitch, width, height, element);
+	return result == CUDA_SUCCESS ? keep(&charge, *out, times(*pitch, height))
+	                              : failed(&charge, result);
+}
+
+/* The forms with 32-bit sizes and addresses, from before CUDA 3.2. */
+
+CUresult cuMemAlloc(CUdeviceptr_v1 *out, unsigned bytes)
+{
+	struct charge charge;
+	CUresult result = reserve(&charge, bytes, false);
+
+	if (result != CUDA_SUCCESS)
+		return result;
+	result = driver.cuMemAlloc(out, bytes);
+	return result == CUDA_SUCCESS ? keep(&charge, *out, bytes) : failed(&charge, result);
+}
+
+CUresult cuMemAllocPitch(CUdeviceptr_v1 *out, unsigned *pitch, unsigned width, unsigned height,
+                         unsigned element)
+{
+	struct charge charge;
+	CUresult result = reserve(&charge, times(round_up(width, PITCH_UNIT), height), false);
+
+	if (result != CUDA_SUCCESS)
+		return result;
+	result = driver.cuMemAllocPitch(out, pitch, width, height, element);
+	return result == CUDA_SUCCESS ? keep(&charge, *out, times(*pitch, height))
+	                              : failed(&charge, result);
+}
