@@ -75,7 +75,7 @@ static int hold_for_life(int fd)
 	return error;
 }
 
-static uint64_t pid_namespace(void)
+uint64_t pid_namespace(void)
 {
 	struct stat status;
 

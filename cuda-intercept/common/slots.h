@@ -21,6 +21,9 @@ static inline unsigned slots_used(void)
 	return (unsigned)least(LOAD(share.usage->slots_used), PAGE_SLOTS);
 }
 
+/* The inode of this process's pid namespace, or 0 if it is unknown. */
+uint64_t pid_namespace(void);
+
 /* Clears the slots of dead processes. Returns whether there were any. */
 bool slots_clear_dead(void);
 

@@ -5,10 +5,13 @@
 /* clang-format off */
 #define HOOKED(X) \
 	X(nvmlDeviceGetMemoryInfo, nvmlDevice_t, nvmlMemory_t *) \
-	X(nvmlDeviceGetMemoryInfo_v2, nvmlDevice_t, nvmlMemory_v2_t *)
+	X(nvmlDeviceGetMemoryInfo_v2, nvmlDevice_t, nvmlMemory_v2_t *) \
+	X(nvmlDeviceGetUtilizationRates, nvmlDevice_t, nvmlUtilization_t *)
 
 #define CALLED(X) \
-	X(nvmlDeviceGetUUID, nvmlDevice_t, char *, unsigned int)
+	X(nvmlDeviceGetProcessUtilization, nvmlDevice_t, nvmlProcessUtilizationSample_t *, unsigned int *, unsigned long long) \
+	X(nvmlDeviceGetUUID, nvmlDevice_t, char *, unsigned int) \
+	X(nvmlSystemGetDriverVersion, char *, unsigned int)
 /* clang-format on */
 
 #endif

@@ -1,15 +1,17 @@
 /*
- * Our libnvidia-ml.so.1: it shows each of the share's GPUs with the share's memory.
+ * Our libnvidia-ml.so.1: it shows each of the share's GPUs with the share's own memory
+ * and utilisation.
  *
  * The real NVML calls its own public functions, and so these hooks. They may
  * nest, because showing a share's report as the share again changes nothing.
  */
 #include "common/loader.h"
-#include "common/share.h"
+#include "common/slots.h"
 #include "common/usage.h"
 #include "nvml/calls.h"
 #include "nvml/types.h"
 
+#include <stdlib.h>
 #include <string.h>
 
 #define DECLARE(name, ...) EXPORT nvmlReturn_t name(__VA_ARGS__);
@@ -103,6 +105,69 @@ nvmlReturn_t nvmlDeviceGetMemoryInfo_v2(nvmlDevice_t device, nvmlMemory_v2_t *me
 		memory->free = report.free;
 		memory->used = report.used;
 		memory->reserved = report.total - report.free - report.used;
+	}
+	return result;
+}
+
+/* Before driver 535.113, NVML names processes by their pids on the host. */
+static bool pids_are_ours(uint64_t namespace)
+{
+	const uint64_t host_namespace = 0xeffffffc; /* the kernel's PROC_PID_INIT_INO */
+	char version[NVML_SYSTEM_DRIVER_VERSION_BUFFER_SIZE];
+
+	return namespace == host_namespace ||
+	       (driver.nvmlSystemGetDriverVersion(version, sizeof(version)) == NVML_SUCCESS &&
+	        strverscmp(version, "535.113") >= 0);
+}
+
+/* Adds a process's latest sample to `sum`. NVML pads its answer with garbage. */
+static void add_process(nvmlUtilization_t *sum, uint32_t pid,
+                        const nvmlProcessUtilizationSample_t *samples, unsigned count)
+{
+	nvmlProcessUtilizationSample_t latest = {0};
+
+	for (unsigned i = 0; i < count; i++)
+		if (samples[i].pid == pid && samples[i].smUtil <= 100 &&
+		    samples[i].memUtil <= 100 && samples[i].timeStamp >= latest.timeStamp)
+			latest = samples[i];
+	sum->gpu += latest.smUtil;
+	sum->memory += latest.memUtil;
+}
+
+/* Returns false if NVML cannot tell the share's processes from others. */
+static bool share_utilisation(nvmlDevice_t device, nvmlUtilization_t *sum)
+{
+	/* NVML takes a sample every 1/6 to 1 s, and stamps it in microseconds since the epoch. */
+	const unsigned long long since = (time(NULL) - 2) * 1000000ULL;
+	const uint64_t namespace = pid_namespace();
+	unsigned count = 2 * PAGE_SLOTS;
+	nvmlProcessUtilizationSample_t *samples = calloc(count, sizeof(*samples));
+	nvmlReturn_t result =
+	    samples && pids_are_ours(namespace)
+		? driver.nvmlDeviceGetProcessUtilization(device, samples, &count, since)
+		: NVML_ERROR_NO_PERMISSION;
+
+	for (unsigned i = 0; result == NVML_SUCCESS && i < slots_used(); i++) {
+		uint32_t pid = LOAD(slot_at(i)->pid);
+
+		if (pid && LOAD(slot_at(i)->pid_namespace) == namespace)
+			add_process(sum, pid, samples, count);
+	}
+	free(samples);
+	return result == NVML_SUCCESS || result == NVML_ERROR_NOT_FOUND;
+}
+
+nvmlReturn_t nvmlDeviceGetUtilizationRates(nvmlDevice_t device, nvmlUtilization_t *rates)
+{
+	nvmlUtilization_t own = {0};
+	unsigned gpu;
+	nvmlReturn_t result = find_gpu(device, &gpu);
+
+	if (result == NVML_SUCCESS)
+		result = driver.nvmlDeviceGetUtilizationRates(device, rates);
+	if (result == NVML_SUCCESS && gpu != OUTSIDE && share_utilisation(device, &own)) {
+		rates->gpu = (unsigned)least(rates->gpu, own.gpu);
+		rates->memory = (unsigned)least(rates->memory, own.memory);
 	}
 	return result;
 }

@@ -3,8 +3,10 @@ package intercept
 import (
 	"os"
 	"testing"
+	"time"
 
 	"gpu-shared.io/gpu-shared/tests/lab"
+	"gpu-shared.io/gpu-shared/tests/probe"
 	"gpu-shared.io/gpu-shared/tests/simgpu"
 )
 
@@ -83,5 +85,50 @@ func TestAChangedCapHoldsAtOnce(t *testing.T) {
 		equal(t, "NVML's report", c.nvml(0), nvmlMemory{total: 256 * MiB, used: 256 * MiB})
 		r.limit(0).cap.Store(2 * GiB)
 		c.alloc(GiB)
+	})
+}
+
+func TestUtilisationIsTheSharesOwn(t *testing.T) {
+	eachBuild(t, oneCard, func(t *testing.T, r *rig) {
+		neighbour := &rig{NewShare(t, r.build.libraries(t), r.sim.LibraryDir(), GPU{r.sim.Cards()[0].UUID, shareCap, contextCost}), t, r.sim, r.build}
+		busy := neighbour.process()
+		busy.call("cuLaunchKernel", busy.kernel(), 1, 1, 1, 1, 1, 1, 0, 0, busy.parameters(uint64(time.Hour)), 0)
+		r.process()
+		read := func(c *caller) uint32 { return uint32(c.call("nvmlDeviceGetUtilizationRates", c.nvmlDevice(0), out)) }
+		theirs, ours := neighbour.start(), r.start()
+		lab.Await(t, "the neighbour to read its own work", func() bool { return read(theirs) > 90 })
+		equal(t, "the idle tenant's utilisation", read(ours), 0)
+	})
+}
+
+func TestARefusalGivesTheFractionOfTheTotalThatFits(t *testing.T) {
+	eachBuild(t, oneCard, func(_ *testing.T, r *rig) {
+		r.limit(0).cap.Store(2 * GiB)
+		r.limit(0).strays.Store(500*MiB - contextCost)
+		c := r.process()
+		c.alloc(GiB)
+		c.refused(2*GiB*9/10 - GiB)
+		c.alloc(2*GiB*69/100 - GiB)
+		c.refused(2 * GiB / 100)
+		c.said("at most 0.69 fits")
+	})
+}
+
+func TestATenantIsToldWhenCUDAVisibleDevicesHidesItsCard(t *testing.T) {
+	const noDevice = probe.Code(100)
+	eachBuild(t, oneCard, func(t *testing.T, r *rig) {
+		for list, shown := range map[string]string{"1": `"1"`, "7\n\x1b[2J": `"7??[2J"`, "": "", "-1": ""} {
+			cmd := r.program("caller")
+			cmd.Env = append(cmd.Env, "CUDA_VISIBLE_DEVICES="+list)
+			c := startCaller(t, cmd)
+			c.fails(noDevice, "cuInit", 0)
+			c.fails(noDevice, "cuInit", 0)
+			if shown != "" {
+				c.said("CUDA_VISIBLE_DEVICES="+shown, "has 1", "from 0")
+			} else {
+				c.Close()
+				equal(t, "what is said of a card hidden on purpose", c.Stderr(), "")
+			}
+		}
 	})
 }

@@ -1,8 +1,10 @@
 /* The ways into the library: by the loader, and by cuGetProcAddress. */
 #include "cuda/driver/driver.h"
 
+#include "common/say.h"
 #include "common/share.h"
 
+#include <stdlib.h>
 #include <string.h>
 
 struct driver driver;
@@ -25,9 +27,30 @@ __attribute__((constructor)) static void bind_driver(void)
 	LAUNCHES(CONNECT)
 }
 
+/* The usual cause is a script that names a GPU by its number on the host. */
+static void explain_no_device(void)
+{
+	const char *list = getenv("CUDA_VISIBLE_DEVICES");
+	char shown[64] = "";
+
+	/* An empty list and -1 hide every GPU on purpose. */
+	if (!list || !*list || *list == '-')
+		return;
+	for (size_t i = 0; list[i] && i < sizeof(shown) - 1; i++)
+		shown[i] = (char)(list[i] >= ' ' && list[i] <= '~' ? list[i] : '?');
+	SAY_ONCE("CUDA finds no GPU with CUDA_VISIBLE_DEVICES=\"%s\", though share %.15s has %u. "
+	         "A container numbers its GPUs from 0, whatever their numbers on the host. "
+	         "Leave the variable as it was when the container or `gpu-shared exec` started.",
+	         shown, share.limits->share_id, share.gpu_count);
+}
+
 CUresult cuInit(unsigned flags)
 {
-	return share_open() ? driver.cuInit(flags) : CUDA_ERROR_NOT_PERMITTED;
+	CUresult result = share_open() ? driver.cuInit(flags) : CUDA_ERROR_NOT_PERMITTED;
+
+	if (result == CUDA_ERROR_NO_DEVICE)
+		explain_no_device();
+	return result;
 }
 
 /*

@@ -200,13 +200,27 @@ static uint64_t mib(uint64_t bytes)
 	return round_up(bytes, MIB) / MIB;
 }
 
+/* In hundredths of the cap: what this process could have if it freed all that it has allocated. */
+static unsigned fraction_that_fits(unsigned gpu)
+{
+	const struct usage_account *own =
+	    account_open() ? account_of(gpu) : &(struct usage_account){0};
+	uint64_t allocated = LOAD(own->reserved) - LOAD(own->released) + LOAD(own->managed);
+	uint64_t room = minus(share_ceiling(gpu), minus(usage_total(gpu), allocated));
+
+	return (unsigned)least(room / (share_cap(gpu) / 100 + 1), 99);
+}
+
 CUresult budget_refuse(unsigned gpu, uint64_t bytes, const char *what)
 {
 	ADD(share.usage->refusals, 1);
-	SAY_ONCE("out of memory: %s of %" PRIu64 "Mi does not fit share %.15s on CUDA device %d. "
-	         "Its cap is %" PRIu64 "Mi, of which %" PRIu64 "Mi is in use and %" PRIu64
-	         "Mi is kept back for the driver. Free some, or ask for more memory.",
-	         what, mib(bytes), share.limits->share_id, device_of(gpu), mib(share_cap(gpu)),
-	         mib(usage_total(gpu)), mib(share_cap(gpu) - share_ceiling(gpu)));
+	SAY_ONCE(
+	    "out of memory: %s of %" PRIu64 "Mi does not fit share %.15s on CUDA device %d. "
+	    "Its cap is %" PRIu64 "Mi, of which %" PRIu64 "Mi is in use and %" PRIu64
+	    "Mi is kept back for the driver. Free some, or ask for more memory. If the program "
+	    "takes a fraction of the total, as vLLM and JAX do, at most 0.%02u fits.",
+	    what, mib(bytes), share.limits->share_id, device_of(gpu), mib(share_cap(gpu)),
+	    mib(usage_total(gpu)), mib(share_cap(gpu) - share_ceiling(gpu)),
+	    fraction_that_fits(gpu));
 	return CUDA_ERROR_OUT_OF_MEMORY;
 }
