@@ -20,3 +20,9 @@ $(LIBEXEC)/refuse/%.so.1: $(INTERCEPT)/refuse/refuse.c $(INTERCEPT)/common/say.c
 
 $(LIBEXEC)/refuse/%.so: $(LIBEXEC)/refuse/%.so.1
 	cp $< $@
+
+TEST_BUILDS += build/test/signals
+
+build/test/signals: tests/e2e/testdata/signals.c
+	@mkdir -p $(@D)
+	$(CC) $(CFLAGS) $(WARNINGS) -o $@ $<

@@ -12,10 +12,13 @@ import (
 	"strconv"
 	"strings"
 
-	"gpu-shared.io/gpu-shared/internal/layout"
+	"github.com/sirupsen/logrus"
+
 	"gpu-shared.io/gpu-shared/limiter/client"
+	"gpu-shared.io/gpu-shared/limiter/internal/gpu"
 	"gpu-shared.io/gpu-shared/limiter/internal/inject"
 	"gpu-shared.io/gpu-shared/limiter/internal/supervise"
+	"gpu-shared.io/gpu-shared/limiter/internal/tenant"
 	"gpu-shared.io/gpu-shared/limiter/share"
 )
 
@@ -28,82 +31,132 @@ const (
 
 const libraryPath = "LD_LIBRARY_PATH"
 
-// grantor is the daemon, or the limiter of a lone exec.
+// grantor is the daemon, or a standalone exec's own stand-in for it.
 type grantor interface {
-	Grant(ctx context.Context, ask client.Ask) (client.Grant, error)
 	Release(ctx context.Context, id share.ID) error
 	Events(ctx context.Context, after uint64) ([]client.Event, error)
 	Follow(ctx context.Context, after uint64, handle func(client.Event))
 }
 
-// Exec runs a command under a share, and gives the status to exit with. It
-// takes over this process's signals and children.
-func Exec(ctx context.Context, paths Paths, request share.Request, args []string) (int, error) {
+// execution is one run of `gpu-shared exec`.
+type execution struct {
+	paths      Paths
+	log        *logrus.Logger
+	supervisor *supervise.Supervisor
+	ask        client.Ask
+}
+
+// Exec runs a command under a share, and gives the status to exit with. It takes over
+// this process's signals and children. If a signal ends the command, it ends this process too.
+func Exec(ctx context.Context, paths Paths, request share.Request, args []string, log *logrus.Logger) (int, error) {
+	supervisor, err := supervise.New(log)
+	if err != nil {
+		return StatusFailed, err
+	}
+	owner := share.Owner{Kind: share.KindExec, ID: strconv.Itoa(os.Getpid()), Name: filepath.Base(args[0])}
+	e := execution{paths: paths, log: log, supervisor: supervisor, ask: client.Ask{Owner: owner, Request: request}}
+	status, err := e.run(ctx, args)
+	supervisor.Close()
+	supervisor.DieAsCommand()
+	return status, err
+}
+
+func (e *execution) run(ctx context.Context, args []string) (int, error) {
 	path, err := exec.LookPath(args[0])
 	if err != nil && !errors.Is(err, exec.ErrDot) {
-		return statusOf(err), fmt.Errorf("cannot run %q: %w", args[0], errors.Unwrap(err))
+		return cannotRun(args[0], errors.Unwrap(err))
 	}
-	ask, err := execAsk(request, path)
-	if err != nil {
+	if !strings.Contains(path, "/") {
+		path = "./" + path
+	}
+	if err := e.completeAsk(); err != nil {
 		return StatusFailed, err
 	}
-	signals := supervise.Catch()
 
-	var from grantor = client.New(paths.StateDir)
-	grant, err := from.Grant(ctx, ask)
-	if forbidden := client.CodeOf(err) == client.CodeForbidden; forbidden || errors.Is(err, client.ErrDown) {
-		if forbidden || errors.Is(err, fs.ErrPermission) {
-			fmt.Fprintf(os.Stderr, "gpu-shared: warning: the cap will hold, but is not booked with the daemon at %s: %v\n",
-				layout.Socket(paths.StateDir), err)
+	var from grantor = client.New(e.paths.StateDir)
+	grant, err := book(ctx, e.paths.StateDir, e.ask)
+	if errors.Is(err, errNoDaemon) {
+		e.log.WithField("stateDir", e.paths.StateDir).Debug("running standalone: no daemon that may be used is set up")
+		var own *standalone
+		if own, err = e.openStandalone(ctx); err == nil {
+			defer own.Close()
+			from = own
+			grant, err = own.Grant(ctx, e.ask)
 		}
-		alone, openErr := openLone(ctx, paths)
-		if openErr != nil {
-			return StatusFailed, openErr
-		}
-		defer alone.Close()
-		from = alone
-		grant, err = from.Grant(ctx, ask)
+	} else if err == nil {
+		err = e.supervisor.Prepare(nil)
 	}
 	if err != nil {
 		return StatusFailed, err
 	}
-	defer func() { _ = from.Release(ctx, grant.Share.ID) }() // a daemon that is away finds out later
+	e.log.WithField("share", grant.Share.ID).Debug("granted " + grant.Share.Terms())
 
-	env, err := execEnv(os.Environ(), grant.Edits.Env)
-	if err != nil {
+	printLast := printEvents(ctx, from, grant.Share.ID)
+	status, err := e.start(grant, supervise.Command{Path: path, Args: args})
+
+	// A daemon that is away finds out by itself that the share has ended.
+	ending, interrupted := e.supervisor.Interruptible(ctx)
+	defer interrupted()
+	ending, cancel := context.WithTimeout(ending, courtesyWait)
+	defer cancel()
+	printLast(ending)
+	_ = from.Release(ending, grant.Share.ID)
+	return status, err
+}
+
+func (e *execution) openStandalone(ctx context.Context) (s *standalone, err error) {
+	paths := e.paths
+	if paths.StateDir, err = makeStandaloneDir(); err != nil {
+		return nil, err
+	}
+	if err := e.supervisor.Prepare(adopter(paths)); err != nil {
+		return nil, errors.Join(err, os.Remove(paths.StateDir))
+	}
+	if e.log.IsLevelEnabled(logrus.DebugLevel) {
+		return openStandalone(ctx, paths, e.log)
+	}
+	return openStandalone(ctx, paths, gpu.Quiet())
+}
+
+// start runs the command in the share, until it and its descendants have ended.
+func (e *execution) start(grant client.Grant, command supervise.Command) (status int, err error) {
+	if command.Env, err = execEnv(os.Environ(), grant.Edits.Env); err != nil {
 		return StatusFailed, err
 	}
-	defer printEvents(ctx, from, grant.Share.ID)()
-	status, err := supervise.Run(path, args, env, signals, os.Stderr)
-	if err != nil {
-		return statusOf(err), err
+	command.Forked = func(pid int) {
+		if err := tenant.Mark(pid, &grant.Share); err != nil {
+			fmt.Fprintf(os.Stderr, "gpu-shared: warning: if exec is killed, the command's children will lose their share (%v); "+
+				"lift the hard limit on file locks (`ulimit -Hx`)\n", err)
+		}
+	}
+	if status, err = e.supervisor.Run(command); err != nil {
+		return cannotRun(command.Args[0], err)
 	}
 	return status, nil
 }
 
-func statusOf(err error) int {
-	if errors.Is(err, exec.ErrNotFound) || errors.Is(err, fs.ErrNotExist) {
-		return statusNotFound
+func cannotRun(name string, err error) (int, error) {
+	if withPath, ok := errors.AsType[*fs.PathError](err); ok {
+		err = withPath.Err // it would repeat the name, unquoted
 	}
-	return statusCannotRun
+	err = fmt.Errorf("cannot run %q: %w", name, err)
+	if errors.Is(err, exec.ErrNotFound) || errors.Is(err, fs.ErrNotExist) {
+		return statusNotFound, err
+	}
+	return statusCannotRun, err
 }
 
-func execAsk(request share.Request, path string) (client.Ask, error) {
-	ask := client.Ask{
-		Owner:   share.Owner{Kind: share.KindExec, ID: strconv.Itoa(os.Getpid()), Name: filepath.Base(path)},
-		Request: request,
-	}
-	if slices.ContainsFunc(filepath.SplitList(os.Getenv(libraryPath)), inject.IsExecDir) {
-		return ask, errors.New("this already runs under `gpu-shared exec`, and shares do not nest; run the command as it is")
+func (e *execution) completeAsk() (err error) {
+	if tenant.Marked() || slices.ContainsFunc(filepath.SplitList(os.Getenv(libraryPath)), inject.IsExecDir) {
+		return errors.New("this already runs under `gpu-shared exec`, and shares do not nest; run the command as it is")
 	}
 	// A scheduler such as Slurm says by this which cards a job may use.
 	if visible, set := os.LookupEnv("CUDA_VISIBLE_DEVICES"); set {
-		var err error
-		if ask.Visible, err = share.ParseDevices(visible); err != nil {
-			return ask, fmt.Errorf("CUDA_VISIBLE_DEVICES names no GPU to choose from (%w); correct it or unset it", err)
+		if e.ask.Visible, err = share.ParseDevices(visible); err != nil {
+			return fmt.Errorf("CUDA_VISIBLE_DEVICES names no GPU to choose from (%w); correct it or unset it", err)
 		}
 	}
-	return ask, nil
+	return nil
 }
 
 // execEnv applies a grant's variables to an environment.
@@ -114,6 +167,11 @@ func execEnv(env, edits []string) ([]string, error) {
 			if !inject.IsExecDir(value) {
 				return nil, fmt.Errorf("the daemon's folder %s cannot be reached from here, so no cap would hold; run this on the host", value)
 			}
+			refuse, err := inject.RefuseDir()
+			if err != nil {
+				return nil, err
+			}
+			edit += ":" + refuse
 			if own := os.Getenv(name); own != "" {
 				edit += ":" + own
 			}
@@ -125,7 +183,7 @@ func execEnv(env, edits []string) ([]string, error) {
 
 // printEvents writes a share's events to stderr as they happen. The function
 // that it gives writes the last of them, and stops.
-func printEvents(ctx context.Context, from grantor, id share.ID) (finish func()) {
+func printEvents(ctx context.Context, from grantor, id share.ID) (printLast func(context.Context)) {
 	var seen uint64
 	show := func(event client.Event) {
 		if seen = event.Seq; event.Share == id {
@@ -138,7 +196,7 @@ func printEvents(ctx context.Context, from grantor, id share.ID) (finish func())
 		defer close(stopped)
 		from.Follow(following, 0, show)
 	}()
-	return func() {
+	return func(ctx context.Context) {
 		stop()
 		<-stopped
 		last, _ := from.Events(ctx, seen) // with the daemon away, nothing has happened

@@ -4,15 +4,19 @@ import (
 	"context"
 
 	"gpu-shared.io/gpu-shared/limiter/client"
+	"gpu-shared.io/gpu-shared/limiter/internal/gpu"
 )
 
 // Survey gives the cards as this process finds them, with no daemon. It knows of no share.
-func Survey(paths Paths) (client.Status, error) {
-	ctx := context.Background()
-	alone, err := openLone(ctx, paths)
-	if err != nil {
-		return client.Status{}, err
+func Survey(paths Paths) (status client.Status, err error) {
+	if paths.StateDir, err = makeStandaloneDir(); err != nil {
+		return status, err
 	}
-	defer alone.Close()
-	return alone.node.Status(ctx), nil
+	ctx := context.Background()
+	s, err := openStandalone(ctx, paths, gpu.Quiet())
+	if err != nil {
+		return status, err
+	}
+	defer s.Close()
+	return s.node.Status(ctx), nil
 }

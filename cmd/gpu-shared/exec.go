@@ -17,20 +17,27 @@ var execCommand = &cli.Command{
 	Description: "The cap covers COMMAND and all its descendants, and exec ends when they have. It needs neither\n" +
 		"root nor the daemon, but only the daemon books the memory. A flag beats its GPU_SHARED_ variable.\n" +
 		"The status is COMMAND's; or 125 if exec itself fails, 126 if COMMAND cannot run, 127 if it is not found.",
-	Flags: keyFlags("memory", "compute", "compute-limit", "gpus", "devices", "isolation", "on-overrun", "containers"),
+	Flags: append(
+		keyFlags("memory", "compute", "compute-limit", "gpus", "devices", "isolation", "on-overrun", "containers"),
+		&cli.BoolFlag{Name: limiter.AdoptFlag, Hidden: true},
+	),
 	OnUsageError: func(c *cli.Context, err error, _ bool) error {
 		return cli.Exit(usageError(c, err, true), limiter.StatusFailed)
 	},
 	Action: func(c *cli.Context) error {
+		if c.Bool(limiter.AdoptFlag) {
+			return limiter.Adopt(c.Context, paths(c))
+		}
+		log, errLog := logger(c)
 		fromFlags, errFlags := flagRequest(c)
 		fromEnv, errEnv := share.Parse(nil, os.Environ())
-		if err := errors.Join(errFlags, errEnv); err != nil {
+		if err := errors.Join(errLog, errFlags, errEnv); err != nil {
 			return cli.Exit(err, limiter.StatusFailed)
 		}
 		if !c.Args().Present() {
 			return cli.Exit("exec needs a command, as in `gpu-shared exec --memory 4Gi -- python train.py`", limiter.StatusFailed)
 		}
-		status, err := limiter.Exec(c.Context, paths(c), fromFlags.Or(fromEnv), c.Args().Slice())
+		status, err := limiter.Exec(c.Context, paths(c), fromFlags.Or(fromEnv), c.Args().Slice(), log)
 		if err != nil {
 			return cli.Exit(err, status)
 		}

@@ -56,3 +56,22 @@ func IsExecDir(dir string) bool {
 	_, errLink := os.Stat(filepath.Join(dir, layout.Libraries[0]+".1"))
 	return errPage == nil && errLink == nil
 }
+
+// RefuseDir gives the folder that goes on LD_LIBRARY_PATH right behind a share's. Its
+// libraries refuse every call, so a process whose share is gone never reaches the driver.
+func RefuseDir() (string, error) {
+	install, err := layout.FindInstall()
+	if err != nil {
+		return "", err
+	}
+	in, dir := Injector{Install: install}, filepath.Join(install.Libexec, "refuse")
+	for _, name := range layout.Libraries {
+		if _, err := in.library("refuse", name); err != nil {
+			return "", err
+		}
+	}
+	if strings.ContainsAny(dir, ":;$") {
+		return "", fmt.Errorf("LD_LIBRARY_PATH cannot name %q; install gpu-shared in a folder with no ':', ';' or '$'", dir)
+	}
+	return dir, nil
+}

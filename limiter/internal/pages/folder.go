@@ -42,7 +42,13 @@ func Create(dir string, s *share.Share, access Access) (p *Pages, err error) {
 			err = errors.Join(err, Remove(dir))
 		}
 	}()
-	if access.Confine {
+	// A process that touches a hole in a page when the disk is full dies of SIGBUS, so
+	// the pages are written whole. On a tmpfs of their own nothing else can take their
+	// room, and a slot that is never used costs no memory.
+	usage := newHead(usageMagic, usageSlots)
+	if !access.Confine {
+		usage = newHead(usageMagic, usageSize(len(s.GPUs)))
+	} else {
 		const slack = 256 << 10 // for links, and rounding to the largest page size
 		options := fmt.Sprintf("size=%d,nr_inodes=32,mode=700", len(limits)+usageSize(len(s.GPUs))+slack)
 		if err := unix.Mount("gpu-shared", dir, "tmpfs", unix.MS_NOSUID|unix.MS_NODEV|unix.MS_NOEXEC, options); err != nil {
@@ -50,10 +56,11 @@ func Create(dir string, s *share.Share, access Access) (p *Pages, err error) {
 		}
 	}
 	limitsPath, usagePath := filepath.Join(dir, LimitsFile), filepath.Join(dir, UsageFile)
+	// Only we may enter the folder until the last step, so nobody can put a link in a page's place.
 	err = errors.Join(
 		os.WriteFile(limitsPath, limits, 0o600),
 		os.Chmod(limitsPath, 0o644),
-		os.WriteFile(usagePath, newHead(usageMagic, usageSlots), 0o600),
+		os.WriteFile(usagePath, usage, 0o600),
 		os.Truncate(usagePath, int64(usageSize(len(s.GPUs)))),
 		os.Chmod(usagePath, access.UsageMode),
 		os.Chown(usagePath, access.UID, -1),
