@@ -23,7 +23,7 @@ import (
 const useWrapper = "run the container through gpu-shared-runtime"
 
 // prestart books a share for a container that already has its GPUs. Its spec can
-// no longer change, so only the watchdog and the driver can hold the cap.
+// no longer change, so only the watchdog and the driver can enforce the cap.
 func prestart(ctx context.Context, stdin io.Reader) error {
 	state, err := readState(stdin)
 	if err != nil {
@@ -63,7 +63,7 @@ func prestart(ctx context.Context, stdin io.Reader) error {
 		return err
 	}
 	if s := grant.Share; s.ComputeLimit != 0 || s.GPUs[0].Compute != 0 {
-		return errors.New("this node's [defaults] share out GPU time, which a prestart hook cannot do; " + useWrapper)
+		return errors.New("this node's [defaults] set compute or compute-limit, which a prestart hook cannot enforce; " + useWrapper)
 	}
 	return bindContainer(ctx, grant.Share.ID, state)
 }
@@ -73,7 +73,7 @@ func prestart(ctx context.Context, stdin io.Reader) error {
 func bareRequest(r share.Request, cards int) (share.Request, error) {
 	switch {
 	case r.Compute != 0 || r.ComputeLimit != 0:
-		return r, errors.New("a prestart hook cannot add the library that holds compute and compute-limit; leave them out, or " + useWrapper)
+		return r, errors.New("a prestart hook cannot add the library that enforces compute and compute-limit; leave them out, or " + useWrapper)
 	case r.Isolation == share.IsolationMIG:
 		return r, errors.New("a prestart hook cannot add a MIG partition; leave isolation out, or " + useWrapper)
 	case cards == 0:

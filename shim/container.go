@@ -73,9 +73,9 @@ func (c *container) bookOwn(ctx context.Context) (*client.Grant, error) {
 	unlimited := request.IsZero() && external.IsZero()
 	ask.WholeCards = unlimited && c.replacesToolkit()
 	// NVIDIA also takes names that we don't, such as a partition's. They mean
-	// that the container is not ours, unless it has a limit to be held to.
+	// that the container is not ours, unless it has a limit that we must enforce.
 	if unreadable != nil && unlimited && !ask.WholeCards {
-		return c.unchanged("it has no request, and names devices that are NVIDIA's to give")
+		return c.unchanged("it has no request, and names devices that only NVIDIA's toolkit knows")
 	}
 	if unreadable != nil {
 		return nil, fmt.Errorf("--gpus or %s: %w", visibleVariable, unreadable)
@@ -85,9 +85,7 @@ func (c *container) bookOwn(ctx context.Context) (*client.Grant, error) {
 		ask.Request = external.Or(request)
 		return c.grantExternal(ctx, ask)
 	}
-	if !ask.WholeCards || HasDefaults() { // whole cards are not placed, so Docker's choice stands
-		c.countAsDocker(&ask)
-	}
+	c.countAsDocker(&ask)
 	logrus.Debugf("its engine names the cards %q, the device minors %v and a count of %d", ask.Visible, ask.Minors, ask.Count)
 	if unlimited && !ask.WholeCards {
 		return c.grantDefaults(ctx, ask)

@@ -17,12 +17,26 @@ import (
 
 const cudaVisibleVariable = "CUDA_VISIBLE_DEVICES"
 
-// renumber gives a CUDA_VISIBLE_DEVICES for all of a share's cards, if the container's own
-// names a card that it lacks. That one counts the host's cards, and would hide some or all.
+// cardsOf gives the cards in a grant. Whole cards come with no share, and so with no UUIDs.
+func cardsOf(grant *client.Grant) []share.GPU {
+	gpus := grant.Share.GPUs
+	for _, node := range grant.Edits.DeviceNodes {
+		if grant.Share.ID == "" && cardNode.MatchString(node.Path) {
+			gpus = append(gpus, share.GPU{})
+		}
+	}
+	return gpus
+}
+
+// renumber gives a CUDA_VISIBLE_DEVICES that lists all of a container's cards, if its own value names
+// a card that it lacks. Such a value uses the host's numbering, and would hide some or all of its cards.
 func renumber(list string, gpus []share.GPU) (string, bool) {
 	names, err := share.ParseDevices(list)
 	if err != nil || !devices.Explicit(names) || len(gpus) == 0 {
 		return "", false // such as "" and "-1", which hide every card on purpose
+	}
+	if gpus[0].UUID == "" && strings.Contains(strings.ToUpper(list), "GPU-") {
+		return "", false // it may well name the container's own cards
 	}
 	numbers := make([]string, len(gpus))
 	for i, g := range gpus {

@@ -99,7 +99,7 @@ func apply(original []byte, spec *specs.Spec, grant *client.Grant) ([]byte, erro
 	}
 	logged := logEdits(spec)
 	removeGPUs(spec)
-	if list, stale := renumber(toolkit.Variable(spec.Process.Env, cudaVisibleVariable), grant.Share.GPUs); stale {
+	if list, stale := renumber(toolkit.Variable(spec.Process.Env, cudaVisibleVariable), cardsOf(grant)); stale {
 		spec.Process.Env = append(unset(spec.Process.Env, cudaVisibleVariable), cudaVisibleVariable+"="+list)
 	}
 	if err := (&cdi.ContainerEdits{ContainerEdits: &grant.Edits}).Apply(spec); err != nil {

@@ -12,8 +12,8 @@ import (
 var daemonCommand = &cli.Command{
 	Name:  "daemon",
 	Usage: "grant and watch this node's shares",
-	Description: "Runs in the foreground until SIGTERM or SIGINT. Tenants keep their caps while it is away,\n" +
-		"and it takes their shares up again when it starts.",
+	Description: "Runs in the foreground until SIGTERM or SIGINT. Tenants keep their caps while it is stopped,\n" +
+		"and it reloads their shares when it starts again.",
 	Action: func(c *cli.Context) error {
 		ctx, stop := signal.NotifyContext(c.Context, unix.SIGTERM, unix.SIGINT)
 		defer stop()

@@ -11,9 +11,9 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
-	"syscall"
 
 	"github.com/opencontainers/runtime-spec/specs-go"
+	"golang.org/x/sys/unix"
 )
 
 // Record is the part of config.v2.json and hostconfig.json that we use. Its zero
@@ -70,20 +70,26 @@ func Read(dir string) (Record, error) {
 	return r, nil
 }
 
-// decode takes only a plain file of the engine's user, since a volume can point Find at any folder.
+// decode takes only a plain file of the engine's user, since a volume can point Find at any
+// folder. It looks before it opens: to open a device can act on the host.
 func decode(path string, into any) error {
-	file, err := os.OpenFile(path, os.O_RDONLY|syscall.O_NOFOLLOW|syscall.O_NONBLOCK, 0)
+	handle, err := os.OpenFile(path, unix.O_PATH|unix.O_NOFOLLOW, 0)
+	if err != nil {
+		return err
+	}
+	defer handle.Close()
+	var stat unix.Stat_t
+	if err := unix.Fstat(int(handle.Fd()), &stat); err != nil {
+		return err
+	}
+	if stat.Mode&unix.S_IFMT != unix.S_IFREG || int(stat.Uid) != os.Geteuid() {
+		return fmt.Errorf("%s is not a file that dockerd wrote", path)
+	}
+	file, err := os.Open(fmt.Sprint("/proc/self/fd/", handle.Fd()))
 	if err != nil {
 		return err
 	}
 	defer file.Close()
-	var stat syscall.Stat_t
-	if err := syscall.Fstat(int(file.Fd()), &stat); err != nil {
-		return err
-	}
-	if stat.Mode&syscall.S_IFMT != syscall.S_IFREG || int(stat.Uid) != os.Geteuid() {
-		return fmt.Errorf("%s is not a file that dockerd wrote", path)
-	}
 	const most = 16 << 20
 	return json.NewDecoder(io.LimitReader(file, most)).Decode(into)
 }

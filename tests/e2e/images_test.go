@@ -4,13 +4,16 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"slices"
 	"strings"
 	"testing"
 
 	"github.com/opencontainers/runtime-spec/specs-go"
 
+	"gpu-shared.io/gpu-shared/limiter/client"
 	"gpu-shared.io/gpu-shared/tests/lab"
 	"gpu-shared.io/gpu-shared/tests/probe"
+	"gpu-shared.io/gpu-shared/tests/simgpu"
 )
 
 func TestCapHoldsOnGlibc217(t *testing.T) {
@@ -100,6 +103,24 @@ func TestProgramsThatCannotLoadTheDriverStillStart(t *testing.T) {
 		if got := lab.Output(t, run); got != "ok 1" {
 			t.Errorf("it printed %q", got)
 		}
+	})
+}
+
+func TestStatusDoesNotClaimThatTheLibraryCapsAStaticProgram(t *testing.T) {
+	t.Parallel()
+	node := lab.StartNode(t, "t4")
+	runc := node.Runc()
+	probe.Start(t, runc.Run(lab.Container{Name: "tenant", Request: memory("4Gi")})).Context(0)
+	lab.CheckHas(t, lab.Output(t, node.CLI("status")), "library, watchdog")
+
+	// Such a program cannot load the simulated driver either, so the test takes memory in its name.
+	static, pid := runc.Enter("tenant", "sleep", "1000")
+	lab.Start(t, static)
+	release, err := node.Sim.Hold(0, pid(), GiB, simgpu.Compute)
+	lab.Check(t, err)
+	defer release()
+	lab.Await(t, "status to name the watchdog alone", func() bool {
+		return slices.Equal(node.Status().Shares[0].Layers, []client.Layer{client.LayerWatchdog})
 	})
 }
 

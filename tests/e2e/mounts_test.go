@@ -205,3 +205,14 @@ func TestDriverThatTheLoaderFindsInAnOddWayIsMasked(t *testing.T) {
 		})
 	}
 }
+
+func TestCheckTellsWhatItMaskedAndWhyAtLevelDebug(t *testing.T) {
+	t.Parallel()
+	node := lab.StartNode(t, "t4")
+	runc := node.Runc()
+	// runc shows a hook's stderr only if it fails, so the second library cannot be masked.
+	image := imageWithDriver(t, node)
+	image.Link("/dev/zero", "/opt/driver/libnvidia-ml.so.1")
+	bundle := runc.Bundle(lab.Container{Image: image, Request: memory("2Gi")})
+	lab.Fails(t, runc.Command("--log-level=debug", "run", "--bundle", bundle.Dir, bundle.Name), "debug: masked", ownDriver, "because its folder is on LD_LIBRARY_PATH")
+}

@@ -2,6 +2,9 @@ package e2e
 
 import (
 	"encoding/json"
+	"fmt"
+	"os"
+	"os/exec"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -121,5 +124,107 @@ func TestCtrsGPUsFlagChoosesTheCardAndKeepsTheCap(t *testing.T) {
 	run.Env = append(run.Env, "PATH="+bin+":"+lab.Tool(t, "containerd-1.7", "usr/bin"))
 	p := probe.Start(t, run)
 	checkCards(t, node, p, 2)
+	checkContainerCap(t, p, 2*GiB)
+}
+
+func TestDockersCountTakesAnyCardsWithRoom(t *testing.T) {
+	lab.Slow(t)
+	onEach(t, []string{"20.10", "26"}, func(t *testing.T, version string) {
+		node := lab.NewNode(t, "t4,t4,t4")
+		lab.WriteFile(t, filepath.Join(node.Install(), "bin/nvidia-container-runtime-hook"), nvidiaHook, 0o755)
+		node.StartDaemon()
+		docker := node.Docker(version)
+		run := func(size, gpus string) *exec.Cmd {
+			return docker.Run(lab.Container{Request: memory(size), Flags: []string{"--gpus", gpus}})
+		}
+		checkCards(t, node, probe.Start(t, run("100%", "device=0")), 0)
+		checkCards(t, node, probe.Start(t, run("2Gi", "1")), 1)
+		checkCards(t, node, probe.Start(t, run("2Gi", "2")), 1, 2)
+		lab.Fails(t, run("2Gi", "device=0"), "GPU 0")
+		lab.Fails(t, run("2Gi", "4"), "4 GPUs")
+	})
+}
+
+func TestCountWithNoRequestAndNoToolkitTakesTheFreestCardWhole(t *testing.T) {
+	lab.Slow(t)
+	t.Parallel()
+	node := lab.NewNode(t, "t4,t4")
+	// As `gpu-shared setup` does.
+	lab.Check(t, os.Symlink("gpu-shared-hook", filepath.Join(node.Install(), "bin/nvidia-container-runtime-hook")))
+	node.StartDaemon()
+	docker := node.Docker("26")
+	probe.Start(t, docker.Run(lab.Container{Request: lab.Request{"memory": "100%", "devices": "0"}}))
+	checkCards(t, node, probe.Start(t, docker.Run(lab.Container{Flags: []string{"--gpus=1"}})), 1)
+	checkCards(t, node, probe.Start(t, docker.Run(lab.Container{Flags: []string{"--gpus=device=1"}, Env: []string{"CUDA_VISIBLE_DEVICES=1"}})), 1)
+	node.AwaitShares(1)
+}
+
+// Docker 29.2 turns --gpus '"device=0,2"' into such devices.
+func TestEachNamedCDIDeviceIsACard(t *testing.T) {
+	lab.Slow(t)
+	t.Parallel()
+	node := lab.StartNode(t, "t4,t4,t4")
+	lab.WriteFile(t, filepath.Join(node.CDIDir(), "nvidia.json"), nvidiaCDISpec(t, node), 0o644)
+	docker := node.Docker("26")
+	for _, indexes := range [][]int{{0, 2}, {0, 1, 2}} {
+		c := lab.Container{Request: memory("2Gi")}
+		for _, index := range indexes {
+			c.Flags = append(c.Flags, fmt.Sprint("--device=nvidia.com/gpu=", index))
+		}
+		p := probe.Start(t, docker.Run(c))
+		checkCards(t, node, p, indexes...)
+		checkContainerCap(t, p, 2*GiB)
+	}
+	// Other engines keep no record, but some of the node's cards are not "all".
+	bundle := node.Runc().Bundle(lab.Container{Request: memory("2Gi")}).Edit(nvidiaCDIDevice(t, node, "0", "2"))
+	checkCards(t, node, probe.Start(t, bundle.Run()), 0, 2)
+}
+
+func TestCDIDeviceForAllCardsLeavesNoOtherCardsNodesAndNoMPS(t *testing.T) {
+	lab.Slow(t)
+	t.Parallel()
+	node := lab.StartNode(t, "t4,t4")
+	// The simulator has no DRM nodes and no MPS, so add them as NVIDIA's generator does.
+	var nvidia cdispecs.Spec
+	lab.Check(t, json.Unmarshal([]byte(nvidiaCDISpec(t, node)), &nvidia))
+	all := cdispecs.ContainerEdits{
+		Mounts: []*cdispecs.Mount{{HostPath: lab.TempDir(t), ContainerPath: "/tmp/nvidia-mps", Options: []string{"bind"}}},
+		Hooks: []*cdispecs.Hook{{
+			HookName: "createContainer", Path: lab.Built(t, "libexec/gpu-shared/nvidia-cdi-hook"),
+			Args: []string{"nvidia-cdi-hook", "create-symlinks", "--link", "../card1::/dev/dri/by-path/pci-0000:02:00.0-card"},
+		}},
+	}
+	for i, name := range []string{"card0", "card1", "renderD128", "renderD129"} {
+		all.DeviceNodes = append(all.DeviceNodes, &cdispecs.DeviceNode{Path: "/dev/dri/" + name, Type: "c", Major: 123, Minor: int64(i)})
+	}
+	for _, device := range nvidia.Devices {
+		all.DeviceNodes = append(all.DeviceNodes, device.ContainerEdits.DeviceNodes...)
+	}
+	nvidia.Devices = []cdispecs.Device{{Name: "all", ContainerEdits: all}}
+	written, err := json.Marshal(nvidia)
+	lab.Check(t, err)
+	lab.WriteFile(t, filepath.Join(node.CDIDir(), "nvidia.json"), string(written), 0o644)
+
+	docker := node.Docker("26")
+	list := func(request lab.Request) string {
+		return lab.Output(t, docker.Run(lab.Container{
+			Request: request, Flags: []string{"--device=nvidia.com/gpu=all"},
+			Args: []string{"sh", "-c", "ls -d /dev/nvidia[0-9] /dev/dri/* /dev/dri/by-path/* /tmp/nvidia-mps 2>/dev/null; true"},
+		}))
+	}
+	lab.CheckHas(t, list(nil), "/dev/nvidia0", "/dev/nvidia1", "renderD129", "by-path/pci", "nvidia-mps")
+	if got, want := list(memory("2Gi")), fmt.Sprint("/dev/nvidia", node.Sim.Cards()[0].Minor); got != want {
+		t.Errorf("the container has %q, want only %s", got, want)
+	}
+}
+
+func TestImagesCUDAVisibleDevicesFromTheHostDoesNotHideItsCard(t *testing.T) {
+	lab.Slow(t)
+	t.Parallel()
+	node := lab.StartNode(t, "t4,t4")
+	image := lab.NewImage(t)
+	image.Env = append(image.Env, "CUDA_VISIBLE_DEVICES=1")
+	p := probe.Start(t, node.Docker("26").Run(lab.Container{Image: image, Request: lab.Request{"memory": "2Gi", "devices": "1"}}))
+	checkCards(t, node, p, 1)
 	checkContainerCap(t, p, 2*GiB)
 }

@@ -117,7 +117,15 @@ func TestDoctorNamesEachFaultAndItsFix(t *testing.T) {
 				t.Skip("this machine's own driver would make it")
 			}
 		}},
-		"no daemon":            {"daemon", fail, "no daemon", "systemctl start", func(_ *testing.T, node *lab.Node, _ *exec.Cmd) { node.StopDaemon() }},
+		"no daemon": {"daemon", fail, "no daemon", "systemctl start", func(_ *testing.T, node *lab.Node, _ *exec.Cmd) { node.StopDaemon() }},
+		"a daemon that waits for the driver": {"daemon", fail, "grants no share yet", "load NVIDIA's driver", func(t *testing.T, node *lab.Node, _ *exec.Cmd) {
+			node.StopDaemon()
+			lab.Start(t, node.CLI("--driver-root", lab.TempDir(t), "daemon"))
+			lab.Await(t, "status to explain the wait", func() bool {
+				said, _ := node.CLI("status").CombinedOutput() // it fails
+				return strings.Contains(string(said), "as soon as NVIDIA's driver is loaded")
+			})
+		}},
 		"a confined daemon":    {"daemon", fail, "mount namespace", "PrivateTmp", via("true")},
 		"a lost card":          {"cards", fail, "GPU 1", "dmesg", tune(func(k *simgpu.Knobs) { k.Cards[1].Health = simgpu.Lost })},
 		"a context that fails": {"allocation", fail, "cuDevicePrimaryCtxRetain", "CUDA", tune(func(k *simgpu.Knobs) { k.SetContextCost(99 * GiB) })},
@@ -172,6 +180,9 @@ func TestDoctorNamesEachFaultAndItsFix(t *testing.T) {
 				return f.Check == c.check && f.Result == c.result && strings.Contains(f.Detail, c.detail) && strings.Contains(f.Fix, c.fix)
 			}) {
 				t.Errorf("no %s of %s has %q and the fix %q in %+v", c.result, c.check, c.detail, c.fix, report.Findings)
+			}
+			if last := report.Findings[len(report.Findings)-1]; name == "no daemon" && last.Result != "ok" {
+				t.Errorf("the trial did not run without the daemon: %+v", last)
 			}
 			if c.check == "containerd" {
 				lab.Output(t, node.CLI("setup", "containerd"))

@@ -27,6 +27,15 @@ func onStockDocker(t *testing.T, cards string, test func(t *testing.T, d *stockD
 	}
 }
 
+// cardsOf counts the cards in a container's /dev.
+func (d *stockDocker) cardsOf(container string) int {
+	return len(strings.Fields(lab.Output(d.t, d.command("exec", container, "find", "/dev", "-name", "nvidia[0-9]"))))
+}
+
+func (d *stockDocker) probe(container string) *probe.Probe {
+	return probe.Start(d.t, d.command("exec", "--interactive", container, lab.ProbePath))
+}
+
 func checkWholeCard(t *testing.T, p *probe.Probe) {
 	t.Helper()
 	p.Context(0).Free(p.Alloc(8 * GiB))
@@ -34,6 +43,55 @@ func checkWholeCard(t *testing.T, p *probe.Probe) {
 		t.Errorf("a T4 has %d MiB", total>>20)
 	}
 	p.Close()
+}
+
+func TestGPUsFlagAndComposeWorkWithoutTheToolkit(t *testing.T) {
+	onStockDocker(t, "t4,t4", func(t *testing.T, d *stockDocker, image string) {
+		run := func(flags ...string) *exec.Cmd {
+			return d.command(append(append([]string{"run", "--rm", "-i", "--network=none"}, flags...), image, lab.ProbePath)...)
+		}
+		lab.Fails(t, run("--gpus=all"), "could not select device driver")
+		lab.CheckHas(t, d.setUp("--dry-run"), "would link")
+		lab.CheckHas(t, d.setUp(), "systemctl restart docker")
+		d.restart()
+		if again := d.setUp(); strings.Contains(again, "--gpus") {
+			t.Errorf("after the restart, setup says %q", again)
+		}
+
+		p := probe.Start(t, run("--runtime=gpu-shared", "--gpus=all", "--env=GPU_SHARED_MEMORY=2Gi"))
+		checkCap(t, p, 2*GiB)
+		p.Close()
+		checkWholeCard(t, probe.Start(t, run("--runtime=gpu-shared", "--gpus=all")))
+		lab.Fails(t, run("--runtime=gpu-shared", "--gpus=device=7"), "7")
+		// Plain runc can give it neither a card nor a cap.
+		lab.Fails(t, run("--gpus=all"), "--runtime gpu-shared", "--default-runtime")
+		lab.Fails(t, run("--gpus=all", "--env=GPU_SHARED_MEMORY=2Gi"), "--runtime gpu-shared")
+
+		d.setUp("--default-runtime")
+		compose := func(args ...string) {
+			cmd := d.node.Command(lab.Tool(t, "docker-compose", "bin/docker-compose"),
+				append([]string{"--file", lab.Source("tests/install/testdata/compose.yaml"), "--project-name=app"}, args...)...)
+			cmd.Env = append(cmd.Env, "IMAGE="+image, "DOCKER_HOST=unix:///run/docker.sock", "DOCKER_CONFIG="+lab.TempDir(t))
+			lab.Output(t, cmd)
+		}
+		compose("up", "--detach")
+		for service, want := range map[string]int{"llm": 2, "transcoder": 1, "media": 2, "notebook": 1, "speech": 1, "database": 0} {
+			if got := d.cardsOf("app-" + service + "-1"); got != want {
+				t.Errorf("%s has %d cards, want %d", service, got, want)
+			}
+		}
+		for _, service := range []string{"llm", "transcoder", "media"} {
+			checkWholeCard(t, d.probe("app-"+service+"-1"))
+		}
+		checkCap(t, d.probe("app-notebook-1"), 2*GiB)
+		checkCap(t, d.probe("app-speech-1"), 3*GiB)
+		d.node.AwaitShares(2)
+		compose("down")
+
+		d.setUp("--undo")
+		checkContent(t, "after the undo", daemonJSON, missing)
+		checkContent(t, "after the undo", d.node.Program(nvidiaHook), missing)
+	})
 }
 
 func TestSetupLivesBesideTheToolkitWhicheverCameFirst(t *testing.T) {

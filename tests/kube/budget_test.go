@@ -63,7 +63,7 @@ func (s *site) taskPID(id string) string {
 }
 
 // The variables and annotations are those that each scheduler and its own device plugin set.
-func TestOtherSchedulersHandOversAreEnforced(t *testing.T) {
+func TestOtherSchedulersLimitsAreEnforced(t *testing.T) {
 	t.Parallel()
 	s := join(t, newNode(t, "t4,t4"), "[schedulers]\nenforce = [\"volcano\", \"kai\", \"alibaba\", \"clearml\"]\n",
 		lab.KubeOptions{DefaultRuntime: true, PodAnnotations: schedulers.PodAnnotations})

@@ -1,18 +1,28 @@
 package watchdog
 
 import (
+	"bufio"
+	"context"
+	"errors"
 	"fmt"
+	"io"
 	"math/rand/v2"
+	"net"
 	"os"
 	"os/exec"
 	"path/filepath"
 	"slices"
+	"strings"
+	"sync"
+	"sync/atomic"
 	"syscall"
 	"testing"
 	"time"
 
+	"gpu-shared.io/gpu-shared/limiter/client"
 	"gpu-shared.io/gpu-shared/limiter/share"
 	"gpu-shared.io/gpu-shared/tests/lab"
+	"gpu-shared.io/gpu-shared/tests/simgpu"
 )
 
 // These tests run alone: they find their victims by program, among all that the sandbox has started.
@@ -63,7 +73,13 @@ func (b *battlefield) during(kind, program string, work func()) (hit bool) {
 		work()
 	}()
 	if usual, known := b.usual[kind]; known {
-		hit = b.strike(program, usual, done)
+		// The wrapper lives only at the start, and a hook for moments.
+		if program != "gpu-shared-runtime" {
+			pause(b.random, usual)
+		}
+		if hit = strike(b.random, program, usual/10, done, func(pid int) bool { return !slices.Contains(b.spared, pid) }); hit {
+			b.kills++
+		}
 	} else {
 		<-done
 		b.usual[kind] = time.Since(start)
@@ -76,24 +92,26 @@ func (b *battlefield) during(kind, program string, work func()) (hit bool) {
 	return hit
 }
 
-func (b *battlefield) strike(program string, usual time.Duration, done <-chan struct{}) bool {
-	pause := func(most time.Duration) { time.Sleep(time.Duration(b.random.Int64N(int64(most)))) }
-	// The wrapper lives only at the start, and a hook for moments.
-	if program != "gpu-shared-runtime" {
-		pause(usual)
-	}
-	for ; ; time.Sleep(200 * time.Microsecond) {
+func pause(random *rand.Rand, most time.Duration) {
+	time.Sleep(time.Duration(random.Int64N(int64(most))))
+}
+
+// strike kills the next process of a program that is fair game, up to delay after it has seen it.
+// It gives up when done is closed.
+func strike(random *rand.Rand, program string, delay time.Duration, done <-chan struct{}, fair func(pid int) bool) bool {
+	for ; ; time.Sleep(500 * time.Microsecond) {
 		select {
 		case <-done:
 			return false
 		default:
 		}
-		for _, pid := range lab.Running(program) {
-			if slices.Contains(b.spared, pid) {
+		pids := lab.Running(program)
+		random.Shuffle(len(pids), func(i, j int) { pids[i], pids[j] = pids[j], pids[i] })
+		for _, pid := range pids {
+			if !fair(pid) {
 				continue
 			}
-			if pause(usual / 10); lab.Runs(pid, program) && syscall.Kill(pid, syscall.SIGKILL) == nil {
-				b.kills++
+			if pause(random, delay); lab.Runs(pid, program) && syscall.Kill(pid, syscall.SIGKILL) == nil {
 				return true
 			}
 		}
@@ -157,6 +175,203 @@ func TestKillsUnderRuncLoseLeakAndDoubleNothing(t *testing.T) {
 			})
 		})
 	}
+}
+
+// chaosCap is the cap of each tenant that comes and goes. Four fit beside the old soft tenant.
+const chaosCap = 2560 * MiB
+
+// Six clients compete for four places, and each tenant takes nearly all of its cap. So a place that
+// is booked twice, or handed on too early, shows on the simulated card.
+func TestKillsAtRandomUnderLoadNeverLiftACapOrOverbookACard(t *testing.T) {
+	b := newBattlefield(t)
+	each := 125 * *scale
+	ctx, stop := context.WithCancel(t.Context())
+	var load, killers sync.WaitGroup
+	defer func() { stop(); killers.Wait(); load.Wait() }()
+	fail := func(err error) {
+		if err != nil {
+			t.Error(err)
+			stop()
+		}
+	}
+	stream := uint64(100)
+	newRandom := func() *rand.Rand { stream++; return rand.New(rand.NewPCG(*seed, stream)) }
+
+	old := b.Sim.Cards()[0].Processes[0].PID
+	load.Go(func() {
+		for ; ctx.Err() == nil; time.Sleep(2 * time.Millisecond) {
+			fail(checkCard(b.Sim.Cards()[0], old))
+		}
+	})
+	load.Go(func() {
+		for daemon := client.New(b.StateDir()); ctx.Err() == nil; time.Sleep(50 * time.Millisecond) {
+			if status, err := daemon.Status(ctx); err == nil && status.GPUs[0].Booked > status.GPUs[0].Usable {
+				fail(fmt.Errorf("%v is booked of %v", status.GPUs[0].Booked, status.GPUs[0].Usable))
+			}
+		}
+	})
+	var served [2]atomic.Int64 // containers, execs
+	for i := range 6 {
+		random, kind := newRandom(), i%2
+		start := []func() func() *exec.Cmd{b.containers, b.execs}[kind]()
+		load.Go(func() {
+			for ctx.Err() == nil {
+				started, err := visit(random, start())
+				if fail(err); started {
+					served[kind].Add(1)
+				}
+				pause(random, 100*time.Millisecond)
+			}
+		})
+	}
+
+	var kills atomic.Int64
+	for _, v := range []struct {
+		program, argument string
+		life              time.Duration
+	}{
+		{"gpu-shared", "exec", 100 * time.Millisecond},
+		{"gpu-shared-runtime", "run", 5 * time.Millisecond},
+		{"gpu-shared-hook", "", 3 * time.Millisecond},
+	} {
+		random := newRandom()
+		killers.Go(func() {
+			for range each {
+				if pause(random, 400*time.Millisecond); strike(random, v.program, v.life, ctx.Done(), b.owns(v.argument)) {
+					kills.Add(1)
+				}
+			}
+		})
+	}
+	for i := 0; i < each && ctx.Err() == nil; i++ {
+		pause(b.random, 600*time.Millisecond)
+		b.KillDaemon()
+		kills.Add(1)
+		pause(b.random, 50*time.Millisecond)
+		b.StartDaemon()
+	}
+	// If no tenant gets through any more, there are no hooks to kill.
+	defer time.AfterFunc(5*lab.Patience*time.Duration(*scale), stop).Stop()
+	killers.Wait()
+	stop()
+	load.Wait()
+
+	t.Logf("%d kills, while %d containers and %d execs ran", kills.Load(), served[0].Load(), served[1].Load())
+	if t.Failed() {
+		return
+	}
+	if int(kills.Load()) != 4*each || int(min(served[0].Load(), served[1].Load())) < each/10 {
+		t.Error("too little happened for the test to show anything")
+	}
+	for _, name := range b.runc.Containers() {
+		if strings.HasPrefix(name, "chaos") {
+			lab.Output(t, b.runc.Plain("delete", "--force", name))
+		}
+	}
+	b.settle()
+	checkKills(t, b.Node)
+}
+
+// owns gives a test for this node's processes that have an argument, if one is given.
+func (b *battlefield) owns(argument string) func(pid int) bool {
+	has := func(pid int, file, entry string) bool {
+		data, _ := os.ReadFile(fmt.Sprintf("/proc/%d/%s", pid, file))
+		return slices.Contains(strings.Split(string(data), "\x00"), entry)
+	}
+	return func(pid int) bool {
+		return has(pid, "environ", "GPU_SHARED_STATE_DIR="+b.StateDir()) && (argument == "" || has(pid, "cmdline", argument))
+	}
+}
+
+var chaosRequest = lab.Request{"memory": fmt.Sprint(chaosCap/MiB, "Mi"), "isolation": "soft"}
+
+// containers gives a source of commands, each of which runs one container anew, as an engine restarts it.
+func (b *battlefield) containers() func() *exec.Cmd {
+	bundle := b.runc.Bundle(lab.Container{Name: fmt.Sprint("chaos", b.random.Uint32()), Request: chaosRequest})
+	spec := lab.ReadFile(b.t, bundle.Config())
+	return func() *exec.Cmd {
+		if slices.Contains(b.runc.Containers(), bundle.Name) {
+			_ = b.runc.Plain("delete", "--force", bundle.Name).Run() // the next run fails if this did
+		}
+		lab.WriteFile(b.t, bundle.Config(), spec, 0o644)
+		return bundle.Run()
+	}
+}
+
+// execs is the same for `exec`. The probe starts late, and so at times after its exec was killed.
+func (b *battlefield) execs() func() *exec.Cmd {
+	probe := lab.Built(b.t, "test/probe")
+	return func() *exec.Cmd { return b.Exec(chaosRequest, "sh", "-c", `sleep 0.05; "$0"; true`, probe) }
+}
+
+// visit runs a tenant, which may be refused or killed before it starts. One that starts must get
+// what is inside its cap, and no more.
+func visit(random *rand.Rand, cmd *exec.Cmd) (started bool, err error) {
+	// A pipe of cmd's own would be closed when `exec` is killed, though its children still use it.
+	theirs, ours, err := socketPair()
+	if err != nil {
+		return false, err
+	}
+	defer ours.Close()
+	var stderr strings.Builder
+	cmd.Stdin, cmd.Stdout, cmd.Stderr = theirs, theirs, &stderr
+	if err := errors.Join(cmd.Start(), theirs.Close(), ours.SetDeadline(time.Now().Add(lab.Patience))); err != nil {
+		return false, err
+	}
+	_, _ = fmt.Fprintf(ours, "context 0\nalloc %d\nalloc %d\n", chaosCap-512*MiB, GiB) // it may have gone already
+	var replies []string
+	for lines := bufio.NewScanner(ours); len(replies) < 3 && lines.Scan(); {
+		replies = append(replies, lines.Text())
+	}
+	if started = len(replies) > 0; started {
+		pause(random, 200*time.Millisecond)
+	}
+	_ = ours.CloseWrite()
+	if _, err := io.Copy(io.Discard, ours); errors.Is(err, os.ErrDeadlineExceeded) {
+		return started, errors.Join(fmt.Errorf("%v hangs", cmd), cmd.Process.Kill())
+	}
+	_ = cmd.Wait() // any status can follow a kill
+	if started && (len(replies) < 3 || replies[0] != "ok" || !strings.HasPrefix(replies[1], "ok") || replies[2] != "error 2") {
+		return true, fmt.Errorf("%v: a context, an allocation inside the cap and one past it gave %q; stderr: %s", cmd, replies, &stderr)
+	}
+	return started, nil
+}
+
+func socketPair() (*os.File, *net.UnixConn, error) {
+	fds, err := syscall.Socketpair(syscall.AF_UNIX, syscall.SOCK_STREAM|syscall.SOCK_CLOEXEC, 0)
+	if err != nil {
+		return nil, nil, err
+	}
+	ours := os.NewFile(uintptr(fds[1]), "ours")
+	defer ours.Close()
+	conn, err := net.FileConn(ours)
+	if err != nil {
+		return nil, nil, err
+	}
+	return os.NewFile(uintptr(fds[0]), "theirs"), conn.(*net.UnixConn), nil
+}
+
+// checkCard goes by the simulator's figures, in which each tenant is one process. old has a cap of 4Gi.
+func checkCard(card simgpu.Card, old int) error {
+	var promised uint64
+	for _, p := range card.Processes {
+		limit := uint64(chaosCap)
+		if p.PID == old {
+			limit = 4 * GiB
+		}
+		if p.Memory > limit {
+			return fmt.Errorf("process %d holds %d MiB, past its cap of %d", p.PID, p.Memory/MiB, limit/MiB)
+		}
+		if p.Dead {
+			promised += p.Memory
+		} else if p.Memory > 0 {
+			promised += limit
+		}
+	}
+	if usable := card.Total - card.Reserved; promised > usable {
+		return fmt.Errorf("the running tenants' caps and the dead ones' memory come to %d MiB of %d: %+v", promised/MiB, usable/MiB, card.Processes)
+	}
+	return nil
 }
 
 func TestKillsUnderContainerdLeaveNoShareNoPartitionAndNoShim(t *testing.T) {

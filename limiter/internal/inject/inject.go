@@ -38,11 +38,6 @@ type Injector struct {
 	finding singleflight.Group
 }
 
-// Container is ContainerEdits with no context.
-func (in *Injector) Container(r ledger.Record, dir string) (cdi.ContainerEdits, error) {
-	return in.ContainerEdits(context.Background(), r, dir)
-}
-
 // ContainerEdits gives the edits for a share whose pages are in dir.
 func (in *Injector) ContainerEdits(ctx context.Context, r ledger.Record, dir string) (cdi.ContainerEdits, error) {
 	edits, err := in.driverEdits(ctx, uuidsOf(r.Share.GPUs))

@@ -24,11 +24,6 @@ const (
 	capsDir    = "/dev/nvidia-caps"
 )
 
-// Partition is PartitionEdits with no context.
-func (in *Injector) Partition(r ledger.Record, card *gpu.Card, instance mig.Instance) (cdi.ContainerEdits, error) {
-	return in.PartitionEdits(context.Background(), r, card, instance)
-}
-
 // PartitionEdits gives the edits for a container whose share is a partition of a
 // card. Hardware enforces it, so the container gets the driver as it is.
 func (in *Injector) PartitionEdits(ctx context.Context, r ledger.Record, card *gpu.Card, instance mig.Instance) (cdi.ContainerEdits, error) {

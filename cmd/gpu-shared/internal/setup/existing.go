@@ -25,9 +25,9 @@ import (
 // last script is to leave in place of our programs.
 const standInsFile = "/var/lib/gpu-shared/stand-ins"
 
-// nameKeeper is an engine that records a container's runtime by name, and cannot
+// bindsByName is an engine that records a container's runtime by name, and cannot
 // start the container if its config has no runtime of that name.
-type nameKeeper interface {
+type bindsByName interface {
 	// ourContainers names the containers whose record has our runtime.
 	ourContainers(ctx context.Context) ([]string, error)
 	// keepName gives text with our name in it, for the plain runtime.
@@ -37,11 +37,11 @@ type nameKeeper interface {
 // keepStartable gives a config that has lost our settings with what its
 // existing containers still need, and a note for the operator if that is anything.
 func (e *Engine) keepStartable(ctx context.Context, restored []byte) (kept []byte, note string, err error) {
-	keeper, ok := e.dialect.(nameKeeper)
+	engine, ok := e.dialect.(bindsByName)
 	if !ok {
 		return restored, "", nil
 	}
-	names, err := keeper.ourContainers(ctx)
+	names, err := engine.ourContainers(ctx)
 	if err == nil && len(names) == 0 {
 		return restored, "", nil
 	}
@@ -51,7 +51,7 @@ func (e *Engine) keepStartable(ctx context.Context, restored []byte) (kept []byt
 	} else if len(names) > 10 {
 		who += fmt.Sprintf(" and %d more", len(names)-10)
 	}
-	kept, err = keeper.keepName(restored)
+	kept, err = engine.keepName(restored)
 	return kept, fmt.Sprintf("the name %s stays, for plain runc, because %s. They still start, but get no share and no GPU from us. "+
 		"Once they have been removed or created again, take the name out with `gpu-shared setup --undo` or by hand.", runtimeName, who), err
 }
