@@ -29,8 +29,6 @@ const (
 	statusNotFound  = 127
 )
 
-const libraryPath = "LD_LIBRARY_PATH"
-
 // grantor is the daemon, or a standalone exec's own stand-in for it.
 type grantor interface {
 	Release(ctx context.Context, id share.ID) error
@@ -69,7 +67,10 @@ func (e *execution) run(ctx context.Context, args []string) (int, error) {
 	if !strings.Contains(path, "/") {
 		path = "./" + path
 	}
-	if err := e.completeAsk(); err != nil {
+	if tenant.Marked() || slices.ContainsFunc(filepath.SplitList(os.Getenv(libraryPath)), inject.IsExecDir) {
+		return StatusFailed, errors.New("this already runs under `gpu-shared exec`, and shares do not nest; run the command as it is")
+	}
+	if err := e.findCards(ctx); err != nil {
 		return StatusFailed, err
 	}
 
@@ -118,23 +119,6 @@ func (e *execution) openStandalone(ctx context.Context) (s *standalone, err erro
 	return openStandalone(ctx, paths, gpu.Quiet())
 }
 
-// start runs the command in the share, until it and its descendants have ended.
-func (e *execution) start(grant client.Grant, command supervise.Command) (status int, err error) {
-	if command.Env, err = execEnv(os.Environ(), grant.Edits.Env); err != nil {
-		return StatusFailed, err
-	}
-	command.Forked = func(pid int) {
-		if err := tenant.Mark(pid, &grant.Share); err != nil {
-			fmt.Fprintf(os.Stderr, "gpu-shared: warning: if exec is killed, the command's children will lose their share (%v); "+
-				"lift the hard limit on file locks (`ulimit -Hx`)\n", err)
-		}
-	}
-	if status, err = e.supervisor.Run(command); err != nil {
-		return cannotRun(command.Args[0], err)
-	}
-	return status, nil
-}
-
 func cannotRun(name string, err error) (int, error) {
 	if withPath, ok := errors.AsType[*fs.PathError](err); ok {
 		err = withPath.Err // it would repeat the name, unquoted
@@ -144,41 +128,6 @@ func cannotRun(name string, err error) (int, error) {
 		return statusNotFound, err
 	}
 	return statusCannotRun, err
-}
-
-func (e *execution) completeAsk() (err error) {
-	if tenant.Marked() || slices.ContainsFunc(filepath.SplitList(os.Getenv(libraryPath)), inject.IsExecDir) {
-		return errors.New("this already runs under `gpu-shared exec`, and shares do not nest; run the command as it is")
-	}
-	// A scheduler such as Slurm says by this which cards a job may use.
-	if visible, set := os.LookupEnv("CUDA_VISIBLE_DEVICES"); set {
-		if e.ask.Visible, err = share.ParseDevices(visible); err != nil {
-			return fmt.Errorf("CUDA_VISIBLE_DEVICES names no GPU to choose from (%w); correct it or unset it", err)
-		}
-	}
-	return nil
-}
-
-// execEnv applies a grant's variables to an environment.
-func execEnv(env, edits []string) ([]string, error) {
-	for _, edit := range edits {
-		name, value, _ := strings.Cut(edit, "=")
-		if name == libraryPath {
-			if !inject.IsExecDir(value) {
-				return nil, fmt.Errorf("the daemon's folder %s cannot be reached from here, so no cap would hold; run this on the host", value)
-			}
-			refuse, err := inject.RefuseDir()
-			if err != nil {
-				return nil, err
-			}
-			edit += ":" + refuse
-			if own := os.Getenv(name); own != "" {
-				edit += ":" + own
-			}
-		}
-		env = append(slices.DeleteFunc(env, func(entry string) bool { return strings.HasPrefix(entry, name+"=") }), edit)
-	}
-	return env, nil
 }
 
 // printEvents writes a share's events to stderr as they happen. The function

@@ -20,6 +20,7 @@ var execCommand = &cli.Command{
 	Flags: append(
 		keyFlags("memory", "compute", "compute-limit", "gpus", "devices", "isolation", "on-overrun", "containers"),
 		&cli.BoolFlag{Name: limiter.AdoptFlag, Hidden: true},
+		&cli.BoolFlag{Name: limiter.ListCardsFlag, Hidden: true},
 	),
 	OnUsageError: func(c *cli.Context, err error, _ bool) error {
 		return cli.Exit(usageError(c, err, true), limiter.StatusFailed)
@@ -27,6 +28,9 @@ var execCommand = &cli.Command{
 	Action: func(c *cli.Context) error {
 		if c.Bool(limiter.AdoptFlag) {
 			return limiter.Adopt(c.Context, paths(c))
+		}
+		if c.Bool(limiter.ListCardsFlag) {
+			return limiter.ListCards(c.App.Writer)
 		}
 		log, errLog := logger(c)
 		fromFlags, errFlags := flagRequest(c)

@@ -19,8 +19,8 @@ type Ask struct {
 	// Visible is a list of GPUs that the owner gave in NVIDIA's way, as in
 	// share.ParseDevices. It narrows the choice, and is the default count.
 	Visible []string `json:"visible,omitempty"`
-	// Minors are the N of the /dev/nvidiaN that the owner was already given.
-	// They narrow the choice.
+	// Minors are the N of the /dev/nvidiaN that the owner was already given, or that
+	// an exec may open. They narrow the choice.
 	Minors []int `json:"minors,omitempty"`
 	// Count is how many GPUs the engine asked for without naming them, as with
 	// `--gpus 2`. The request's own count comes first.

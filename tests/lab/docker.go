@@ -79,6 +79,14 @@ func (d *Docker) Command(args ...string) *exec.Cmd {
 		append([]string{"--config", d.dir + "/client", "--host", d.host()}, args...)...)
 }
 
+// Compose returns a command of Docker Compose.
+func (d *Docker) Compose(args ...string) *exec.Cmd {
+	d.node.t.Helper()
+	cmd := d.node.Command(Tool(d.node.t, "docker-compose", "bin/docker-compose"), args...)
+	cmd.Env = append(cmd.Env, "DOCKER_HOST="+d.host(), "DOCKER_CONFIG="+d.dir+"/client")
+	return cmd
+}
+
 // Run implements Engine.
 func (d *Docker) Run(c Container) *exec.Cmd {
 	d.node.t.Helper()

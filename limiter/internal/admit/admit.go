@@ -14,6 +14,7 @@ import (
 type Card struct {
 	Index int
 	Minor int
+	Bus   uint64
 	UUID  string
 	// Label names the card in a message.
 	Label string

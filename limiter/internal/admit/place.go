@@ -3,6 +3,7 @@ package admit
 import (
 	"cmp"
 	"slices"
+	"strconv"
 
 	"gpu-shared.io/gpu-shared/internal/devices"
 	"gpu-shared.io/gpu-shared/limiter/client"
@@ -92,8 +93,27 @@ func narrow(ask client.Ask, cards []Card) ([]Card, int, error) {
 
 // namesCards reports whether the engine or the environment has chosen the owner's cards.
 // The device nodes of all the cards are no choice: that is how `--gpus all` arrives.
+// Nor are those that an exec may open.
 func namesCards(ask client.Ask, cards int) bool {
-	return devices.Explicit(ask.Visible) || len(ask.Minors) > 0 && len(ask.Minors) < cards
+	return devices.Explicit(ask.Visible) || ask.Owner.Kind != share.KindExec && len(ask.Minors) > 0 && len(ask.Minors) < cards
+}
+
+// Numbers gives a share's cards as a process that may open only minors counts them, both in NVML
+// and in CUDA's PCI_BUS_ID order. It gives nil where the two may not agree.
+func Numbers(s *share.Share, minors []int, cards []Card) (numbers []string) {
+	seen := slices.DeleteFunc(slices.Clone(cards), func(c Card) bool { return c.UUID != "" && !slices.Contains(minors, c.Minor) })
+	for i, c := range seen {
+		// CUDA passes over a card that has failed, or is in MIG mode with no partition.
+		if c.MIG != nil || c.Problem != "" || i > 0 && c.Bus <= seen[i-1].Bus {
+			return nil
+		}
+		if s.Index(c.UUID) >= 0 {
+			if numbers = append(numbers, strconv.Itoa(i)); len(numbers) == len(s.GPUs) {
+				return numbers
+			}
+		}
+	}
+	return nil
 }
 
 // WholeCards gives the cards for a container that gets no share: those that it names, or all that can serve it.

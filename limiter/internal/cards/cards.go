@@ -139,7 +139,7 @@ func (c *Card) Use(id share.ID) client.Use {
 // leaves out the memory of ended processes, which the driver is about to free.
 func (c *Card) Room(view watchdog.View, tenants *tenant.Set, soon bool) admit.Card {
 	room := admit.Card{
-		Index: c.Card.Index, Minor: c.Card.DeviceMinor(), UUID: c.Card.UUID, Label: c.Card.String(),
+		Index: c.Card.Index, Minor: c.Card.DeviceMinor(), Bus: c.Card.Bus, UUID: c.Card.UUID, Label: c.Card.String(),
 		Reserve: c.reserve, Usable: c.usable, Others: view.Unlisted,
 	}
 	users := len(view.Outsiders)

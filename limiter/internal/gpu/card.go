@@ -25,6 +25,8 @@ type Card struct {
 	Index int
 	UUID  string
 	Name  string
+	// Bus rises with the card's PCI address.
+	Bus uint64
 	// Total is 0 where NVML cannot tell. Reserved is the driver's own part of it.
 	Total    share.Bytes
 	Reserved share.Bytes
@@ -80,6 +82,9 @@ func examine(d *Driver, index int) (*Card, error) {
 	}
 	if c.Name, ret = c.device.GetName(); ret != nvml.SUCCESS {
 		return nil, ret
+	}
+	if pci, ret := c.device.GetPciInfo(); ret == nvml.SUCCESS {
+		c.Bus = uint64(pci.Domain)<<32 | uint64(pci.Bus)<<16 | uint64(pci.Device)
 	}
 	c.readMinor()
 	memory, ret := c.memory()

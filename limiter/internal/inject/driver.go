@@ -76,17 +76,8 @@ func together[T any](ctx context.Context, calls *singleflight.Group, key string,
 	}
 }
 
-// devRoot gives the root of the driver's nodes. The GPU Operator keeps them
-// under its driver root; GKE leaves them in /dev.
-func (in *Injector) devRoot() string {
-	if _, err := os.Stat(filepath.Join(in.Driver.Root, "dev")); err != nil {
-		return "/"
-	}
-	return in.Driver.Root
-}
-
 func (in *Injector) discover() (*discovery, error) {
-	devRoot := in.devRoot()
+	devRoot := gpu.DevRoot(in.Driver.Root)
 	if _, err := os.Stat("/dev/nvidia-uvm"); err != nil && devRoot == "/" {
 		loadUVM()
 	}
@@ -132,7 +123,7 @@ func (in *Injector) optionalParts(libraries string) []string {
 		paths = append(paths, filepath.Join(in.Driver.Root, path))
 	}
 	for _, node := range []string{"nvidia-uvm", "nvidia-uvm-tools", "nvidia-modeset", "dri"} {
-		paths = append(paths, filepath.Join(in.devRoot(), "dev", node))
+		paths = append(paths, filepath.Join(gpu.DevRoot(in.Driver.Root), "dev", node))
 	}
 	return paths
 }

@@ -6,6 +6,7 @@ import (
 	"path/filepath"
 	"strings"
 
+	"golang.org/x/sys/unix"
 	cdi "tags.cncf.io/container-device-interface/specs-go"
 
 	"gpu-shared.io/gpu-shared/internal/layout"
@@ -13,9 +14,9 @@ import (
 	"gpu-shared.io/gpu-shared/limiter/share"
 )
 
-// Exec links our libraries and the driver's into dir, beside the share's pages,
-// and gives the variables that make a process use them.
-func (in *Injector) Exec(s *share.Share, dir string) (cdi.ContainerEdits, error) {
+// Exec puts our libraries and links to the driver's into dir, beside the share's pages, and gives
+// the variables that make a process use them. numbers are the share's cards as admit.Numbers gives them.
+func (in *Injector) Exec(s *share.Share, dir string, numbers []string) (cdi.ContainerEdits, error) {
 	var edits cdi.ContainerEdits
 	if s.Partitioned() {
 		edits.Env = []string{"CUDA_VISIBLE_DEVICES=" + s.GPUs[0].Partition.UUID}
@@ -36,18 +37,40 @@ func (in *Injector) Exec(s *share.Share, dir string) (cdi.ContainerEdits, error)
 		if err != nil {
 			return edits, err
 		}
-		for link, target := range map[string]string{name: ours, name + ".1": ours, filepath.Join(driverDir, name): theirs} {
+		if err := copyOrLink(ours, filepath.Join(dir, name+".1")); err != nil {
+			return edits, fmt.Errorf("%w; check that %s has room", err, in.StateDir)
+		}
+		for link, target := range map[string]string{name: name + ".1", filepath.Join(driverDir, name): theirs} {
 			if err := os.Symlink(target, filepath.Join(dir, link)); err != nil {
 				return edits, err
 			}
 		}
 	}
-	uuids := make([]string, len(s.GPUs))
-	for i, g := range s.GPUs {
-		uuids[i] = g.UUID
+	edits.Env = []string{"LD_LIBRARY_PATH=" + dir}
+	if numbers == nil {
+		numbers = uuidsOf(s.GPUs)
+	} else {
+		edits.Env = append(edits.Env, "CUDA_DEVICE_ORDER=PCI_BUS_ID")
 	}
-	edits.Env = []string{"LD_LIBRARY_PATH=" + dir, "CUDA_VISIBLE_DEVICES=" + strings.Join(uuids, ",")}
+	edits.Env = append(edits.Env, "CUDA_VISIBLE_DEVICES="+strings.Join(numbers, ","))
 	return edits, os.Chmod(filepath.Join(dir, driverDir), 0o755)
+}
+
+// copyOrLink prefers a copy. The library finds its share in the folder that it was loaded
+// from, and some programs, such as Ollama, follow a link before they load it.
+func copyOrLink(library, path string) error {
+	var fs unix.Statfs_t
+	if unix.Statfs(filepath.Dir(path), &fs) != nil || fs.Flags&unix.ST_NOEXEC != 0 {
+		return os.Symlink(library, path)
+	}
+	content, err := os.ReadFile(library)
+	if err == nil {
+		err = os.WriteFile(path, content, 0o600)
+	}
+	if err != nil {
+		return err
+	}
+	return os.Chmod(path, 0o555)
 }
 
 // IsExecDir reports whether Exec has filled dir.

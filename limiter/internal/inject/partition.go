@@ -65,7 +65,7 @@ func (in *Injector) capabilityNode(capability string) (*cdi.DeviceNode, error) {
 	}
 
 	// All capabilities have one major, and that of making partitions has a node by now.
-	hostDir := filepath.Join(in.devRoot(), capsDir)
+	hostDir := filepath.Join(gpu.DevRoot(in.Driver.Root), capsDir)
 	others, err := os.ReadDir(hostDir)
 	var stat unix.Stat_t
 	if err != nil || len(others) == 0 || unix.Stat(filepath.Join(hostDir, others[0].Name()), &stat) != nil {

@@ -94,11 +94,14 @@ func (l *Shares) Prepare(ctx context.Context, e *store.Edit, deliver func(*tenan
 
 func (l *Shares) makePages(t *tenant.Tenant) error {
 	// Every process of the tenant may write the usage page, and nobody else.
-	access := pages.Access{DirMode: 0o700, UsageMode: 0o666, UID: os.Geteuid(), Confine: os.Geteuid() == 0} // a container has it by a mount
-	if l.Standalone {                                                                                       // nobody else can learn the folder's name
+	var access pages.Access
+	switch root := os.Geteuid() == 0; {
+	case l.Standalone: // nobody else can learn the folder's name
 		access = pages.Access{DirMode: 0o755, UsageMode: 0o666, UID: t.UID}
-	} else if t.Share.Owner.Kind == share.KindExec {
-		access.DirMode, access.UsageMode, access.UID = 0o755, 0o600, t.UID
+	case t.Share.Owner.Kind == share.KindExec:
+		access = pages.Access{DirMode: 0o755, UsageMode: 0o600, UID: t.UID, Confine: root, Libraries: true}
+	default: // a container has it by a mount
+		access = pages.Access{DirMode: 0o700, UsageMode: 0o666, UID: os.Geteuid(), Confine: root}
 	}
 	made, err := pages.Create(l.Dir(t.Share.ID), &t.Share, access)
 	if err != nil {

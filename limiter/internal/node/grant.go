@@ -54,7 +54,7 @@ func (n *Node) Grant(ctx context.Context, caller Caller, ask client.Ask) (grant 
 func (n *Node) grant(ctx context.Context, caller Caller, ask client.Ask, mayWait bool) (grant client.Grant, err error) {
 	deliver := func(t *tenant.Tenant) (err error) {
 		grant.Share = t.Share
-		grant.Edits, err = n.edits(ctx, t)
+		grant.Edits, err = n.edits(ctx, t, ask)
 		return err
 	}
 	// An exec's id is the caller's own word, so it gives no claim on an earlier share.
@@ -146,12 +146,12 @@ func (n *Node) book(ctx context.Context, caller Caller, ask client.Ask, old *sto
 	return e, err
 }
 
-func (n *Node) edits(ctx context.Context, t *tenant.Tenant) (cdi.ContainerEdits, error) {
+func (n *Node) edits(ctx context.Context, t *tenant.Tenant, ask client.Ask) (cdi.ContainerEdits, error) {
 	switch dir := n.shares.Dir(t.Share.ID); {
 	case t.Bare:
 		return cdi.ContainerEdits{}, nil
 	case t.Share.Owner.Kind == share.KindExec:
-		return n.injector.Exec(&t.Share, dir)
+		return n.injector.Exec(&t.Share, dir, admit.Numbers(&t.Share, ask.Minors, n.partitions.Rooms(n.store.Tenants(), false)))
 	case t.Share.Partitioned():
 		card, instance, err := n.partitions.Instance(ctx, &t.Share)
 		if err != nil {

@@ -26,6 +26,8 @@ type Access struct {
 	// Confine puts the folder on a tmpfs just large enough, so that the tenant
 	// cannot fill the host by growing its page. It needs root.
 	Confine bool
+	// Libraries is for a folder that is to hold copies of the intercept libraries too.
+	Libraries bool
 }
 
 // Create makes a share's folder and its pages, or nothing.
@@ -49,9 +51,12 @@ func Create(dir string, s *share.Share, access Access) (p *Pages, err error) {
 	if !access.Confine {
 		usage = newHead(usageMagic, usageSize(len(s.GPUs)))
 	} else {
-		const slack = 256 << 10 // for links, and rounding to the largest page size
+		slack, flags := 256<<10, unix.MS_NOEXEC // for rounding to the largest page size
+		if access.Libraries {
+			slack, flags = 4<<20, 0
+		}
 		options := fmt.Sprintf("size=%d,nr_inodes=32,mode=700", len(limits)+usageSize(len(s.GPUs))+slack)
-		if err := unix.Mount("gpu-shared", dir, "tmpfs", unix.MS_NOSUID|unix.MS_NODEV|unix.MS_NOEXEC, options); err != nil {
+		if err := unix.Mount("gpu-shared", dir, "tmpfs", uintptr(unix.MS_NOSUID|unix.MS_NODEV|flags), options); err != nil {
 			return nil, fmt.Errorf("mounting a tmpfs on %s: %w", dir, err)
 		}
 	}
