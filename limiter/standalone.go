@@ -39,7 +39,7 @@ func makeStandaloneDir() (string, error) {
 }
 
 // openStandalone takes over paths.StateDir, which makeStandaloneDir made.
-func openStandalone(ctx context.Context, paths Paths, log logrus.FieldLogger) (_ *standalone, err error) {
+func openStandalone(ctx context.Context, paths Paths, log *logrus.Logger) (_ *standalone, err error) {
 	s := new(standalone)
 	if s.dir, err = os.OpenFile(paths.StateDir, os.O_RDONLY|unix.O_DIRECTORY|unix.O_NOFOLLOW, 0); err != nil {
 		return nil, err
