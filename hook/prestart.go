@@ -72,8 +72,8 @@ func prestart(ctx context.Context, stdin io.Reader) error {
 // the node's defaults, and refuses one that needs the spec to change.
 func bareRequest(r share.Request, cards int) (share.Request, error) {
 	switch {
-	case r.Compute != 0 || r.ComputeLimit != 0:
-		return r, errors.New("a prestart hook cannot add the library that enforces compute and compute-limit; leave them out, or " + useWrapper)
+	case r.Compute != 0 || r.ComputeLimit != 0 || r.Priority.Rank() != 0:
+		return r, errors.New("a prestart hook cannot add the library that enforces compute and compute-limit, and priority; leave them out, or " + useWrapper)
 	case r.Isolation == share.IsolationMIG:
 		return r, errors.New("a prestart hook cannot add a MIG partition; leave isolation out, or " + useWrapper)
 	case cards == 0:

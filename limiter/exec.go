@@ -14,6 +14,7 @@ import (
 
 	"github.com/sirupsen/logrus"
 
+	"gpu-shared.io/gpu-shared/internal/text"
 	"gpu-shared.io/gpu-shared/limiter/client"
 	"gpu-shared.io/gpu-shared/limiter/internal/gpu"
 	"gpu-shared.io/gpu-shared/limiter/internal/inject"
@@ -24,6 +25,7 @@ import (
 
 // The statuses of an exec whose command never ran, as env(1) has them.
 const (
+	statusTimedOut  = 75 // EX_TEMPFAIL of sysexits(3)
 	StatusFailed    = 125
 	statusCannotRun = 126
 	statusNotFound  = 127
@@ -31,7 +33,7 @@ const (
 
 // grantor is the daemon, or a standalone exec's own stand-in for it.
 type grantor interface {
-	Release(ctx context.Context, id share.ID) error
+	Finish(ctx context.Context, id share.ID, status int) error
 	Events(ctx context.Context, after uint64) ([]client.Event, error)
 	Follow(ctx context.Context, after uint64, handle func(client.Event))
 }
@@ -52,7 +54,8 @@ func Exec(ctx context.Context, paths Paths, request share.Request, args []string
 		return StatusFailed, err
 	}
 	owner := share.Owner{Kind: share.KindExec, ID: strconv.Itoa(os.Getpid()), Name: filepath.Base(args[0])}
-	e := execution{paths: paths, log: log, supervisor: supervisor, ask: client.Ask{Owner: owner, Request: request}}
+	ask := client.Ask{Owner: owner, Request: request, Command: text.Command(args)}
+	e := execution{paths: paths, log: log, supervisor: supervisor, ask: ask}
 	status, err := e.run(ctx, args)
 	supervisor.Close()
 	supervisor.DieAsCommand()
@@ -76,18 +79,24 @@ func (e *execution) run(ctx context.Context, args []string) (int, error) {
 
 	var from grantor = client.New(e.paths.StateDir)
 	grant, err := book(ctx, e.paths.StateDir, e.ask)
-	if errors.Is(err, errNoDaemon) {
+	if unbooked := errors.Is(err, errMayNotBook); unbooked || errors.Is(err, errNoDaemon) {
 		e.log.WithField("stateDir", e.paths.StateDir).Debug("running standalone: no daemon that may be used is set up")
 		var own *standalone
 		if own, err = e.openStandalone(ctx); err == nil {
 			defer own.Close()
 			from = own
-			grant, err = own.Grant(ctx, e.ask)
+			if unbooked {
+				grant, err = own.grantBeside(ctx, client.New(e.paths.StateDir), e.ask)
+			} else {
+				grant, err = own.Grant(ctx, e.ask)
+			}
 		}
 	} else if err == nil {
 		err = e.supervisor.Prepare(nil)
 	}
-	if err != nil {
+	if client.CodeOf(err) == client.CodeTimedOut {
+		return statusTimedOut, err
+	} else if err != nil {
 		return StatusFailed, err
 	}
 	e.log.WithField("share", grant.Share.ID).Debug("granted " + grant.Share.Terms())
@@ -101,7 +110,7 @@ func (e *execution) run(ctx context.Context, args []string) (int, error) {
 	ending, cancel := context.WithTimeout(ending, courtesyWait)
 	defer cancel()
 	printLast(ending)
-	_ = from.Release(ending, grant.Share.ID)
+	_ = from.Finish(ending, grant.Share.ID, status)
 	return status, err
 }
 

@@ -24,8 +24,11 @@ const (
 	enabledUnit = "/etc/systemd/system/multi-user.target.wants/gpu-shared.service"
 )
 
-// errNoDaemon means that the command is to run standalone.
-var errNoDaemon = errors.New("no daemon books this share")
+// These mean that the command is to run standalone.
+var (
+	errNoDaemon   = errors.New("no daemon books this share")
+	errMayNotBook = errors.New("the daemon does not book for this user")
+)
 
 // daemonSign gives a file that shows that a daemon is set up for a state folder, or "".
 // The lock is there from the daemon's first start after a boot, and the unit before that.
@@ -52,6 +55,11 @@ func book(ctx context.Context, stateDir string, ask client.Ask) (grant client.Gr
 	})
 	defer notice.Stop()
 
+	queued := false
+	daemon.OnWait = func(message string) {
+		queued = true
+		fmt.Fprintln(os.Stderr, "gpu-shared:", message)
+	}
 	asked := false
 	answered := retry.Until(waiting, 50*time.Millisecond, func() bool {
 		// A grant may be slow, as when it makes a partition. This call never is.
@@ -61,6 +69,9 @@ func book(ctx context.Context, stateDir string, ask client.Ask) (grant client.Gr
 			}
 			slow := notice.Stop()
 			grant, err = daemon.Grant(ctx, ask)
+			for queued && client.CodeOf(err) == client.CodeInvalid && releaseLost(ctx, daemon, ask) {
+				grant, err = daemon.Grant(ctx, ask)
+			}
 			if asked = true; slow && isAway(err) {
 				notice.Reset(time.Second)
 			}
@@ -75,6 +86,9 @@ func book(ctx context.Context, stateDir string, ask client.Ask) (grant client.Gr
 			"or run without booking the memory: `gpu-shared --state-dir /nonexistent exec ...`", socket, daemonWait)
 	case client.CodeOf(err) == client.CodeForbidden || errors.Is(err, fs.ErrPermission):
 		fmt.Fprintf(os.Stderr, "gpu-shared: warning: the cap will hold, but is not booked with the daemon at %s: %v\n", socket, err)
+		if client.CodeOf(err) == client.CodeForbidden {
+			return grant, errMayNotBook
+		}
 		return grant, errNoDaemon
 	case errors.Is(err, client.ErrDown):
 		return grant, errNoDaemon
@@ -89,11 +103,12 @@ func isAway(err error) bool {
 }
 
 // releaseLost gives back a share that a daemon booked for us, but died before it could answer.
-func releaseLost(ctx context.Context, daemon *client.Client, ask client.Ask) {
+func releaseLost(ctx context.Context, daemon *client.Client, ask client.Ask) (found bool) {
 	status, _ := daemon.Status(ctx) // if this fails, the next grant is refused and says why
 	for _, s := range status.Shares {
-		if s.Owner == ask.Owner {
-			_ = daemon.Release(ctx, s.ID)
+		if s.Owner.Kind == ask.Owner.Kind && s.Owner.ID == ask.Owner.ID && s.State == client.StateRunning {
+			found = daemon.Release(ctx, s.ID) == nil
 		}
 	}
+	return found
 }

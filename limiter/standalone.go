@@ -87,8 +87,30 @@ func (s *standalone) Grant(ctx context.Context, ask client.Ask) (client.Grant, e
 	return s.node.Grant(ctx, node.Caller{UID: os.Geteuid(), Process: self.ID, Admin: true}, ask)
 }
 
-// Release has nothing to do: the share goes with its folder.
-func (*standalone) Release(context.Context, share.ID) error {
+// grantBeside is Grant for a user whom the daemon does not book for. The command gets only
+// memory that nobody has booked, and that it has not yet taken goes to whoever books it later.
+func (s *standalone) grantBeside(ctx context.Context, daemon *client.Client, ask client.Ask) (client.Grant, error) {
+	status, err := daemon.Status(ctx)
+	if err != nil {
+		return client.Grant{}, err
+	}
+	s.node.Discount(status.GPUs)
+	grant, err := s.Grant(ctx, ask)
+	if err != nil {
+		return grant, err
+	}
+	go retry.Until(ctx, time.Second/2, func() bool {
+		if status, err := daemon.Status(ctx); err == nil { // a daemon that is away books nothing
+			s.node.Discount(status.GPUs)
+			s.node.Confine(ctx, grant.Share.ID)
+		}
+		return false
+	})
+	return grant, nil
+}
+
+// Finish has nothing to do: the share goes with its folder.
+func (*standalone) Finish(context.Context, share.ID, int) error {
 	return nil
 }
 

@@ -27,7 +27,9 @@ type container struct {
 }
 
 func newContainer(spec *specs.Spec, id string) *container {
-	return &container{spec: spec, id: id, pod: podOf(spec), docker: docker.Find(spec, id), daemon: client.New(layout.StateDir())}
+	daemon := client.New(layout.StateDir())
+	daemon.OnWait = func(message string) { logrus.Warn(message) }
+	return &container{spec: spec, id: id, pod: podOf(spec), docker: docker.Find(spec, id), daemon: daemon}
 }
 
 // book gives the container's share, or nil if it is to run as it would without us.
@@ -96,6 +98,7 @@ func (c *container) bookOwn(ctx context.Context) (*client.Grant, error) {
 // grantDefaults serves a container that asks for a GPU only with --gpus or the like.
 // On a node that has no defaults it gets no share, whether or not the daemon is up.
 func (c *container) grantDefaults(ctx context.Context, ask client.Ask) (*client.Grant, error) {
+	c.describe(&ask)
 	grant, err := c.daemon.Grant(ctx, ask)
 	switch {
 	case err == nil:
@@ -115,11 +118,12 @@ func (c *container) grantDefaults(ctx context.Context, ask client.Ask) (*client.
 // HasDefaults reports whether the config has defaults. If it cannot be read, the daemon is left to decide.
 func HasDefaults() bool {
 	c, err := config.Load(layout.Config())
-	return err != nil || !c.Defaults.IsZero()
+	return err != nil || config.GivesShares(c.Defaults)
 }
 
 // grant waits for a daemon that is away or has no driver yet.
 func (c *container) grant(ctx context.Context, ask client.Ask) (*client.Grant, error) {
+	c.describe(&ask)
 	var grant client.Grant
 	var err error
 	start := time.Now()

@@ -9,6 +9,7 @@ import (
 
 	"github.com/opencontainers/runtime-spec/specs-go"
 
+	"gpu-shared.io/gpu-shared/internal/text"
 	"gpu-shared.io/gpu-shared/limiter/client"
 	"gpu-shared.io/gpu-shared/limiter/share"
 )
@@ -20,7 +21,7 @@ const containerd, crio, kubelet = "io.kubernetes.cri.", "io.kubernetes.cri-o.", 
 
 // pod is a container's place in a Kubernetes pod.
 type pod struct {
-	name, uid, sandboxID string
+	name, namespace, uid, sandboxID string
 	// container is the container's name in the pod.
 	container string
 	// isSandbox means that the container only holds the pod's namespaces.
@@ -33,7 +34,7 @@ func podOf(spec *specs.Spec) *pod {
 	if kind := a[containerd+"container-type"]; kind != "" {
 		return &pod{
 			name: a[containerd+"sandbox-name"], uid: a[containerd+"sandbox-uid"], sandboxID: a[containerd+"sandbox-id"],
-			container: a[containerd+"container-name"], isSandbox: kind == "sandbox",
+			container: a[containerd+"container-name"], isSandbox: kind == "sandbox", namespace: a[containerd+"sandbox-namespace"],
 		}
 	}
 	// Podman marks the containers of its own pods as CRI-O does, but no kubelet stands behind them.
@@ -41,7 +42,7 @@ func podOf(spec *specs.Spec) *pod {
 	if kind := a[crio+"ContainerType"]; kind != "" && !podman {
 		return &pod{
 			name: a[kubelet+"pod.name"], uid: a[kubelet+"pod.uid"], sandboxID: a[crio+"SandboxID"],
-			container: a[kubelet+"container.name"], isSandbox: kind == "sandbox",
+			container: a[kubelet+"container.name"], isSandbox: kind == "sandbox", namespace: a[kubelet+"pod.namespace"],
 		}
 	}
 	return nil
@@ -59,6 +60,18 @@ func (c *container) owner() share.Owner {
 		name = c.pod.name + "/" + c.pod.container
 	}
 	return share.Owner{Kind: share.KindContainer, ID: c.id, Name: name}
+}
+
+// describe adds to an ask what the engine tells of the container, for its quota and the history.
+func (c *container) describe(ask *client.Ask) {
+	a := c.spec.Annotations
+	if c.pod != nil {
+		ask.Namespace = cmp.Or(c.pod.namespace, "default")
+	}
+	if ask.Owner.Kind == share.KindContainer {
+		ask.Command = text.Command(c.spec.Process.Args)
+		ask.Image = fmt.Sprintf("%.256s", cmp.Or(c.docker.Config.Image, a[containerd+"image-name"], a[crio+"ImageName"], a["io.containerd.image.name"]))
+	}
 }
 
 // countAsDocker corrects an ask by what the user wrote. For `--gpus 2` Docker's spec

@@ -1,12 +1,15 @@
 package main
 
 import (
+	"cmp"
 	"encoding/json"
 	"fmt"
 	"time"
 
 	"github.com/urfave/cli/v2"
 
+	"gpu-shared.io/gpu-shared/cmd/gpu-shared/internal/describe"
+	"gpu-shared.io/gpu-shared/internal/text"
 	"gpu-shared.io/gpu-shared/limiter/client"
 )
 
@@ -27,7 +30,8 @@ var eventsCommand = &cli.Command{
 			if seen = event.Seq; c.Bool("json") {
 				_ = json.NewEncoder(c.App.Writer).Encode(event) // a closed pipe ends us by SIGPIPE
 			} else {
-				fmt.Fprintf(c.App.Writer, "%s  %-10s %s\n", event.Time.Local().Format(time.DateTime), event.Kind, event.Message)
+				user := text.Pad(describe.Text(cmp.Or(event.User, "-"), nameColumns/2), len("username"))
+				fmt.Fprintf(c.App.Writer, "%s  %-10s %s  %s\n", event.Time.Local().Format(time.DateTime), event.Kind, user, event.Message)
 			}
 		}
 		for _, event := range events {

@@ -16,9 +16,10 @@ var execCommand = &cli.Command{
 	ArgsUsage: "-- COMMAND [ARG...]",
 	Description: "The cap covers COMMAND and all its descendants, and exec ends when they have. It needs neither\n" +
 		"root nor the daemon, but only the daemon books the memory. A flag beats its GPU_SHARED_ variable.\n" +
-		"The status is COMMAND's; or 125 if exec itself fails, 126 if COMMAND cannot run, 127 if it is not found.",
+		"The status is COMMAND's; or 75 if --wait runs out, 125 if exec itself fails, 126 if COMMAND cannot run,\n" +
+		"127 if it is not found.",
 	Flags: append(
-		keyFlags("memory", "compute", "compute-limit", "gpus", "devices", "isolation", "on-overrun", "containers"),
+		keyFlags("memory", "compute", "compute-limit", "gpus", "devices", "isolation", "on-overrun", "containers", "name", "user", "wait", "priority"),
 		&cli.BoolFlag{Name: limiter.AdoptFlag, Hidden: true},
 		&cli.BoolFlag{Name: limiter.ListCardsFlag, Hidden: true},
 	),

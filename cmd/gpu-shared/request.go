@@ -18,6 +18,10 @@ var keyUsage = map[string]string{
 	"isolation":     "`KIND` of isolation: mig (a hardware partition), soft (our library) or auto",
 	"on-overrun":    "`WHAT` the watchdog kills when the cap is exceeded: kill-process or kill-container",
 	"containers":    "`LIST` of a pod's containers that get the GPU",
+	"name":          "`NAME` that status, top, events and history show, and that set and stop take",
+	"user":          "`LOGIN` whose quota pays; only root may name another than itself",
+	"wait":          "wait in the queue for up to `TIME`, like 30m or forever, if there is no room",
+	"priority":      "`LEVEL` that decides who goes first, on the GPU and in the queue: low, normal or high",
 }
 
 func keyFlags(keys ...string) []cli.Flag {

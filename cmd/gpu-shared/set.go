@@ -14,11 +14,11 @@ import (
 
 var setCommand = &cli.Command{
 	Name:      "set",
-	Usage:     "change the memory cap or GPU time of a running container or command",
+	Usage:     "change the memory cap, GPU time or priority of a running container or command",
 	ArgsUsage: "SHARE",
-	Description: "SHARE is the share's id from `gpu-shared status`, the container's name or id, or a unique prefix of an id.\n" +
+	Description: "SHARE is the share's id from `gpu-shared status`, its name, the container's id, or a unique prefix of an id.\n" +
 		"The change lasts until the tenant stops.",
-	Flags: append(keyFlags("memory", "compute", "compute-limit"),
+	Flags: append(keyFlags("memory", "compute", "compute-limit", "priority"),
 		&cli.BoolFlag{Name: "force", Usage: "allow a cap below what the tenant uses; the watchdog then kills processes until it fits"}),
 	Action: func(c *cli.Context) error {
 		if !c.Args().Present() {

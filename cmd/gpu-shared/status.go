@@ -12,13 +12,14 @@ import (
 	"gpu-shared.io/gpu-shared/cmd/gpu-shared/internal/describe"
 	"gpu-shared.io/gpu-shared/internal/text"
 	"gpu-shared.io/gpu-shared/limiter/client"
+	"gpu-shared.io/gpu-shared/limiter/share"
 )
 
 const nameColumns = 40
 
 var statusCommand = &cli.Command{
 	Name:  "status",
-	Usage: "show the GPUs, the shares, and what enforces each cap",
+	Usage: "show the GPUs, the shares and what enforces their caps, the queue, and the users",
 	Flags: []cli.Flag{jsonFlag},
 	Action: func(c *cli.Context) error {
 		status, err := daemon(c).Status(c.Context)
@@ -38,7 +39,15 @@ func statusText(status client.Status) string {
 	if status.LargestFit > 0 {
 		fit = fmt.Sprintf("The largest request that fits is %v.\n", status.LargestFit)
 	}
-	return cardTable(status) + "\n" + shareTable(status) + "\n" + outsiderTable(status) + fit
+	tables := cardTable(status) + "\n" + shareTable(status) + "\n"
+	if len(status.Queue) > 0 {
+		tables += "Queue:\n" + text.Table(describe.Queue(status.Queue, time.Now(), nameColumns)) + "\n"
+		fit = strings.Replace(fit, "fits is", "fits, once the queue lets it, is", 1)
+	}
+	if len(status.Users) > 0 {
+		tables += text.Table(describe.Users(status.Users, nameColumns)) + "\n"
+	}
+	return tables + outsiderTable(status) + fit
 }
 
 func row(cells ...any) (texts []string) {
@@ -49,13 +58,17 @@ func row(cells ...any) (texts []string) {
 }
 
 func cardTable(status client.Status) string {
-	rows, notes := [][]string{{"GPU", "NAME", "USABLE", "BOOKED", "OTHERS", "FREE", "STATE"}}, ""
+	rows, notes := [][]string{{"GPU", "NAME", "USABLE", "BOOKED", "OTHERS", "FREE", "BUSY", "STATE"}}, ""
 	for _, g := range status.GPUs {
 		state := "ok"
 		if g.Unwatched != "" {
 			state = "unwatched"
 		}
-		rows = append(rows, row(g.Index, g.Name, g.Usable, g.Booked, g.Others, g.Free, cmp.Or(g.Problem, state)))
+		busy := "-"
+		if n := len(g.Utilisation); n > 0 {
+			busy = g.Utilisation[n-1].String()
+		}
+		rows = append(rows, row(g.Index, g.Name, g.Usable, g.Booked, g.Others, g.Free, busy, cmp.Or(g.Problem, state)))
 		for _, warning := range describe.Warnings(g) {
 			notes += fmt.Sprintf("GPU %d: %s.\n", g.Index, warning.Cause)
 		}
@@ -74,12 +87,13 @@ func shareTable(status client.Status) string {
 	for _, g := range status.GPUs {
 		index[g.UUID] = fmt.Sprint(g.Index)
 	}
-	rows := [][]string{{"SHARE", "KIND", "NAME", "GPU", "CAP", "USED", "PEAK", "PROCS", "GUARANTEE", "LIMIT", "GPU TIME", "THROTTLED", "ENFORCED BY"}}
+	rows := [][]string{{"SHARE", "KIND", "NAME", "USER", "GPU", "CAP", "USED", "PEAK", "PROCS", "PRIORITY", "GUARANTEE", "LIMIT", "GPU TIME", "THROTTLED", "ENFORCED BY"}}
 	for _, s := range status.Shares {
 		name := describe.Name(s.Owner, nameColumns)
 		for i, g := range s.GPUs {
 			use := s.Use[i]
-			rows = append(rows, row(s.ID, describe.Kind(s.Owner.Kind), name, cmp.Or(index[g.UUID], g.UUID), g.Cap, use.Memory, use.Peak, use.Processes,
+			rows = append(rows, row(s.ID, describe.Kind(s.Owner.Kind), name, describe.Text(s.User, nameColumns/2), cmp.Or(index[g.UUID], g.UUID),
+				g.Cap, use.Memory, use.Peak, use.Processes, cmp.Or(s.Priority, share.PriorityNormal),
 				orDash(g.Compute), orDash(s.ComputeLimit), seconds(use.GPUSeconds), seconds(use.HeldSeconds), enforcedBy(s)))
 		}
 	}
@@ -98,6 +112,9 @@ func orDash[T interface {
 }
 
 func seconds(s float64) string {
+	if s >= 100*time.Hour.Seconds() {
+		return fmt.Sprintf("%.0fh", s/time.Hour.Seconds())
+	}
 	return orDash(time.Duration(s * float64(time.Second)).Round(100 * time.Millisecond))
 }
 
@@ -116,10 +133,10 @@ func enforcedBy(s client.ShareStatus) string {
 }
 
 func outsiderTable(status client.Status) string {
-	rows := [][]string{{"GPU", "PID", "USED", "COMMAND"}}
+	rows := [][]string{{"GPU", "PID", "USER", "USED", "COMMAND"}}
 	for _, g := range status.GPUs {
 		for _, p := range g.Outsiders {
-			rows = append(rows, row(g.Index, p.PID, p.Memory, describe.Command(p, nameColumns)))
+			rows = append(rows, row(g.Index, p.PID, describe.Text(p.User, nameColumns/2), p.Memory, describe.Command(p, nameColumns)))
 		}
 	}
 	if len(rows) == 1 {

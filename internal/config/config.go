@@ -33,6 +33,11 @@ type Config struct {
 	ReportOnly bool
 	Defaults   share.Request
 	Max        share.Request
+	// Quota applies to each user, but for what that user's entry in Quotas sets. See QuotaOf.
+	Quota  Quota
+	Quotas map[string]Quota
+	// Outsiders says what to do about GPU processes that have no share.
+	Outsiders Outsiders
 	// MetricsAddress is where Prometheus metrics are served, if anywhere.
 	MetricsAddress string
 	// EnableMIG lists the cards that the daemon puts into MIG mode, as in share.ParseDevices.
@@ -48,6 +53,13 @@ type Config struct {
 	// Path is the absolute path of the file that was read, and SHA256 the digest
 	// of its bytes in hexadecimal. A missing file counts as empty.
 	Path, SHA256 string
+}
+
+// GivesShares reports whether defaults apply to a container that only asks for a GPU. Those
+// that only order requests among themselves do not.
+func GivesShares(defaults share.Request) bool {
+	defaults.Wait, defaults.Priority = nil, ""
+	return !defaults.IsZero()
 }
 
 // Card is the settings of a card. A nil field is not set.
@@ -68,6 +80,8 @@ type file struct {
 	Defaults  map[string]any     `toml:"defaults"`
 	Max       map[string]any     `toml:"max"`
 	GPU       map[string]gpuFile `toml:"gpu"`
+	Quota     quotasFile         `toml:"quota"`
+	Outsiders outsidersFile      `toml:"outsiders"`
 	Watchdog  struct {
 		Action any `toml:"action"`
 	} `toml:"watchdog"`
@@ -134,12 +148,12 @@ func parse(data []byte) (Config, error) {
 	}
 
 	var c Config
-	var errs [10]error
+	var errs [12]error
 	c.Pack, errs[0] = isSecond("placement", f.Placement, "spread", "pack")
 	c.ReportOnly, errs[1] = isSecond("watchdog.action", f.Watchdog.Action, "kill", "report")
 	c.Defaults, errs[2] = request("defaults", f.Defaults,
-		"memory", "compute", "compute-limit", "gpus", "devices", "isolation", "on-overrun")
-	c.Max, errs[3] = request("max", f.Max, "memory", "compute", "gpus")
+		"memory", "compute", "compute-limit", "gpus", "devices", "isolation", "on-overrun", "wait", "priority")
+	c.Max, errs[3] = request("max", f.Max, "memory", "compute", "gpus", "priority")
 	c.Card, errs[4] = f.card("")
 	c.Cards, errs[5] = cards(f.GPU)
 	c.MetricsAddress, errs[6] = address(f.Metrics.Address)
@@ -152,6 +166,8 @@ func parse(data []byte) (Config, error) {
 		c.Kubernetes, errs[8] = f.Kubernetes.read(c.Cards)
 	}
 	c.Schedulers, errs[9] = enforced(f.Schedulers.Enforce)
+	c.Quota, c.Quotas, errs[10] = f.Quota.read()
+	c.Outsiders, errs[11] = f.Outsiders.read()
 	return c, errors.Join(errs[:]...)
 }
 

@@ -24,6 +24,7 @@ type Record struct {
 
 	Name   string
 	Config struct {
+		Image      string
 		Labels     map[string]string
 		StopSignal string
 	}

@@ -24,6 +24,9 @@ const (
 // container's build of the intercept library is linked against this path.
 const TenantDir = "/.gpu-shared"
 
+// Group may take shares for its own processes, and read the history.
+const Group = "gpu-shared"
+
 // HookProgram is the file name of our OCI hook.
 const HookProgram = "gpu-shared-hook"
 
@@ -55,6 +58,14 @@ func Socket(stateDir string) string {
 // SharesDir gives the folder that holds a folder of pages for each share, named by its id.
 func SharesDir(stateDir string) string {
 	return filepath.Join(stateDir, "shares")
+}
+
+// HistoryDir gives the folder of the ended shares' records. The default state folder does not outlive a reboot.
+func HistoryDir(stateDir string) string {
+	if filepath.Clean(stateDir) == DefaultStateDir {
+		return "/var/lib/gpu-shared/history"
+	}
+	return filepath.Join(stateDir, "history")
 }
 
 // Install is where the programs and their private files lie.

@@ -23,3 +23,19 @@ func Line(s string) string {
 	}
 	return s
 }
+
+// Command gives the start of a command line, with quotes where its words would run together.
+func Command(args []string) string {
+	const most = 256
+	line := ""
+	for i := 0; i < len(args) && len(line) < most; i++ {
+		word := args[i][:min(len(args[i]), most)]
+		if word == "" || strings.ContainsAny(word, " '") {
+			word = strconv.Quote(word)
+		} else {
+			word = Plain(word)
+		}
+		line += " " + word
+	}
+	return strings.TrimPrefix(line, " ")
+}

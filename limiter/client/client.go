@@ -23,11 +23,13 @@ var ErrDown = errors.New("the gpu-shared daemon is not running")
 // Client calls one daemon. A refusal comes back as an *Error.
 type Client struct {
 	socket string
+	// OnWait, if set, is given a line for the user when Grant joins the queue, and when its place or its reason changes.
+	OnWait func(message string)
 }
 
 // New gives a client of the daemon that uses stateDir. It connects at each call.
 func New(stateDir string) *Client {
-	return &Client{layout.Socket(stateDir)}
+	return &Client{socket: layout.Socket(stateDir)}
 }
 
 // Status gives the node's cards and shares.
@@ -35,9 +37,39 @@ func (c *Client) Status(ctx context.Context) (Status, error) {
 	return call[Status](ctx, c, "GET", "/v1/status", nil)
 }
 
-// Grant books a share.
+// Grant books a share. If the request is put in the queue, Grant waits there, also through a restart of the daemon.
 func (c *Client) Grant(ctx context.Context, ask Ask) (Grant, error) {
-	return call[Grant](ctx, c, "POST", "/v1/shares", ask)
+	var queued *Waiter
+	tell := func(message string) {
+		if c.OnWait != nil {
+			c.OnWait(message)
+		}
+	}
+	for away := false; ; {
+		grant, err := call[Grant](ctx, c, "POST", "/v1/shares", ask)
+		refusal, answered := errors.AsType[*Error](err)
+		switch {
+		case answered && refusal.Waiter != nil:
+			if w := refusal.Waiter; queued == nil || away || w.Place != queued.Place || w.Reason != queued.Reason {
+				tell(refusal.Message)
+			}
+			queued, away = refusal.Waiter, false
+			continue
+		// Once in the queue, there is no room only for this connection.
+		case err == nil || queued == nil || answered && refusal.Code != CodeNotReady && refusal.Code != CodeNoRoom:
+			return grant, err
+		case !queued.Until.IsZero() && time.Now().After(queued.Until):
+			return grant, &Error{Code: CodeTimedOut, Message: fmt.Sprintf("the wait of %v is over: %v", ask.Owner, err)}
+		case !away && ctx.Err() == nil:
+			away = true
+			tell(fmt.Sprintf("%v keeps its place in the queue until the daemon answers again: %v", ask.Owner, err))
+		}
+		select {
+		case <-ctx.Done():
+			return grant, ctx.Err()
+		case <-time.After(time.Second / 4):
+		}
+	}
 }
 
 // Bind ties a share to a container that has been created but not started.
@@ -57,6 +89,18 @@ func (c *Client) Set(ctx context.Context, name string, change Change) (share.Sha
 func (c *Client) Release(ctx context.Context, id share.ID) error {
 	_, err := call[struct{}](ctx, c, "DELETE", sharePath(string(id)), nil)
 	return err
+}
+
+// Finish is Release for an exec, which knows its command's exit status.
+func (c *Client) Finish(ctx context.Context, id share.ID, status int) error {
+	_, err := call[struct{}](ctx, c, "DELETE", fmt.Sprintf("%s?status=%d", sharePath(string(id)), status), nil)
+	return err
+}
+
+// Stop ends a share's processes with SIGTERM, and after 10 s with SIGKILL, or takes a request
+// out of the queue. name is its name, or a unique prefix of its id or of its container's.
+func (c *Client) Stop(ctx context.Context, name string) (Stopped, error) {
+	return call[Stopped](ctx, c, "POST", sharePath(name)+"/stop", nil)
 }
 
 // SetMIGMode turns MIG on or off on the card that has this index or UUID, and

@@ -42,6 +42,12 @@ type Ask struct {
 	// Restarts is for a container that its engine starts again when it ends. Its
 	// room then stays booked for a short time, unless the share is released.
 	Restarts bool `json:"restarts,omitempty"`
+	// Namespace is set for a pod, a container in one, an allotment or a claim. It is then
+	// the user, and the request does not wait, as Kubernetes has a queue of its own.
+	Namespace string `json:"namespace,omitempty"`
+	// Command and Image are for the history, which keeps their first 256 bytes.
+	Command string `json:"command,omitempty"`
+	Image   string `json:"image,omitempty"`
 }
 
 // Grant is a share, and the edits that give it to its owner. An exec's edits
@@ -86,10 +92,61 @@ type Status struct {
 	Driver  string        `json:"driver"`
 	GPUs    []GPUStatus   `json:"gpus"`
 	Shares  []ShareStatus `json:"shares"`
+	// Queue is the requests that wait for room, the next first.
+	Queue []Waiter `json:"queue"`
+	// Users are those that have a share or wait for one, by name.
+	Users []UserStatus `json:"users"`
 	// LargestFit is the most memory that a request for one GPU can get now.
 	LargestFit share.Bytes `json:"largestFit"`
 	// Config is the file that the daemon read when it started.
 	Config ConfigFile `json:"config,omitzero"`
+}
+
+// Waiter is a request in the queue.
+type Waiter struct {
+	ID      share.ID      `json:"id"`
+	Owner   share.Owner   `json:"owner"`
+	User    string        `json:"user"`
+	Request share.Request `json:"request"`
+	Since   time.Time     `json:"since"`
+	// Until is when it gives up, if ever.
+	Until time.Time `json:"until,omitzero"`
+	// Place counts from 1.
+	Place  int        `json:"place"`
+	Reason WaitReason `json:"reason"`
+}
+
+// WaitReason is what a request waits for. Readers must expect reasons that they don't know.
+type WaitReason string
+
+// The reasons to wait.
+const (
+	WaitRoom   WaitReason = "room"   // no card has enough free
+	WaitTurn   WaitReason = "turn"   // the free room is kept for an earlier request
+	WaitQuota  WaitReason = "quota"  // its user's shares must end first
+	WaitCaller WaitReason = "caller" // the process that asked has stopped answering
+)
+
+// UserStatus is what one user's shares add up to, over all cards.
+type UserStatus struct {
+	User    string        `json:"user"`
+	Memory  share.Bytes   `json:"memory"`
+	Compute share.Percent `json:"compute"`
+	Shares  int           `json:"shares"`
+	Waiting int           `json:"waiting"`
+	// The quotas are absent where there is no limit.
+	MemoryQuota  *share.Bytes   `json:"memoryQuota,omitempty"`
+	ComputeQuota *share.Percent `json:"computeQuota,omitempty"`
+	SharesQuota  *int           `json:"sharesQuota,omitempty"`
+}
+
+// Stopped is a share that was stopped, or a request that was taken out of the queue.
+type Stopped struct {
+	ID     share.ID    `json:"id"`
+	Owner  share.Owner `json:"owner"`
+	Queued bool        `json:"queued,omitempty"`
+	// Killed means that SIGTERM was not enough.
+	Killed bool `json:"killed,omitempty"`
 }
 
 // ConfigFile names one version of a config file.
@@ -126,6 +183,9 @@ type GPUStatus struct {
 	Outsiders []Process `json:"outsiders"`
 	// Compute is the sum of the guarantees on the card.
 	Compute share.Percent `json:"compute"`
+	// Utilisation is the part of each of the last 60 seconds in which the card ran a kernel,
+	// oldest first. It is absent where NVML cannot tell, as in MIG mode.
+	Utilisation []share.Percent `json:"utilisation,omitempty"`
 	// Kills counts the watchdog's kills on the card since the daemon started.
 	Kills uint64 `json:"kills"`
 	// MIG is nil for a card that cannot be partitioned.
@@ -170,6 +230,8 @@ type Process struct {
 	PID     int         `json:"pid"`
 	Command string      `json:"command"`
 	Memory  share.Bytes `json:"memory"`
+	// User is set for a process that has no share, if it is known.
+	User string `json:"user,omitempty"`
 }
 
 // Layer is a means by which a share is held to its cap.
@@ -213,10 +275,8 @@ type Use struct {
 	Memory    share.Bytes `json:"memory"`
 	Peak      share.Bytes `json:"peak"`
 	Processes int         `json:"processes"`
-	// The rest count from the share's start or the daemon's, whichever is later.
-	Kills uint64 `json:"kills"`
-	// GPUSeconds is the GPU time that the tenant got while it was paced, and
-	// HeldSeconds is how long it had work and was held back.
+	Kills     uint64      `json:"kills"`
+	// GPUSeconds is the GPU time that the tenant got, and HeldSeconds is how long it had work and was held back.
 	GPUSeconds  float64 `json:"gpuSeconds"`
 	HeldSeconds float64 `json:"heldSeconds"`
 }
@@ -239,6 +299,8 @@ const (
 	EventUnlisted  EventKind = "unlisted"  // much of a card's memory belongs to no listed process
 	EventRefused   EventKind = "refused"   // a request got no share, or its container did not start
 	EventWarning   EventKind = "warning"   // a tenant started, but may not work as its user expects
+	EventStop      EventKind = "stop"      // someone stopped a share
+	EventOutsider  EventKind = "outsider"  // a process with no share was found, or killed
 )
 
 // Event is something that an operator may have to explain.
@@ -251,6 +313,7 @@ type Event struct {
 	Message string      `json:"message"`
 	Share   share.ID    `json:"share,omitempty"`
 	Owner   share.Owner `json:"owner,omitzero"`
+	User    string      `json:"user,omitempty"`
 	// Container is the runtime's id for the container that Process was in.
 	Container string      `json:"container,omitempty"`
 	GPU       string      `json:"gpu,omitempty"`
@@ -273,12 +336,18 @@ const (
 	// CodeNotReady means that the daemon is still waiting for NVIDIA's driver.
 	CodeNotReady Code = "not-ready"
 	CodeInternal Code = "internal"
+	// CodeQueued means that the request is in the queue. The caller keeps its place by sending it again at once.
+	CodeQueued Code = "queued"
+	// CodeTimedOut means that the request's wait is over.
+	CodeTimedOut Code = "timed-out"
 )
 
 // Error is the daemon's refusal. Message names the cause and the fix.
 type Error struct {
 	Code    Code   `json:"code"`
 	Message string `json:"message"`
+	// Waiter is set with CodeQueued.
+	Waiter *Waiter `json:"waiter,omitempty"`
 }
 
 func (e *Error) Error() string {

@@ -11,6 +11,8 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"time"
+	"unicode/utf8"
 )
 
 // MaxGPUs is the most GPUs that one share can hold.
@@ -37,6 +39,28 @@ const (
 	KillContainer Overrun = "kill-container"
 )
 
+// Priority says who goes first, on a card and in the queue. The empty value counts as PriorityNormal.
+type Priority string
+
+// The values of the key "priority".
+const (
+	PriorityLow    Priority = "low"
+	PriorityNormal Priority = "normal"
+	PriorityHigh   Priority = "high"
+)
+
+// Rank gives -1, 0 or 1 for low, normal or high.
+func (p Priority) Rank() int {
+	switch p {
+	case PriorityLow:
+		return -1
+	case PriorityHigh:
+		return 1
+	default:
+		return 0
+	}
+}
+
 // Request is what a user asks for. A field's zero value means that its key was
 // not given. In JSON it is an object of keys and values as users write them.
 type Request struct {
@@ -48,6 +72,10 @@ type Request struct {
 	Isolation    Isolation
 	OnOverrun    Overrun
 	Containers   []string
+	Name         string
+	User         string
+	Wait         *time.Duration // may be 0, or Forever
+	Priority     Priority
 }
 
 // A key reads and writes one field. get gives "" for a field that is not set.
@@ -77,7 +105,8 @@ func newKey[T any](name string, field func(*Request) *T, parse func(string) (T, 
 	}
 }
 
-var keys = []key{
+// capKeys say what a tenant is held to, so a slip in one of their names could leave it uncapped.
+var capKeys = []key{
 	newKey("memory", func(r *Request) *Memory { return &r.Memory }, ParseMemory, Memory.exact),
 	newKey("compute", func(r *Request) *Percent { return &r.Compute }, parsePercent, Percent.String),
 	newKey("compute-limit", func(r *Request) *Percent { return &r.ComputeLimit }, parsePercent, Percent.String),
@@ -89,6 +118,16 @@ var keys = []key{
 		oneOf(KillProcess, KillContainer), func(o Overrun) string { return string(o) }),
 	newKey("containers", func(r *Request) *[]string { return &r.Containers }, parseContainers, joinList),
 }
+
+var otherKeys = []key{
+	newKey("name", func(r *Request) *string { return &r.Name }, parseName, quoteIfNeeded),
+	newKey("user", func(r *Request) *string { return &r.User }, parseUser, quoteIfNeeded),
+	newKey("wait", func(r *Request) **time.Duration { return &r.Wait }, parseWait, formatWait),
+	newKey("priority", func(r *Request) *Priority { return &r.Priority },
+		oneOf(PriorityLow, PriorityNormal, PriorityHigh), func(p Priority) string { return string(p) }),
+}
+
+var keys = slices.Concat(capKeys, otherKeys)
 
 func findKey(name string) (key, bool) {
 	i := slices.IndexFunc(keys, func(k key) bool { return k.name == name })
@@ -176,6 +215,32 @@ func cleanValue(s string) (string, error) {
 	}
 	if s == "" {
 		return "", errors.New("the value is empty; give one, or leave the key out")
+	}
+	return s, nil
+}
+
+// quoteIfNeeded writes text so that cleanValue gives it back.
+func quoteIfNeeded(s string) string {
+	if clean, _ := cleanValue(s); clean != s {
+		return `"` + s + `"`
+	}
+	return s
+}
+
+func parseName(s string) (string, error) {
+	const most = 256
+	if len(s) > most || !utf8.ValidString(s) {
+		return "", fmt.Errorf("a name is UTF-8 text of %d bytes at most", most)
+	}
+	return s, nil
+}
+
+// userPattern takes in what directory servers give, such as alice@example.com and LAB\alice.
+var userPattern = regexp.MustCompile(`^[\pL\pN_][\pL\pN_.@\\$ -]{0,127}$`)
+
+func parseUser(s string) (string, error) {
+	if !userPattern.MatchString(s) {
+		return "", errors.New("not a login name; write one as `id -un` prints it")
 	}
 	return s, nil
 }

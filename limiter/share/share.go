@@ -73,6 +73,9 @@ type Share struct {
 	ComputeLimit Percent   `json:"computeLimit,omitempty"`
 	OnOverrun    Overrun   `json:"onOverrun"`
 	Created      time.Time `json:"created"`
+	// User is whose quota pays: a login name, or a pod's namespace.
+	User     string   `json:"user,omitempty"`
+	Priority Priority `json:"priority,omitempty"`
 }
 
 // Partitioned reports whether the share is a MIG partition.
@@ -91,6 +94,9 @@ func (s *Share) Terms() string {
 	}
 	if s.ComputeLimit != 0 {
 		terms += ", compute-limit " + s.ComputeLimit.String()
+	}
+	if s.Priority.Rank() != 0 {
+		terms += ", priority " + string(s.Priority)
 	}
 	return terms
 }

@@ -87,16 +87,21 @@ func nearMiss(name string) (key, bool) {
 	rest, ours := strings.CutPrefix(bare, separators.Replace(variablePrefix))
 
 	// Backwards, so that compute-limit is tried before compute.
-	for _, k := range slices.Backward(keys) {
+	for _, k := range slices.Backward(capKeys) {
 		want := separators.Replace(k.variable())
 		if len(bare) <= len(want)+typos && smetrics.WagnerFischer(bare, want, 1, 1, 1) <= typos && rest != "" {
+			return k, true
+		}
+	}
+	for _, k := range otherKeys {
+		if want := separators.Replace(k.variable()); len(bare) <= len(want)+1 && smetrics.WagnerFischer(bare, want, 1, 1, 1) <= 1 {
 			return k, true
 		}
 	}
 	if !ours || len(rest) < len("MEM") {
 		return key{}, false
 	}
-	for _, k := range keys {
+	for _, k := range capKeys {
 		word := separators.Replace(strings.ToUpper(k.name))
 		if strings.HasPrefix(word, rest) || strings.Contains(rest, word) {
 			return k, true

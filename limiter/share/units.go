@@ -8,6 +8,7 @@ import (
 	"regexp"
 	"strconv"
 	"strings"
+	"time"
 )
 
 // Bytes is an amount of GPU memory.
@@ -141,4 +142,29 @@ func (m Memory) exact() string {
 		return m.String()
 	}
 	return fmt.Sprintf("%dB", int64(m.Bytes))
+}
+
+// Forever is a wait with no end.
+const Forever time.Duration = math.MaxInt64
+
+func parseWait(s string) (*time.Duration, error) {
+	if strings.EqualFold(s, "forever") {
+		return new(Forever), nil
+	}
+	wait, err := time.ParseDuration(strings.ToLower(strings.ReplaceAll(s, " ", "")))
+	if err != nil || wait < 0 {
+		return nil, errors.New("write a time with the unit s, m or h, like 30m or 1h30m; or 0; or forever")
+	}
+	return &wait, nil
+}
+
+func formatWait(wait *time.Duration) string {
+	switch {
+	case wait == nil:
+		return ""
+	case *wait == Forever:
+		return "forever"
+	default:
+		return wait.String()
+	}
 }

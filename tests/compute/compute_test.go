@@ -165,7 +165,7 @@ func TestGatesOpenWhenTheDaemonDiesAndCloseWhenItIsBack(t *testing.T) {
 func TestTenantThatGoesAroundItsGateIsReported(t *testing.T) {
 	t.Parallel()
 	node := lab.StartNode(t, "h100")
-	run(t, node, spec{compute: 30, kernel: ms}, spec{limit: 10, kernel: ms, options: "--driver " + node.Driver("libcuda.so.1")})
+	run(t, node, spec{compute: 30, kernel: ms}, spec{limit: 10, kernel: ms, options: "--driver " + node.CopyOfDriver()})
 	var events []client.Event
 	lab.Await(t, "an event", func() bool {
 		for decoder := json.NewDecoder(strings.NewReader(lab.Output(t, node.CLI("events", "--json")))); decoder.More(); {

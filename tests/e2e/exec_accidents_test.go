@@ -64,13 +64,6 @@ func (s *shell) checkWatched(driver string) {
 	lab.CheckHas(s.t, s.do("timeout 30 %s 'driver %s' 'context 0' 'alloc %d' wait; echo status $?", lab.Built(s.t, "test/probe"), driver, 3*GiB), "status 137")
 }
 
-// copyOfDriver is a driver that exec knows nothing of.
-func copyOfDriver(t *testing.T, node *lab.Node) string {
-	path := filepath.Join(lab.TempDir(t), "driver.so")
-	lab.WriteFile(t, path, lab.ReadFile(t, node.Driver("libcuda.so.1")), 0o755)
-	return path
-}
-
 // inTemp gives execs on node a temporary folder of their own.
 func inTemp(t *testing.T, node *lab.Node, user string) (execFunc, string) {
 	temp := lab.TempDir(t)
@@ -118,7 +111,7 @@ func TestAProcessWhoseShareHasLostItsFolderNeverSeesTheWholeCard(t *testing.T) {
 func TestChildrenOfAKilledExecStayCappedWatchedAndBooked(t *testing.T) {
 	t.Parallel()
 	node := lab.StartNode(t, "t4")
-	sh, driver := startShell(t, node.Exec, memory("2Gi")), copyOfDriver(t, node)
+	sh, driver := startShell(t, node.Exec, memory("2Gi")), node.CopyOfDriver()
 	for _, pid := range children(t, sh.HostPID()) {
 		_ = unix.Kill(pid, unix.SIGKILL)
 	}
@@ -153,7 +146,7 @@ func TestChildrenOfAKilledStandaloneExecStayCappedAndWatched(t *testing.T) {
 		sh := startShell(t, run, memory("2Gi"))
 		sh.Stop(unix.SIGKILL)
 		lab.CheckHas(t, sh.probe("'total 0'"), fmt.Sprint("ok ", 2*GiB))
-		sh.checkWatched(copyOfDriver(t, node))
+		sh.checkWatched(node.CopyOfDriver())
 		sh.input.Close()
 		lab.Await(t, "the folder to go", func() bool {
 			left, _ := os.ReadDir(temp)

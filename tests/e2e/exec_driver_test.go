@@ -65,7 +65,7 @@ func TestStatusSaysWhenAUsersProgramGoesAroundTheLibrary(t *testing.T) {
 	t.Parallel()
 	node := lab.StartNode(t, "t4")
 	p := probe.Launch(t, node.Exec(memory("2Gi")))
-	p.Must("driver %s", copyOfDriver(t, node))
+	p.Must("driver %s", node.CopyOfDriver())
 	p.Context(0).Alloc(GiB)
 	lab.Await(t, "status to name the watchdog alone", func() bool {
 		return slices.Equal(node.Status().Shares[0].Layers, []client.Layer{client.LayerWatchdog})

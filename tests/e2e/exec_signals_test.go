@@ -1,7 +1,9 @@
 package e2e
 
 import (
+	"errors"
 	"fmt"
+	"io"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -9,6 +11,7 @@ import (
 	"sync"
 	"syscall"
 	"testing"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -108,12 +111,12 @@ func TestExecDeliversEachSignalOnce(t *testing.T) {
 			for how, send := range sends {
 				send()
 				sent++
-				if how == "by Ctrl-C" { // the terminal takes its time
-					awaitOutput(t, p, "\n2:", sent)
+				awaitOutput(t, p, "\n2:", sent)
+				// Whatever exec passes on of that signal, it has passed on after two more. One could overtake it.
+				for i := range 2 {
+					p.Signal(unix.SIGUSR2)
+					awaitOutput(t, p, "\n12:", 2*sent-1+i)
 				}
-				// Whatever exec passes on of the first signal, it passes on before this one.
-				p.Signal(unix.SIGUSR2)
-				awaitOutput(t, p, "\n12:", sent)
 				if got := strings.Count(p.Stdout(), "\n2:"); got != sent {
 					t.Fatalf("a SIGINT %s arrived %d times", how, got-sent+1)
 				}
@@ -158,8 +161,15 @@ func TestExecGivesItsCommandWhatEnvWould(t *testing.T) {
 func TestExecLetsAReaderSeeTheCommandCloseAPipe(t *testing.T) {
 	t.Parallel()
 	cmd := lab.NewNode(t, "t4").Exec(memory("1Gi"), "sh", "-c", "exec sleep 1000 >&- 3>&-")
-	p := lab.Start(t, before(cmd, "bash", "-c", `exec "$@" > >(cat; echo closed) 3>&1`, "bash"))
-	awaitOutput(t, p, "closed", 1)
+	reader, writer, err := os.Pipe()
+	lab.Check(t, err)
+	defer reader.Close()
+	cmd.Stdout, cmd.ExtraFiles = writer, []*os.File{writer}
+	p := lab.Start(t, cmd)
+	lab.Check(t, errors.Join(writer.Close(), reader.SetDeadline(time.Now().Add(lab.Patience))))
+	if _, err := io.ReadAll(reader); err != nil || p.Exited() {
+		t.Errorf("reading gave %v, and exec has ended: %v", err, p.Exited())
+	}
 }
 
 func TestCtrlCStopsAShellsLoopOverExec(t *testing.T) {

@@ -90,8 +90,10 @@ func TestOllamaFindsItsCapAsTheCardsMemory(t *testing.T) {
 	}
 	t.Run("container", func(t *testing.T) {
 		t.Parallel()
+		image := lab.NewImage(t)
+		image.Copy("/lib/x86_64-linux-gnu/libresolv.so.2", "/lib/x86_64-linux-gnu/libresolv.so.2")
 		check(t, lab.StartNode(t, "rtx6000").Docker("26").Run(lab.Container{
-			Request: memory("2Gi"), Mounts: map[string]string{tool: tool}, Args: serve("/tmp"),
+			Image: image, Request: memory("2Gi"), Mounts: map[string]string{tool: tool}, Args: serve("/tmp"),
 		}))
 	})
 	t.Run("exec", func(t *testing.T) {

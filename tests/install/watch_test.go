@@ -69,7 +69,7 @@ func overrun(t *testing.T, node *lab.Node, name string) {
 	program := filepath.Join(lab.TempDir(t), name)
 	lab.Check(t, os.Symlink(lab.Built(t, "test/probe"), program))
 	lab.Fails(t, node.Exec(lab.Request{"memory": "1Gi", "devices": "1"},
-		program, "driver "+node.Driver("libcuda.so.1"), "context 0", fmt.Sprint("alloc ", 2*GiB), "wait"), "kill")
+		program, "driver "+node.CopyOfDriver(), "context 0", fmt.Sprint("alloc ", 2*GiB), "wait"), "kill")
 }
 
 func TestMetricsShowEachTenantItsOwnAndPromtoolAcceptsThem(t *testing.T) {
@@ -141,6 +141,7 @@ func TestCardWithNoSamplesShowsInStatusTopAndTheMetrics(t *testing.T) {
 	node, held := watchedNode(t)
 	startNamed(t, node, "train", lab.Request{"memory": "2Gi", "devices": "1"})
 	node.Sim.Tune(func(k *simgpu.Knobs) { k.Cards[1].NoProcessMemory = true })
+	lab.Await(t, "the next listing", func() bool { return node.Status().GPUs[1].Unwatched != "" })
 	lab.CheckHas(t, lab.Output(t, node.CLI("status")), "unwatched", "GPU 1: the watchdog gets no samples")
 	lab.CheckHas(t, lab.Output(t, node.CLI("top", "--interval", "100ms")), "the watchdog gets no samples")
 	if metrics := scrape(t, held); !regexp.MustCompile(`card_unwatched\{gpu="0".* 0\n.*card_unwatched\{gpu="1".* 1\n`).MatchString(metrics) {
@@ -161,7 +162,7 @@ func TestAlertsFireAndTheDashboardsQueriesParse(t *testing.T) {
 	}
 	path := filepath.Join(t.TempDir(), "rules.yml")
 	put(t, path, rules)
-	lab.CheckHas(t, lab.Output(t, promtool(t, "check", "rules", path)), "14 rules")
+	lab.CheckHas(t, lab.Output(t, promtool(t, "check", "rules", path)), "19 rules")
 }
 
 func TestNamesWithControlCharactersStayText(t *testing.T) {

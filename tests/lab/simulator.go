@@ -39,6 +39,13 @@ func StartNode(t TB, models string, options ...func(*simgpu.Config)) *Node {
 // Driver returns the path of one of the simulated driver's libraries.
 func (n *Node) Driver(name string) string { return filepath.Join(n.Sim.LibraryDir(), name) }
 
+// CopyOfDriver returns a libcuda.so.1 that gpu-shared knows nothing of, for a program that is to go around the library.
+func (n *Node) CopyOfDriver() string {
+	path := filepath.Join(TempDir(n.t), "libcuda.so.1")
+	WriteFile(n.t, path, ReadFile(n.t, n.Driver("libcuda.so.1")), 0o755)
+	return path
+}
+
 // WithDevices makes cmd find the simulated cards in /dev, as it would real ones. For a container in
 // a user namespace, runc takes them from there and cannot make its own.
 func (n *Node) WithDevices(cmd *exec.Cmd) *exec.Cmd {

@@ -75,7 +75,7 @@ func overrun(t *testing.T, cmd *exec.Cmd, driver string) error {
 func TestStandaloneExecHasNoRace(t *testing.T) {
 	node := raceNode(t, "t4")
 	keepBusy(t, node, lab.Request{"memory": "1Gi", "compute-limit": "30%"})
-	lab.Check(t, overrun(t, node.Exec(lab.Request{"memory": "1Gi"}), node.Driver("libcuda.so.1")))
+	lab.Check(t, overrun(t, node.Exec(lab.Request{"memory": "1Gi"}), node.CopyOfDriver()))
 }
 
 func TestLoadedDaemonHasNoRace(t *testing.T) {

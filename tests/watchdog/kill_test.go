@@ -135,7 +135,7 @@ func TestExecIsWatchedWithADaemonAndWithout(t *testing.T) {
 				// It clears what exec gave it, and so has the driver itself.
 				script := `LD_LIBRARY_PATH=$1 "$0" "context 0" "alloc 2147483648" wait; sleep 2; echo after`
 				p := lab.Start(t, node.Exec(lab.Request{"memory": "1Gi", "on-overrun": action},
-					"sh", "-c", script, lab.Built(t, "test/probe"), node.Sim.LibraryDir()))
+					"sh", "-c", script, lab.Built(t, "test/probe"), filepath.Dir(node.CopyOfDriver())))
 				if status := p.Wait(); strings.Contains(p.Stdout(), "after") != wantAfter || (status == killed) == wantAfter {
 					t.Errorf("it printed %q and ended with status %d", p.Stdout(), status)
 				}

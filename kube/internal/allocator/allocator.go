@@ -195,7 +195,7 @@ func (a *Allocator) attempt(ctx context.Context, find func([]entry) (job, error)
 			}
 		}
 	}
-	grant, err := a.book(ctx, client.Ask{Owner: j.due.owner, Request: request}, status.GPUs)
+	grant, err := a.book(ctx, client.Ask{Owner: j.due.owner, Request: request, Namespace: j.pod.Namespace}, status.GPUs)
 	for _, device := range j.due.devices {
 		if err == nil {
 			err = a.devices.Write(device, grant.Edits)

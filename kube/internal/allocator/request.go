@@ -31,7 +31,8 @@ func requestFor(settings config.Config, alloc deviceAllocation, all []client.GPU
 	cards := slices.DeleteFunc(Cards(settings, alloc.resource, all), func(card client.GPUStatus) bool {
 		return !devices.Allow(alloc.podRequest.Devices, card.Index, card.UUID)
 	})
-	r = share.Request{GPUs: max(alloc.podRequest.GPUs, 1), ComputeLimit: alloc.podRequest.ComputeLimit, Isolation: alloc.podRequest.Isolation, OnOverrun: alloc.podRequest.OnOverrun}
+	r = alloc.podRequest
+	r.GPUs, r.Memory, r.Compute, r.Devices, r.Containers = max(r.GPUs, 1), share.Memory{}, 0, nil, nil
 	limit := fmt.Sprintf("`%s: %d` of container %q", alloc.resource, len(alloc.units), alloc.container)
 	if len(cards) < r.GPUs {
 		return r, nil, fmt.Errorf("the limit %s needs %d GPUs, but only %d on this node match; check the pod's annotations gpu-shared.io/gpus and devices",

@@ -16,11 +16,11 @@ import (
 	"gpu-shared.io/gpu-shared/limiter/share"
 )
 
-var parameterKeys = []string{"compute-limit", "on-overrun"}
+var parameterKeys = []string{"compute-limit", "on-overrun", "priority"}
 
 // askOf gives the share that the scheduler has booked for an allocated claim.
 func askOf(claim *resourceapi.ResourceClaim, status client.Status, settings config.Config) (client.Ask, error) {
-	ask := client.Ask{Owner: share.Owner{Kind: share.KindClaim, ID: string(claim.UID), Name: claim.Namespace + "/" + claim.Name}}
+	ask := client.Ask{Owner: share.Owner{Kind: share.KindClaim, ID: string(claim.UID), Name: claim.Namespace + "/" + claim.Name}, Namespace: claim.Namespace}
 	var err error
 	if ask.Request, err = parametersOf(claim.Status.Allocation.Devices.Config); err != nil {
 		return ask, err
@@ -146,7 +146,7 @@ func parametersOf(configs []resourceapi.DeviceAllocationConfiguration) (share.Re
 		}
 		earlier := bySource[c.Source]
 		one, other := r.Or(earlier), earlier.Or(r)
-		if one.ComputeLimit != other.ComputeLimit || one.OnOverrun != other.OnOverrun {
+		if one.ComputeLimit != other.ComputeLimit || one.OnOverrun != other.OnOverrun || one.Priority != other.Priority {
 			return r, errors.New("two sets of parameters disagree, but all of a claim's requests form one share; give each parameter one value")
 		}
 		bySource[c.Source] = one
@@ -162,7 +162,7 @@ func parseParameters(raw []byte) (r share.Request, err error) {
 	for _, key := range slices.Sorted(maps.Keys(values)) {
 		if !slices.Contains(parameterKeys, key) {
 			return r, fmt.Errorf("no parameter is named %.64q; there are %s, and memory and compute go under capacity.requests",
-				key, strings.Join(parameterKeys, " and "))
+				key, strings.Join(parameterKeys, ", "))
 		}
 		value := ""
 		if values[key] != nil {

@@ -5,6 +5,7 @@ package admit
 import (
 	"fmt"
 
+	"gpu-shared.io/gpu-shared/internal/config"
 	"gpu-shared.io/gpu-shared/limiter/client"
 	"gpu-shared.io/gpu-shared/limiter/internal/mig"
 	"gpu-shared.io/gpu-shared/limiter/share"
@@ -28,6 +29,10 @@ type Card struct {
 	Others share.Bytes
 	// Compute is the GPU time that is already guaranteed.
 	Compute share.Percent
+	// Caps are those of its shares, of which Booked is the sum.
+	Caps []share.Bytes
+	// Load is the part of the last seconds in which it ran kernels.
+	Load share.Percent
 
 	// MIG is set if the card is in MIG mode. It then gives only Partitions.
 	MIG        *mig.Layout
@@ -58,6 +63,8 @@ type Policy struct {
 	Max  share.Request
 	// Defaults fill in what a request leaves out.
 	Defaults share.Request
+	// Quota gives a user's. It may be nil.
+	Quota func(user string) config.Quota
 	// Standalone is for a node that lives inside one exec, and knows of no other share.
 	Standalone bool
 }

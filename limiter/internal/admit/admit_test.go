@@ -19,7 +19,7 @@ func cardsWith(booked ...share.Bytes) []Card {
 	return cards
 }
 
-func request(t *testing.T, keys string) (r share.Request) {
+func request(t testing.TB, keys string) (r share.Request) {
 	t.Helper()
 	for pair := range strings.FieldsSeq(keys) {
 		key, value, _ := strings.Cut(pair, "=")

@@ -45,6 +45,8 @@ func (c Caller) MayAsk(ask client.Ask) error {
 	switch kind := ask.Owner.Kind; {
 	case (ask.Bare || ask.Detached || ask.Restarts || ask.WholeCards) && kind != share.KindContainer:
 		return invalid("bare, detached, restarts and wholeCards are only for a container; leave them out")
+	case ask.Namespace != "" && kind == share.KindExec || len(ask.Namespace) > maxOwnerText:
+		return invalid("namespace is only for Kubernetes, and may be %d bytes at most", maxOwnerText)
 	case len(ask.Exact) > 0 && kind == share.KindExec:
 		return invalid("exact is not for an exec; name its cards in the request's devices")
 	case c.Process.PID == 0 && kind != share.KindAllotment && kind != share.KindClaim:
@@ -59,4 +61,9 @@ func (c Caller) MayChange(t *tenant.Tenant) error {
 		return nil
 	}
 	return Refuse(client.CodeForbidden, "share %s is not yours to change; run this as root", t.Share.ID)
+}
+
+// MayStop reports whether the caller is root, asked for a share, or is its user.
+func (c Caller) MayStop(uid, userID int) bool {
+	return c.Admin || c.Member && (c.UID == uid || c.UID == userID)
 }

@@ -11,11 +11,11 @@ import (
 // Change gives a running tenant as a request would have it. It does not look at the room on the cards.
 func Change(t *tenant.Tenant, r share.Request, cards []Card, policy Policy) (*tenant.Tenant, error) {
 	rest := r
-	rest.Memory, rest.Compute, rest.ComputeLimit = share.Memory{}, 0, 0
+	rest.Memory, rest.Compute, rest.ComputeLimit, rest.Priority = share.Memory{}, 0, 0, ""
 	switch owner := t.Share.Owner; {
 	case r.IsZero() || !rest.IsZero():
-		return nil, invalid("only the memory, compute and compute-limit of a running share can change; give one of those")
-	case t.Bare && (r.Compute != 0 || r.ComputeLimit != 0):
+		return nil, invalid("only the memory, compute, compute-limit and priority of a running share can change; give one of those")
+	case t.Bare && (r.Compute != 0 || r.ComputeLimit != 0 || r.Priority != ""):
 		return nil, invalid("%v has no intercept library to throttle it; only its memory can change", owner)
 	case t.Share.Partitioned():
 		return nil, invalid("%v has a MIG partition, which cannot be resized; restart it with another request", owner)
@@ -36,6 +36,7 @@ func Change(t *tenant.Tenant, r share.Request, cards []Card, policy Policy) (*te
 		next.Share.GPUs[i].Compute = cmp.Or(r.Compute, g.Compute)
 	}
 	next.Share.ComputeLimit = cmp.Or(r.ComputeLimit, t.Share.ComputeLimit)
+	next.Share.Priority = cmp.Or(r.Priority, t.Share.Priority)
 	return next, policy.checkCompute(t.Share.Owner, next.Share.GPUs[0].Compute, next.Share.ComputeLimit)
 }
 

@@ -30,24 +30,31 @@ func Place(ask client.Ask, cards []Card, policy Policy) ([]share.GPU, error) {
 		return nil, invalid("%v asks for %d GPUs, and this node allows %d (max.gpus in its config); ask for fewer",
 			ask.Owner, count, policy.Max.GPUs)
 	}
-	insists := ask.Request.Isolation == share.IsolationMIG
-	if obstacle := notForPartition(ask, count); obstacle == "" {
-		if g, ok := partition(ask.Request, candidates, policy); ok {
-			return []share.GPU{g}, nil
-		}
-	} else if insists {
+	if obstacle := notForPartition(ask, count); obstacle != "" && ask.Request.Isolation == share.IsolationMIG {
 		return nil, invalid("%v asks for isolation=mig, but a partition cannot serve %s; leave one of the two out", ask.Owner, obstacle)
 	}
+	if gpus := choose(ask, count, candidates, policy); gpus != nil {
+		return gpus, nil
+	}
+	return nil, refusal(ask, count, candidates, policy)
+}
 
-	fitting := slices.DeleteFunc(slices.Clone(candidates), func(c Card) bool { return insists || !policy.Fits(c, Part(c, ask.Request)) })
-	if len(fitting) < count {
-		return nil, refusal(ask, count, candidates, policy)
+// choose gives count of the candidates, or nil.
+func choose(ask client.Ask, count int, candidates []Card, policy Policy) []share.GPU {
+	if notForPartition(ask, count) == "" {
+		if g, ok := partition(ask.Request, candidates, policy); ok {
+			return []share.GPU{g}
+		}
+	}
+	fitting := slices.DeleteFunc(slices.Clone(candidates), func(c Card) bool { return !policy.Fits(c, Part(c, ask.Request)) })
+	if len(fitting) < count || ask.Request.Isolation == share.IsolationMIG {
+		return nil
 	}
 	slices.SortStableFunc(fitting, func(a, b Card) int {
 		if policy.Pack {
 			return cmp.Compare(a.Free(), b.Free())
 		}
-		return cmp.Compare(b.Free(), a.Free())
+		return cmp.Compare(b.spare(), a.spare())
 	})
 	chosen := fitting[:count]
 	slices.SortFunc(chosen, func(a, b Card) int { return cmp.Compare(a.Index, b.Index) })
@@ -55,7 +62,12 @@ func Place(ask client.Ask, cards []Card, policy Policy) ([]share.GPU, error) {
 	for i, c := range chosen {
 		gpus[i] = Part(c, ask.Request)
 	}
-	return gpus, nil
+	return gpus
+}
+
+// spare ranks cards for spreading. A card that is always busy counts a quarter of its free memory.
+func (c Card) spare() float64 {
+	return float64(c.Free()) * (1 - 0.75*float64(c.Load)/100)
 }
 
 // narrow gives the cards that the owner allows, and how many it wants.

@@ -47,7 +47,7 @@ func obstacle(ask client.Ask, count int, c Card, policy Policy) (reason string, 
 	mayFit = part.Cap <= policy.Most(c)
 	switch ruledOut := notForPartition(ask, count); {
 	case c.Problem != "":
-		return noShares(c), true
+		return noShares(c), mayFit || c.Usable == 0
 	case c.MIG != nil && ruledOut != "":
 		return fmt.Sprintf("%s is in MIG mode, which rules out %s", c.Label, ruledOut), false
 	case c.MIG == nil && ask.Request.Isolation == share.IsolationMIG:

@@ -1,6 +1,7 @@
 package admit
 
 import (
+	"gpu-shared.io/gpu-shared/internal/config"
 	"gpu-shared.io/gpu-shared/limiter/client"
 	"gpu-shared.io/gpu-shared/limiter/internal/tenant"
 	"gpu-shared.io/gpu-shared/limiter/share"
@@ -12,8 +13,8 @@ const maxShares = 1024
 func Complete(ask client.Ask, cards int, policy Policy) (share.Request, error) {
 	defaults := policy.Defaults
 	if len(ask.Exact) > 0 {
-		defaults = share.Request{OnOverrun: defaults.OnOverrun}
-	} else if ask.Request.IsZero() && defaults.IsZero() && ask.Owner.Kind == share.KindContainer {
+		defaults = share.Request{OnOverrun: defaults.OnOverrun, Priority: defaults.Priority}
+	} else if ask.Request.IsZero() && !config.GivesShares(defaults) && ask.Owner.Kind == share.KindContainer {
 		return share.Request{}, Refuse(client.CodeNoRequest, "%v asks for no share, and this node has no [defaults]", ask.Owner)
 	}
 	if namesCards(ask, cards) {
@@ -24,9 +25,16 @@ func Complete(ask client.Ask, cards int, policy Policy) (share.Request, error) {
 		r.Memory.Percent = r.Compute
 	}
 	if policy.Standalone {
-		r.Compute = 0 // a default of the node's, which is for shares that the daemon books
+		r.Compute, r.Wait, r.Priority = 0, nil, "" // defaults of the node's, which are for shares that the daemon books
+	}
+	if InPod(ask) {
+		r.Wait = nil
 	}
 	switch {
+	case policy.Standalone && (ask.Request.Wait != nil || ask.Request.Priority.Rank() != 0):
+		return r, invalid("wait and priority order this request among others, which takes the daemon; start it, or leave them out")
+	case ask.Bare && ask.Request.Priority.Rank() != 0:
+		return r, invalid("%v has no intercept library to throttle it; leave priority out, or run it through gpu-shared-runtime", ask.Owner)
 	case policy.Standalone && ask.Request.Compute != 0:
 		return r, invalid("compute is a guarantee against other tenants, which takes the daemon; start it, or use compute-limit")
 	case ask.Bare && (r.Compute != 0 || r.ComputeLimit != 0):
@@ -42,6 +50,20 @@ func Complete(ask client.Ask, cards int, policy Policy) (share.Request, error) {
 		compute = max(compute, g.Compute)
 	}
 	return r, policy.checkCompute(ask.Owner, compute, r.ComputeLimit)
+}
+
+// InPod reports whether Kubernetes makes a request.
+func InPod(ask client.Ask) bool {
+	return ask.Namespace != "" || ask.Owner.Kind != share.KindExec && ask.Owner.Kind != share.KindContainer
+}
+
+// CheckPriority refuses a priority that only root may have.
+func (p Policy) CheckPriority(owner share.Owner, priority share.Priority) error {
+	if most := p.Max.Priority; most != "" && priority != "" && priority.Rank() > most.Rank() {
+		return invalid("%v asks for the priority %s, and this node allows users other than root %s at most (max.priority in its config); ask for that",
+			owner, priority, most)
+	}
+	return nil
 }
 
 func (p Policy) checkCompute(owner share.Owner, compute, limit share.Percent) error {

@@ -7,8 +7,11 @@ import (
 	"fmt"
 	"maps"
 	"slices"
+	"sync/atomic"
+	"time"
 
 	"gpu-shared.io/gpu-shared/internal/config"
+	"gpu-shared.io/gpu-shared/internal/retry"
 	"gpu-shared.io/gpu-shared/limiter/client"
 	"gpu-shared.io/gpu-shared/limiter/internal/admit"
 	"gpu-shared.io/gpu-shared/limiter/internal/gpu"
@@ -23,10 +26,16 @@ type Card struct {
 	*watchdog.Watcher
 	// Total is NVML's figure, or the config's where NVML has none.
 	Total share.Bytes
+	// Unbooked is set in a standalone node beside a daemon: what that one has free.
+	Unbooked atomic.Pointer[share.Bytes]
 
 	pacer           *pace.Pacer
 	reserve, usable share.Bytes
 	reportOnly      bool
+	loads           atomic.Pointer[[]share.Percent]
+	loadWanted      atomic.Pointer[time.Time]
+	wakeLoad        chan struct{}
+	carried         map[share.ID]client.Use // from the last daemon; never changes after Run
 }
 
 // Cards are in NVML's order.
@@ -38,7 +47,7 @@ func New(driver *gpu.Driver, settings config.Config, options watchdog.Options) (
 	for _, found := range driver.Cards {
 		all = append(all, &Card{
 			Watcher: watchdog.New(found, options), pacer: pace.New(found, options.Tenants, options.Report),
-			Total: found.Total, reportOnly: options.ReportOnly,
+			Total: found.Total, reportOnly: options.ReportOnly, carried: map[share.ID]client.Use{}, wakeLoad: make(chan struct{}, 1),
 		})
 	}
 	tables := map[*Card]config.Card{}
@@ -67,8 +76,9 @@ func New(driver *gpu.Driver, settings config.Config, options watchdog.Options) (
 }
 
 // Run starts to watch and to throttle, until ctx ends.
-func (all Cards) Run(ctx context.Context) {
+func (all Cards) Run(ctx context.Context, tenants func() *tenant.Set) {
 	for _, c := range all {
+		go c.sampleLoad(ctx, tenants)
 		go c.Run(ctx)
 		go c.pacer.Run(ctx)
 	}
@@ -87,8 +97,12 @@ func (all Cards) Sample(ctx context.Context) {
 	watchers := make([]*watchdog.Watcher, len(all))
 	for i, c := range all {
 		watchers[i] = c.Watcher
+		c.wantLoad()
 	}
 	watchdog.Sample(ctx, watchers...)
+	retry.For(ctx, firstLoadTime, time.Millisecond, func() bool {
+		return !slices.ContainsFunc(all, func(c *Card) bool { return c.loads.Load() == nil && c.View().Err == nil })
+	})
 }
 
 // Find gives the card that has an index, a UUID, or a unique prefix of one.
@@ -132,7 +146,28 @@ func (all Cards) Guard(s *share.Share) bool {
 func (c *Card) Use(id share.ID) client.Use {
 	use := c.View().Shares[id]
 	use.GPUSeconds, use.HeldSeconds = c.pacer.Use(id)
+	old := c.carried[id]
+	use.Peak, use.Kills = max(use.Peak, old.Peak), use.Kills+old.Kills
+	use.GPUSeconds, use.HeldSeconds = use.GPUSeconds+old.GPUSeconds, use.HeldSeconds+old.HeldSeconds
 	return use
+}
+
+// Use gives Card.Use for each of a share's cards, in its order.
+func (all Cards) Use(s *share.Share) []client.Use {
+	uses := make([]client.Use, len(s.GPUs))
+	for _, c := range all.Of(s) {
+		uses[s.Index(c.Card.UUID)] = c.Use(s.ID)
+	}
+	return uses
+}
+
+// Carry has Use go on from what it gave the last daemon. It must come before Run.
+func (all Cards) Carry(s *share.Share, uses []client.Use) {
+	for _, c := range all.Of(s) {
+		if i := s.Index(c.Card.UUID); i < len(uses) {
+			c.carried[s.ID] = uses[i]
+		}
+	}
 }
 
 // Room gives the card as admission sees it, but for its partitions. With soon, it
@@ -140,12 +175,12 @@ func (c *Card) Use(id share.ID) client.Use {
 func (c *Card) Room(view watchdog.View, tenants *tenant.Set, soon bool) admit.Card {
 	room := admit.Card{
 		Index: c.Card.Index, Minor: c.Card.DeviceMinor(), Bus: c.Card.Bus, UUID: c.Card.UUID, Label: c.Card.String(),
-		Reserve: c.reserve, Usable: c.usable, Others: view.Unlisted,
+		Reserve: c.reserve, Usable: c.usable, Others: view.Unlisted, Load: c.load(),
 	}
 	users := len(view.Outsiders)
 	for _, t := range tenants.On(room.UUID) {
 		if g := t.Share.GPUs[t.Share.Index(room.UUID)]; !soon || t.State != client.StateDraining || t.Restarts {
-			room.Booked += g.Cap
+			room.Booked, room.Caps = room.Booked+g.Cap, append(room.Caps, g.Cap)
 			room.Compute += g.Compute
 			users++
 		}
@@ -174,6 +209,9 @@ func (c *Card) Room(view watchdog.View, tenants *tenant.Set, soon bool) admit.Ca
 	}
 	if view.Blind != nil {
 		room.Others = max(view.Used-booked(tenants, room.UUID), 0)
+	}
+	if free := c.Unbooked.Load(); free != nil {
+		room.Booked += max(room.Free()-*free, 0)
 	}
 
 	switch {

@@ -94,11 +94,11 @@ func (j *Journal) AddSeldom(key string, event client.Event) {
 }
 
 // AddAbout records a refusal or a warning, in a message that names the owner.
-func (j *Journal) AddAbout(kind client.EventKind, owner share.Owner, message string) {
+func (j *Journal) AddAbout(kind client.EventKind, owner share.Owner, user, message string) {
 	if !strings.Contains(message, owner.String()) {
 		message = fmt.Sprintf("%v: %s", owner, message)
 	}
-	event := client.Event{Kind: kind, Owner: owner, Message: message}
+	event := client.Event{Kind: kind, Owner: owner, User: user, Message: message}
 	if owner.Kind == share.KindContainer || owner.Kind == share.KindExec {
 		j.Add(event)
 	} else { // Kubernetes asks again and again
@@ -113,13 +113,15 @@ func (j *Journal) last() uint64 {
 	return j.events[len(j.events)-1].Seq
 }
 
-// keep makes room among the refusals and warnings first, once those are half of all.
+var noticeKinds = []client.EventKind{client.EventRefused, client.EventWarning, client.EventStop, client.EventOutsider}
+
+// keep makes room among the refusals and the like first, once those are half of all.
 // Any user can cause them, and they must not push out the record of a kill.
 func (j *Journal) keep(event client.Event) {
 	if len(j.events) == Kept {
 		oldest, notices := 0, 0
 		for i, e := range slices.Backward(j.events) {
-			if e.Kind == client.EventRefused || e.Kind == client.EventWarning {
+			if slices.Contains(noticeKinds, e.Kind) {
 				oldest, notices = i, notices+1
 			}
 		}

@@ -67,8 +67,8 @@ func TestRefusalsPushOutNoKillAndRepeatsAreDropped(t *testing.T) {
 	defer j.Close()
 	j.Add(client.Event{Kind: client.EventKill})
 	for range 2 * Kept {
-		j.AddAbout(client.EventRefused, share.Owner{Kind: share.KindExec, ID: "1"}, "no room")
-		j.AddAbout(client.EventRefused, share.Owner{Kind: share.KindClaim, ID: "1"}, "no room")
+		j.AddAbout(client.EventRefused, share.Owner{Kind: share.KindExec, ID: "1"}, "", "no room")
+		j.AddAbout(client.EventRefused, share.Owner{Kind: share.KindClaim, ID: "1"}, "", "no room")
 	}
 	if got := j.After(t.Context(), 0); len(got) != Kept || got[0].Kind != client.EventKill || got[Kept-1].Seq != 2*Kept+2 {
 		t.Errorf("%d events are kept, from %+v to %+v", len(got), got[0], got[len(got)-1])

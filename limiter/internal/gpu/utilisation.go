@@ -41,6 +41,15 @@ func (c *Card) Utilisation(after uint64) (byPID map[int]share.Percent, cursor ui
 	return byPID, min(cursor, uint64(time.Now().UnixMicro())), nil
 }
 
+// Busy gives the part of NVML's last sampling period in which the card ran a kernel. known is false where NVML cannot tell.
+func (c *Card) Busy() (busy share.Percent, known bool) {
+	if !c.driver.has("nvmlDeviceGetUtilizationRates") {
+		return 0, false
+	}
+	rates, ret := c.device.GetUtilizationRates()
+	return share.Percent(min(rates.Gpu, 100)), ret == nvml.SUCCESS
+}
+
 // samples survives go-nvml, which slices past its buffer if their number grows between its two calls.
 func (c *Card) samples(after uint64) (samples []nvml.ProcessUtilizationSample, ret nvml.Return) {
 	defer func() {

@@ -13,6 +13,7 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+	"time"
 
 	"github.com/google/renameio/v2"
 
@@ -37,6 +38,14 @@ type Record struct {
 	Detached bool `json:"detached,omitempty"`
 	Bare     bool `json:"bare,omitempty"`
 	Restarts bool `json:"restarts,omitempty"`
+	// UserID is the uid of the share's user, if that is a login and not root.
+	UserID int `json:"userID,omitempty"`
+	// InPod means that Kubernetes runs the tenant.
+	InPod bool `json:"inPod,omitempty"`
+	// Command, Image and Waited are for the history.
+	Command string        `json:"command,omitempty"`
+	Image   string        `json:"image,omitempty"`
+	Waited  time.Duration `json:"waited,omitempty"`
 	// Bindings are the containers that draw on the share.
 	Bindings []Binding `json:"bindings,omitempty"`
 }

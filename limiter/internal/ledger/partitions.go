@@ -1,9 +1,7 @@
 package ledger
 
 import (
-	"encoding/json"
 	"fmt"
-	"os"
 	"path/filepath"
 
 	"gpu-shared.io/gpu-shared/limiter/share"
@@ -41,23 +39,5 @@ func (l *Ledger) RemoveMade(m Made) error {
 // partition survives a reboot. One that is damaged is removed too: to leave a
 // partition of ours does less harm than to destroy another's.
 func (l *Ledger) LoadMade(boot string) ([]Made, error) {
-	entries, err := os.ReadDir(l.dir)
-	var all []Made
-	for _, entry := range entries {
-		path := filepath.Join(l.dir, entry.Name())
-		if filepath.Ext(path) != madeSuffix {
-			continue
-		}
-		data, err := os.ReadFile(path)
-		if err != nil {
-			return nil, err
-		}
-		var m Made
-		if json.Unmarshal(data, &m) == nil && m.Boot == boot && l.madePath(m) == path {
-			all = append(all, m)
-		} else if err := remove(path); err != nil {
-			return nil, err
-		}
-	}
-	return all, err
+	return loadAll(l, madeSuffix, func(m Made, path string) bool { return m.Boot == boot && l.madePath(m) == path })
 }

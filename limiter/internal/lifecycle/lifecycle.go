@@ -6,6 +6,7 @@
 package lifecycle
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"os"
@@ -15,6 +16,7 @@ import (
 
 	"github.com/sirupsen/logrus"
 
+	"gpu-shared.io/gpu-shared/internal/history"
 	"gpu-shared.io/gpu-shared/internal/layout"
 	"gpu-shared.io/gpu-shared/internal/retry"
 	"gpu-shared.io/gpu-shared/limiter/client"
@@ -47,6 +49,7 @@ type Shares struct {
 	Store      *store.Store
 	Cards      cards.Cards
 	Partitions *partition.Partitions
+	History    *history.Writer
 	StateDir   string
 	// Standalone is for a node that lives inside one exec.
 	Standalone bool
@@ -193,6 +196,9 @@ func (l *Shares) awaitDrained(ctx context.Context, t *tenant.Tenant) {
 
 // advance moves a share one state nearer to its end.
 func (l *Shares) advance(e *store.Edit, why string) {
+	if e.State == client.StateDraining {
+		l.History.Add(l.recordOf(e.Tenant))
+	}
 	switch {
 	case e.State == client.StateRunning:
 		l.move(e, e.In(client.StateDraining), why)
@@ -204,6 +210,7 @@ func (l *Shares) advance(e *store.Edit, why string) {
 }
 
 func (l *Shares) move(e *store.Edit, next *tenant.Tenant, why string) {
+	next.Ended = cmp.Or(next.Ended, time.Now())
 	if err := e.Move(next); err != nil {
 		l.LogOf(&e.Share).Error(err)
 	}
@@ -223,7 +230,7 @@ func (l *Shares) End(e *store.Edit, why string) {
 
 // Release ends a share that nothing draws on, and leaves any other. It waits a moment
 // for the driver to free the memory, so that the share has usually gone when it returns.
-func (l *Shares) Release(ctx context.Context, caller admit.Caller, id share.ID) error {
+func (l *Shares) Release(ctx context.Context, caller admit.Caller, id share.ID, exitStatus *int) error {
 	t := l.Store.Tenants().Get(id)
 	if t == nil {
 		return nil
@@ -240,7 +247,7 @@ func (l *Shares) Release(ctx context.Context, caller admit.Caller, id share.ID) 
 	draining := e.State == client.StateDraining || e.State == client.StateRunning && l.gone(ctx, e.Tenant, caller.Process)
 	if draining {
 		next := e.In(client.StateDraining)
-		next.Restarts = false
+		next.Restarts, next.ExitStatus = false, cmp.Or(exitStatus, next.ExitStatus)
 		l.move(e, next, "it was released")
 	} else if e.State != client.StateRunning {
 		l.End(e, "it was released")

@@ -17,7 +17,7 @@ import (
 
 // Recover gives the shares in the ledger whose tenants still run, and clears away the
 // rest and whatever a crash left half made. It comes before there is a store.
-func (l *Shares) Recover(records *ledger.Ledger, boot string, report func(client.Event)) ([]*tenant.Tenant, error) {
+func (l *Shares) Recover(records *ledger.Ledger, boot string, userOf func(ledger.Record) string, report func(client.Event)) ([]*tenant.Tenant, error) {
 	dir := layout.SharesDir(l.StateDir)
 	if err := errors.Join(os.MkdirAll(dir, 0o700), os.Chmod(dir, 0o711)); err != nil {
 		return nil, err
@@ -35,8 +35,17 @@ func (l *Shares) Recover(records *ledger.Ledger, boot string, report func(client
 	}
 
 	var live []*tenant.Tenant
+	usage := records.LoadUsage()
 	for _, r := range all {
-		if t := recovered(r, boot); t != nil {
+		if r.Share.User == "" { // from the first release
+			r.Share.User = userOf(r)
+		}
+		l.Cards.Carry(&r.Share, usage[r.Share.ID])
+		t := recovered(r, boot)
+		if ran := (&tenant.Tenant{Record: r}); ran.Bound() && (t == nil || t.Leaving()) {
+			l.History.Add(l.recordOf(ran))
+		}
+		if t != nil {
 			l.reopen(t)
 			live = append(live, t)
 		} else if err := records.Remove(r.Share.ID); err != nil {

@@ -5,9 +5,11 @@ import (
 	"bufio"
 	"cmp"
 	"fmt"
+	"math"
 	"slices"
 	"strconv"
 	"strings"
+	"time"
 
 	"gpu-shared.io/gpu-shared/internal/text"
 	"gpu-shared.io/gpu-shared/limiter/client"
@@ -37,6 +39,36 @@ type part struct {
 var nodeSeries = []series[client.Status]{
 	{"largest_fit_bytes", gauge, "The most memory that a request for one GPU can get now.", func(s client.Status) float64 { return float64(s.LargestFit) }},
 	{"shares", gauge, "Shares on the node.", func(s client.Status) float64 { return float64(len(s.Shares)) }},
+	{"queue_length", gauge, "Requests that wait for room.", func(s client.Status) float64 { return float64(len(s.Queue)) }},
+	{"queue_longest_wait_seconds", gauge, "How long the oldest request in the queue has waited.", func(s client.Status) (longest float64) {
+		for _, w := range s.Queue {
+			longest = max(longest, time.Since(w.Since).Seconds())
+		}
+		return longest
+	}},
+}
+
+var userSeries = []series[client.UserStatus]{
+	{"user_memory_booked_bytes", gauge, "The sum of the user's caps.", func(u client.UserStatus) float64 { return float64(u.Memory) }},
+	{"user_memory_quota_bytes", gauge, "The user's quota of memory.", func(u client.UserStatus) float64 {
+		if u.MemoryQuota == nil {
+			return math.Inf(1)
+		}
+		return float64(*u.MemoryQuota)
+	}},
+	{"user_compute_booked_ratio", gauge, "The sum of the user's guarantees, in GPUs.", func(u client.UserStatus) float64 { return ratio(u.Compute) }},
+	{"user_shares", gauge, "The user's shares.", func(u client.UserStatus) float64 { return float64(u.Shares) }},
+	{"user_waiting", gauge, "The user's requests in the queue.", func(u client.UserStatus) float64 { return float64(u.Waiting) }},
+}
+
+var utilisationSeries = []series[client.GPUStatus]{
+	{"card_utilisation_ratio", gauge, "The part of the last 15 seconds in which the card ran a kernel.", func(g client.GPUStatus) (mean float64) {
+		recent := g.Utilisation[max(len(g.Utilisation)-15, 0):]
+		for _, busy := range recent {
+			mean += ratio(busy)
+		}
+		return mean / float64(len(recent))
+	}},
 }
 
 var cardSeries = []series[client.GPUStatus]{
@@ -49,10 +81,12 @@ var cardSeries = []series[client.GPUStatus]{
 	{"card_memory_unlisted_bytes", gauge, "Memory in use that NVML lists under no process.", func(g client.GPUStatus) float64 { return float64(g.Unlisted) }},
 	{"card_memory_free_bytes", gauge, "Memory that can still be booked.", func(g client.GPUStatus) float64 { return float64(g.Free) }},
 	{"card_compute_booked_ratio", gauge, "The sum of the guarantees of GPU time on the card.", func(g client.GPUStatus) float64 { return ratio(g.Compute) }},
+	{"card_outsiders", gauge, "Processes that use the card with no share.", func(g client.GPUStatus) float64 { return float64(len(g.Outsiders)) }},
 	{"card_kills_total", counter, "Kills by the watchdog on the card.", func(g client.GPUStatus) float64 { return float64(g.Kills) }},
 }
 
 var shareSeries = []series[client.ShareStatus]{
+	{"share_priority", gauge, "-1, 0 or 1 for low, normal or high.", func(s client.ShareStatus) float64 { return float64(s.Priority.Rank()) }},
 	{"share_refusals_total", counter, "Allocations that the library refused, as the tenant itself reports.", func(s client.ShareStatus) float64 { return float64(s.Refusals) }},
 }
 
@@ -86,6 +120,18 @@ func write(w *bufio.Writer, status client.Status) {
 			yield(g, []string{index[g.UUID], label("model", g.Name), uuid[g.UUID]})
 		}
 	})
+	writeAll(w, utilisationSeries, func(yield func(client.GPUStatus, []string)) {
+		for _, g := range status.GPUs {
+			if len(g.Utilisation) > 0 {
+				yield(g, []string{index[g.UUID], label("model", g.Name), uuid[g.UUID]})
+			}
+		}
+	})
+	writeAll(w, userSeries, func(yield func(client.UserStatus, []string)) {
+		for _, u := range status.Users {
+			yield(u, []string{label("user", text.Plain(u.User))})
+		}
+	})
 	if len(status.Shares) == 0 {
 		return
 	}
@@ -93,6 +139,9 @@ func write(w *bufio.Writer, status client.Status) {
 	for i, s := range status.Shares {
 		kinds[i] = label("kind", string(s.Owner.Kind))
 		names[i] = label("name", text.Plain(cmp.Or(s.Owner.Name, s.Owner.ID))) + "," + label("share", string(s.ID))
+		if s.User != "" {
+			names[i] += "," + label("user", text.Plain(s.User))
+		}
 	}
 	writeAll(w, shareSeries, func(yield func(client.ShareStatus, []string)) {
 		for i, s := range status.Shares {

@@ -18,6 +18,7 @@ import (
 	"gpu-shared.io/gpu-shared/limiter/internal/lifecycle"
 	"gpu-shared.io/gpu-shared/limiter/internal/pages"
 	"gpu-shared.io/gpu-shared/limiter/internal/proc"
+	"gpu-shared.io/gpu-shared/limiter/internal/queue"
 	"gpu-shared.io/gpu-shared/limiter/internal/store"
 	"gpu-shared.io/gpu-shared/limiter/internal/tenant"
 	"gpu-shared.io/gpu-shared/limiter/share"
@@ -26,22 +27,42 @@ import (
 // errNotYet means that a request is to be tried again in a moment.
 var errNotYet = errors.New("room is on its way")
 
-// Grant books a share and gives the edits that deliver it, or books nothing.
-// It waits for room that the driver is about to free.
+// attempt is one call for a share, over all its tries.
+type attempt struct {
+	caller Caller
+	// Queued has the request. Once complete is set, that has the node's defaults and its user.
+	ledger.Queued
+	complete bool
+	// entry is nil for a request that passes the queue. waiting means that it is in the queue.
+	entry   *queue.Entry
+	waiting bool
+}
+
+// Grant books a share and gives the edits that deliver it, or books nothing. It waits for room that the
+// driver is about to free. A request that is in the queue gets CodeQueued after a while, and is then made again.
 func (n *Node) Grant(ctx context.Context, caller Caller, ask client.Ask) (grant client.Grant, err error) {
 	if err := caller.MayAsk(ask); err != nil {
-		return grant, n.recordRefusal(caller, ask.Owner, err)
+		return grant, n.recordRefusal(caller, ask.Owner, "", err)
 	}
-	if !retry.For(ctx, lifecycle.DrainTimeout, 20*time.Millisecond, func() bool {
-		grant, err = n.grant(ctx, caller, ask, true)
-		return !errors.Is(err, errNotYet)
-	}) {
-		grant, err = n.grant(ctx, caller, ask, false)
+	a := &attempt{caller: caller, Queued: ledger.Queued{ID: ledger.NewID(), Ask: ask, UID: caller.UID, Caller: caller.Process, Since: time.Now()}}
+	if a.entry = n.queue.Resume(caller.Process, ask.Owner); a.entry != nil {
+		a.Queued, a.complete, a.waiting = a.entry.Queued, true, true
+		grant, err = n.wait(ctx, a)
+	} else {
+		if !retry.For(ctx, lifecycle.DrainTimeout, 20*time.Millisecond, func() bool {
+			grant, err = n.grant(ctx, a, true)
+			return !errors.Is(err, errNotYet)
+		}) {
+			grant, err = n.grant(ctx, a, false)
+		}
+		if client.CodeOf(err) == client.CodeNoRoom && a.entry != nil && a.Ask.Request.Wait != nil {
+			err = n.join(a, err)
+		}
 	}
-	if code := client.CodeOf(err); code == client.CodeNoRequest || code == client.CodeNotFound {
+	if code := client.CodeOf(err); code == client.CodeNoRequest || code == client.CodeNotFound || code == client.CodeQueued {
 		return grant, err // these only answer a question
 	} else if err != nil {
-		return grant, n.recordRefusal(caller, ask.Owner, err)
+		return grant, n.recordRefusal(caller, a.Ask.Owner, a.user(), err)
 	}
 	if err := inject.NameForSystemd(grant.Edits.DeviceNodes); err != nil {
 		n.shares.LogOf(&grant.Share).WithError(err).Warn("`systemctl daemon-reload` may take the tenant's GPUs away; use runc 1.1.7 and systemd 240, or later")
@@ -51,7 +72,8 @@ func (n *Node) Grant(ctx context.Context, caller Caller, ask client.Ask) (grant 
 }
 
 // grant is one try. Only with mayWait does it give errNotYet.
-func (n *Node) grant(ctx context.Context, caller Caller, ask client.Ask, mayWait bool) (grant client.Grant, err error) {
+func (n *Node) grant(ctx context.Context, a *attempt, mayWait bool) (grant client.Grant, err error) {
+	ask := a.Ask
 	deliver := func(t *tenant.Tenant) (err error) {
 		grant.Share = t.Share
 		grant.Edits, err = n.edits(ctx, t, ask)
@@ -80,14 +102,12 @@ func (n *Node) grant(ctx context.Context, caller Caller, ask client.Ask, mayWait
 		old = nil // it ends by itself
 	}
 
-	request, err := admit.Complete(ask, len(n.cards), n.policy)
-	if client.CodeOf(err) == client.CodeNoRequest && ask.WholeCards {
+	if err := n.complete(ctx, a); client.CodeOf(err) == client.CodeNoRequest && ask.WholeCards {
 		return n.wholeCards(ctx, ask)
 	} else if err != nil {
 		return grant, err
 	}
-	ask.Request = request
-	e, err := n.book(ctx, caller, ask, old, mayWait)
+	e, err := n.book(ctx, a, old, mayWait)
 	if err != nil {
 		return grant, err
 	}
@@ -104,7 +124,8 @@ func (n *Node) grant(ctx context.Context, caller Caller, ask client.Ask, mayWait
 }
 
 // book places a complete request, and takes its room. It replaces old, the owner's last share, if that is not nil.
-func (n *Node) book(ctx context.Context, caller Caller, ask client.Ask, old *store.Edit, mayWait bool) (*store.Edit, error) {
+func (n *Node) book(ctx context.Context, a *attempt, old *store.Edit, mayWait bool) (*store.Edit, error) {
+	ask := a.Ask
 	// The new request may differ, and need the room that the old partition takes.
 	if old != nil && old.Share.Partitioned() && old.State == client.StateBooked {
 		n.shares.End(old, "its owner asked again")
@@ -117,23 +138,17 @@ func (n *Node) book(ctx context.Context, caller Caller, ask client.Ask, old *sto
 		if last := others.OwnedBy(ask.Owner); mayWait && last != nil && last.Joint() && !last.Leaving() {
 			return nil, errNotYet // it has just asked twice, and the next try joins that share
 		}
-		if err := errors.Join(ctx.Err(), admit.OneMore(caller, ask.Owner, others)); err != nil {
+		if err := errors.Join(ctx.Err(), admit.OneMore(a.caller, ask.Owner, others)); err != nil {
 			return nil, err
 		}
 		rooms = n.partitions.Rooms(others, false)
-		gpus, err = admit.Place(ask, rooms, n.policy)
-		if mayWait && admit.BetterSoon(ask, gpus, n.partitions.Rooms(others, true), n.policy) {
+		if mayWait && n.betterSoon(a, others, rooms) {
 			return nil, errNotYet
-		} else if err != nil {
+		}
+		if gpus, err = n.place(a, others, rooms, old != nil); err != nil {
 			return nil, err
 		}
-		return &tenant.Tenant{Pages: new(pages.Pages), Record: ledger.Record{
-			Share: share.Share{
-				ID: ledger.NewID(), Owner: ask.Owner, GPUs: gpus, Created: time.Now(),
-				ComputeLimit: ask.Request.ComputeLimit, OnOverrun: ask.Request.OnOverrun,
-			},
-			Boot: n.boot, UID: caller.UID, Caller: caller.Process, Detached: ask.Detached, Bare: ask.Bare, Restarts: ask.Restarts,
-		}}, nil
+		return &tenant.Tenant{Pages: new(pages.Pages), Record: a.record(gpus, n.boot)}, nil
 	})
 	if log := n.options.Log; log.IsLevelEnabled(logrus.DebugLevel) && !errors.Is(err, errNotYet) {
 		for _, reason := range admit.Explain(ask, rooms, n.policy, gpus) {
@@ -144,6 +159,36 @@ func (n *Node) book(ctx context.Context, caller Caller, ask client.Ask, old *sto
 		n.shares.End(old, "its owner asked again")
 	}
 	return e, err
+}
+
+// betterSoon reports whether a request should wait a moment for room that is draining. One
+// that has to join the queue in any case does so at once, and its place counts from then.
+func (n *Node) betterSoon(a *attempt, others *tenant.Set, rooms []admit.Card) bool {
+	now, _ := admit.Place(a.Ask, rooms, n.policy)
+	if wait := a.Ask.Request.Wait; now == nil && wait != nil && *wait > 0 {
+		return false
+	}
+	return admit.BetterSoon(a.Ask, now, n.partitions.Rooms(others, true), n.policy)
+}
+
+// place chooses the cards, under the store's lock. A request passes the queue if it takes the
+// place of its owner's last share, or if a scheduler has chosen for it.
+func (n *Node) place(a *attempt, others *tenant.Set, rooms []admit.Card, replaces bool) (gpus []share.GPU, err error) {
+	takesTurn := !admit.InPod(a.Ask) && len(a.Ask.Exact) == 0
+	if takesTurn && !a.waiting {
+		if a.entry, err = n.queue.NewEntry(a.Queued, rooms); err != nil {
+			return nil, err
+		}
+	}
+	if takesTurn && !replaces {
+		gpus, err = n.queue.Place(a.entry, others, rooms)
+	} else {
+		gpus, err = admit.PlaceNow(a.Ask, rooms, admit.Totals(others)[a.user()], n.policy)
+	}
+	if err == nil && takesTurn {
+		n.queue.Started(a.entry)
+	}
+	return gpus, err
 }
 
 func (n *Node) edits(ctx context.Context, t *tenant.Tenant, ask client.Ask) (cdi.ContainerEdits, error) {
@@ -177,7 +222,7 @@ func (n *Node) wholeCards(ctx context.Context, ask client.Ask) (grant client.Gra
 }
 
 // recordRefusal makes an event of err, if there is one, and gives it back.
-func (n *Node) recordRefusal(caller Caller, owner share.Owner, err error) error {
+func (n *Node) recordRefusal(caller Caller, owner share.Owner, user string, err error) error {
 	if err == nil || errors.Is(err, context.Canceled) {
 		return err
 	}
@@ -185,6 +230,6 @@ func (n *Node) recordRefusal(caller Caller, owner share.Owner, err error) error 
 		n.options.Events.AddSeldom(fmt.Sprint("uid ", caller.UID), client.Event{Kind: client.EventRefused, Message: err.Error()})
 		return err
 	}
-	n.options.Events.AddAbout(client.EventRefused, owner, err.Error())
+	n.options.Events.AddAbout(client.EventRefused, owner, user, err.Error())
 	return err
 }

@@ -7,10 +7,12 @@ import (
 	"errors"
 	"fmt"
 	"path/filepath"
+	"sync"
 
 	"github.com/sirupsen/logrus"
 
 	"gpu-shared.io/gpu-shared/internal/config"
+	"gpu-shared.io/gpu-shared/internal/history"
 	"gpu-shared.io/gpu-shared/internal/layout"
 	"gpu-shared.io/gpu-shared/limiter/client"
 	"gpu-shared.io/gpu-shared/limiter/internal/admit"
@@ -20,10 +22,13 @@ import (
 	"gpu-shared.io/gpu-shared/limiter/internal/inject"
 	"gpu-shared.io/gpu-shared/limiter/internal/ledger"
 	"gpu-shared.io/gpu-shared/limiter/internal/lifecycle"
+	"gpu-shared.io/gpu-shared/limiter/internal/outsiders"
 	"gpu-shared.io/gpu-shared/limiter/internal/partition"
 	"gpu-shared.io/gpu-shared/limiter/internal/proc"
+	"gpu-shared.io/gpu-shared/limiter/internal/queue"
 	"gpu-shared.io/gpu-shared/limiter/internal/store"
 	"gpu-shared.io/gpu-shared/limiter/internal/tenant"
+	"gpu-shared.io/gpu-shared/limiter/internal/users"
 	"gpu-shared.io/gpu-shared/limiter/internal/watchdog"
 	"gpu-shared.io/gpu-shared/limiter/share"
 )
@@ -39,8 +44,10 @@ type Options struct {
 	DriverRoot string
 	// Standalone is for a node that lives inside one exec, and knows of no other share.
 	Standalone bool
-	Events     *events.Journal
-	Log        *logrus.Logger
+	// Stopping is closed when the daemon is about to end, so that calls which wait in the queue return.
+	Stopping <-chan struct{}
+	Events   *events.Journal
+	Log      *logrus.Logger
 }
 
 // Caller is who makes a call.
@@ -50,7 +57,7 @@ type Caller = admit.Caller
 // before it is handed out, so a restart never forgets a tenant that is running.
 type Node struct {
 	// Close stops watching. The shares stay, and their caps hold.
-	Close context.CancelFunc
+	Close func()
 
 	options    Options
 	boot       string
@@ -61,6 +68,8 @@ type Node struct {
 	shares     *lifecycle.Shares
 	partitions *partition.Partitions
 	injector   *inject.Injector
+	queue      *queue.Queue
+	users      users.Directory
 }
 
 // Open finds the cards, takes up the shares in the ledger, and starts watching. ctx bounds only the opening.
@@ -69,6 +78,9 @@ func Open(ctx context.Context, options Options) (*Node, error) {
 	n := &Node{
 		options: options, boot: proc.BootID(),
 		policy: admit.Policy{Pack: settings.Pack, Max: settings.Max, Defaults: settings.Defaults, Standalone: options.Standalone},
+	}
+	if !options.Standalone {
+		n.policy.Quota = settings.QuotaOf
 	}
 	install, err := layout.FindInstall()
 	if err != nil {
@@ -80,7 +92,7 @@ func Open(ctx context.Context, options Options) (*Node, error) {
 	n.injector = &inject.Injector{Driver: n.driver, Install: install, StateDir: options.StateDir, Log: options.Log}
 	n.cards, err = cards.New(n.driver, settings, watchdog.Options{
 		Tenants: func() *tenant.Set { return n.store.Tenants() },
-		Report:  options.Events.Add, ReportOnly: settings.ReportOnly, Log: options.Log,
+		Report:  n.report, ReportOnly: settings.ReportOnly, Log: options.Log,
 	})
 	if err != nil {
 		return nil, err
@@ -91,11 +103,24 @@ func Open(ctx context.Context, options Options) (*Node, error) {
 		return nil, err
 	}
 	n.shares = &lifecycle.Shares{Cards: n.cards, StateDir: options.StateDir, Standalone: options.Standalone, Log: options.Log}
-	live, err := n.shares.Recover(records, n.boot, options.Events.Add)
+	if !options.Standalone {
+		n.shares.History = history.Open(layout.HistoryDir(options.StateDir), func(err error) {
+			options.Events.AddSeldom("history", client.Event{Kind: client.EventWarning, Message: fmt.Sprintf("an ended share is missing from the history: %v", err)})
+		})
+	}
+	live, err := n.shares.Recover(records, n.boot, func(r ledger.Record) string {
+		user, _ := n.users.ByID(ctx, r.UID) // or else its number will do
+		return user.Name
+	}, options.Events.Add)
 	if err != nil {
 		return nil, err
 	}
-	n.store = store.New(records, n.cards.Wake, live...)
+	n.queue = queue.New(queue.Options{
+		Ledger: records, Boot: n.boot, Policy: n.policy, Sample: n.cards.Sample,
+		Tenants: func() *tenant.Set { return n.store.Tenants() },
+		Rooms:   func(tenants *tenant.Set) []admit.Card { return n.partitions.Rooms(tenants, false) },
+	})
+	n.store = store.New(records, func() { n.cards.Wake(); n.queue.Wake() }, live...)
 
 	running, stop := context.WithCancel(context.WithoutCancel(ctx))
 	n.partitions, err = partition.Open(running, partition.Options{
@@ -107,12 +132,34 @@ func Open(ctx context.Context, options Options) (*Node, error) {
 		return nil, err
 	}
 	n.Close, n.shares.Store, n.shares.Partitions = stop, n.store, n.partitions
-	n.cards.Run(running)
+	n.cards.Run(running, n.store.Tenants)
 	n.shares.Run(running)
-	if !options.Standalone {
-		n.partitions.Enable(ctx, settings.EnableMIG)
+	if options.Standalone {
+		return n, nil
 	}
+	n.partitions.Enable(ctx, settings.EnableMIG)
+	if err := n.queue.Recover(ctx); err != nil {
+		stop()
+		return nil, err
+	}
+	go n.queue.Run(running)
+	if policy := settings.Outsiders; policy.Report {
+		policy.Kill = policy.Kill && !settings.ReportOnly
+		go outsiders.Watch{Policy: policy, Cards: n.cards, Tenants: n.store.Tenants, Users: &n.users, Report: options.Events.Add}.Run(running)
+	}
+	open, closing := context.WithCancel(running)
+	var saver sync.WaitGroup
+	saver.Go(func() { n.shares.SaveUsage(open, records) })
+	n.Close = func() { closing(); saver.Wait(); stop() }
 	return n, nil
+}
+
+// report records an event, with the user of its share.
+func (n *Node) report(event client.Event) {
+	if t := n.store.Tenants().Get(event.Share); t != nil {
+		event.User = t.Share.User
+	}
+	n.options.Events.Add(event)
 }
 
 // Bind makes a container that is created, but not yet started, a share's tenant.
@@ -121,15 +168,16 @@ func (n *Node) Bind(ctx context.Context, caller Caller, id share.ID, container c
 		return admit.Refuse(client.CodeForbidden, "only root may bind a share to a container")
 	}
 	owner := share.Owner{Kind: share.KindContainer, ID: fmt.Sprintf("%.256s", container.Container)}
+	user := ""
 	if t := n.store.Tenants().Get(id); t != nil {
-		owner = t.Share.Owner
+		owner, user = t.Share.Owner, t.Share.User
 	}
-	return n.recordRefusal(caller, owner, n.shares.Bind(ctx, id, container))
+	return n.recordRefusal(caller, owner, user, n.shares.Bind(ctx, id, container))
 }
 
-// Release ends a share that nothing draws on, and leaves any other.
-func (n *Node) Release(ctx context.Context, caller Caller, id share.ID) error {
-	return n.shares.Release(ctx, caller, id)
+// Release ends a share that nothing draws on, and leaves any other. exitStatus may be nil.
+func (n *Node) Release(ctx context.Context, caller Caller, id share.ID, exitStatus *int) error {
+	return n.shares.Release(ctx, caller, id, exitStatus)
 }
 
 // SetMIGMode turns MIG on or off on an idle card.

@@ -4,8 +4,6 @@ import (
 	"cmp"
 	"context"
 	"fmt"
-	"slices"
-	"strings"
 
 	"gpu-shared.io/gpu-shared/limiter/client"
 	"gpu-shared.io/gpu-shared/limiter/internal/admit"
@@ -17,11 +15,20 @@ import (
 
 // Set changes the share of a running tenant, on all of its cards or on none.
 func (n *Node) Set(ctx context.Context, caller Caller, name string, change client.Change) (share.Share, error) {
-	t, err := find(n.store.Tenants().All(), name)
-	if err == nil {
-		err = caller.MayChange(t)
+	tenants := n.store.Tenants()
+	var all []named
+	for _, t := range tenants.All() {
+		all = append(all, named{t.Share.ID, t.Share.Owner, caller.MayChange(t) == nil})
 	}
+	found, err := find(all, name, true)
 	if err != nil {
+		return share.Share{}, err
+	}
+	t := tenants.Get(found.id)
+	if err := caller.MayChange(t); err != nil {
+		return share.Share{}, err
+	}
+	if err := n.policy.CheckPriority(t.Share.Owner, change.Request.Priority); err != nil && !caller.Admin {
 		return share.Share{}, err
 	}
 	e, err := n.store.Edit(ctx, t.Share.ID)
@@ -40,32 +47,11 @@ func (n *Node) Set(ctx context.Context, caller Caller, name string, change clien
 	if err != nil {
 		return share.Share{}, err
 	}
-	n.options.Events.Add(client.Event{
+	n.report(client.Event{
 		Kind: client.EventSet, Share: was.ID, Owner: was.Owner, Cap: next.Share.GPUs[0].Cap,
 		Message: fmt.Sprintf("uid %d changed %v (share %s) from %s to %s", caller.UID, was.Owner, was.ID, was.Terms(), next.Share.Terms()),
 	})
 	return next.Share, nil
-}
-
-// find gives the tenant with that id or name, or else with that prefix of one.
-func find(tenants []*tenant.Tenant, name string) (*tenant.Tenant, error) {
-	name = strings.TrimSpace(name)
-	for _, matches := range []func(string) bool{
-		func(known string) bool { return known == name },
-		func(known string) bool { return strings.HasPrefix(known, name) },
-	} {
-		found := slices.DeleteFunc(slices.Clone(tenants), func(t *tenant.Tenant) bool {
-			return name == "" || !slices.ContainsFunc([]string{string(t.Share.ID), t.Share.Owner.ID, t.Share.Owner.Name}, matches)
-		})
-		if len(found) == 1 {
-			return found[0], nil
-		}
-		if len(found) > 1 {
-			return nil, admit.Refuse(client.CodeInvalid, "%.64q fits %d shares, %s and %s among them; give the share's id from `gpu-shared status`",
-				name, len(found), found[0].Share.ID, found[1].Share.ID)
-		}
-	}
-	return nil, admit.Refuse(client.CodeNotFound, "no share has the name or id %.64q; `gpu-shared status` lists them", name)
 }
 
 // resize moves a tenant to new caps. At every step the library's cap is no
@@ -87,7 +73,16 @@ func (n *Node) resize(ctx context.Context, e *store.Edit, next *tenant.Tenant, f
 		}
 	}
 	err := e.Resize(next, func(others *tenant.Set) error {
-		return admit.Grow(&was.Share, &next.Share, n.partitions.Rooms(others, false), n.policy)
+		rooms := n.partitions.Rooms(others, false)
+		err := cmp.Or(
+			admit.Grow(&was.Share, &next.Share, rooms, n.policy),
+			admit.GrowQuota(&was.Share, &next.Share, admit.Totals(others)[was.Share.User], rooms, n.policy),
+		)
+		if err == nil && !n.queue.Spares(&was.Share, &next.Share, others.With(was)) {
+			err = admit.Refuse(client.CodeNoRoom, "%v cannot grow to %s, as the free room is kept for a request in the queue; try again later",
+				was.Share.Owner, next.Share.Terms())
+		}
+		return err
 	})
 	if err != nil {
 		return err

@@ -3,12 +3,15 @@ package node
 import (
 	"cmp"
 	"context"
+	"maps"
 	"slices"
 
 	"gpu-shared.io/gpu-shared/internal/layout"
 	"gpu-shared.io/gpu-shared/limiter/client"
+	"gpu-shared.io/gpu-shared/limiter/internal/admit"
 	"gpu-shared.io/gpu-shared/limiter/internal/cards"
 	"gpu-shared.io/gpu-shared/limiter/internal/ledger"
+	"gpu-shared.io/gpu-shared/limiter/internal/outsiders"
 	"gpu-shared.io/gpu-shared/limiter/internal/tenant"
 )
 
@@ -19,10 +22,11 @@ func (n *Node) Status(ctx context.Context) client.Status {
 	var tenants *tenant.Set
 	n.store.Locked(func(now *tenant.Set) { tenants = now })
 	status := client.Status{
-		Version: layout.Version, Driver: n.driver.Version, Shares: []client.ShareStatus{},
+		Version: layout.Version, Driver: n.driver.Version, Shares: []client.ShareStatus{}, Queue: []client.Waiter{}, Users: []client.UserStatus{},
 		Config: client.ConfigFile{Path: n.options.Config.Path, SHA256: n.options.Config.SHA256},
 	}
-	for i, room := range n.partitions.Rooms(tenants, false) {
+	rooms := n.partitions.Rooms(tenants, false)
+	for i, room := range rooms {
 		c := n.cards[i]
 		view := c.View()
 		card := client.GPUStatus{
@@ -30,7 +34,7 @@ func (n *Node) Status(ctx context.Context) client.Status {
 			Healthy: view.Err == nil && view.Withheld == nil, Problem: room.Problem, Exclusive: view.Exclusive,
 			Total: c.Total, Usable: room.Usable, Booked: room.Booked, Others: room.Others, Unlisted: view.Unlisted, Free: room.Free(),
 			Compute: room.Compute, Kills: view.Kills, MIG: n.partitions.Status(c, tenants),
-			Outsiders: append([]client.Process{}, view.Outsiders...),
+			Outsiders: outsiders.Named(ctx, view, &n.users), Utilisation: c.Loads(),
 		}
 		// A partition needs no watchdog.
 		if why := cmp.Or(view.Err, view.Blind); why != nil && (card.MIG == nil || !card.MIG.Enabled) {
@@ -42,16 +46,27 @@ func (n *Node) Status(ctx context.Context) client.Status {
 	for _, t := range tenants.All() {
 		status.Shares = append(status.Shares, n.shareStatus(t))
 	}
+	totals, waiting := admit.Totals(tenants), map[string]int{}
+	for _, e := range n.queue.Entries() {
+		w, _ := n.queue.Status(e)
+		w.Place = len(status.Queue) + 1
+		status.Queue = append(status.Queue, w)
+		if waiting[w.User]++; totals[w.User].Shares == 0 {
+			totals[w.User] = admit.Total{}
+		}
+	}
+	for _, name := range slices.Sorted(maps.Keys(totals)) {
+		user := n.policy.User(name, totals[name], rooms)
+		user.Waiting = waiting[name]
+		status.Users = append(status.Users, user)
+	}
 	return status
 }
 
 func (n *Node) shareStatus(t *tenant.Tenant) client.ShareStatus {
 	status := client.ShareStatus{Share: t.Share, State: t.State, Bound: t.Bound(), Layers: []client.Layer{}, Refusals: t.Pages.Refusals()}
 	own := n.cards.Of(&t.Share)
-	status.Use = make([]client.Use, len(t.Share.GPUs))
-	for _, c := range own {
-		status.Use[t.Share.Index(c.Card.UUID)] = c.Use(t.Share.ID)
-	}
+	status.Use = own.Use(&t.Share)
 	if t.Share.Partitioned() {
 		status.Layers = append(status.Layers, client.LayerMIG)
 		return status

@@ -1,8 +1,6 @@
 package pace
 
 import (
-	"context"
-	"errors"
 	"fmt"
 	"time"
 
@@ -11,7 +9,6 @@ import (
 )
 
 const (
-	auditPeriod = time.Second
 	// NVML's figures are up to a second late and several points off, so only a wide
 	// gap that lasts counts as evidence.
 	auditMargin  = share.Percent(20)
@@ -41,47 +38,28 @@ func (r record) judge(seen, admitted share.Percent) (record, bool) {
 	return r, raise
 }
 
-// audit compares the paced tenants' word with NVML's until ctx ends. A hung card holds up only this.
-func (p *Pacer) audit(ctx context.Context) {
-	tick := time.NewTicker(auditPeriod)
-	defer tick.Stop()
-	var cursor uint64
-	var records map[share.ID]record
-	for last := time.Now(); ; {
-		select {
-		case <-ctx.Done():
-			return
-		case <-tick.C:
+// Observe takes in the part of the card that NVML saw each tenant take in the last period.
+// That is the GPU time of a tenant that is not throttled, and a check on the word of one that is.
+func (p *Pacer) Observe(seen map[share.ID]share.Percent, period time.Duration) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	for id, t := range p.totals {
+		if !t.throttled {
+			t.gpu += scale(period, float64(seen[id])/100)
+			t.audit.charged = t.gpu
+			continue
 		}
-		byPID, next, err := p.card.Utilisation(cursor)
-		if errors.Is(err, errors.ErrUnsupported) {
-			return
+		admitted := share.Percent(100 * max(t.gpu-t.audit.charged, 0).Seconds() / period.Seconds())
+		var raise bool
+		t.audit, raise = t.audit.judge(seen[id], admitted)
+		t.audit.charged = t.gpu
+		if tenant := p.tenants().Get(id); raise && tenant != nil {
+			p.report(client.Event{
+				Kind: client.EventUngated, Share: id, Owner: tenant.Share.Owner, GPU: p.card.UUID,
+				Message: fmt.Sprintf("%v takes about %.0f%% of %v, but the intercept library sees only %.0f%%. It goes around the library, "+
+					"or queued the work before throttling began; stop it, or give it a MIG partition",
+					tenant.Share.Owner, float64(seen[id]), p.card, float64(admitted)),
+			})
 		}
-		seen := map[share.ID]share.Percent{}
-		for pid, part := range byPID {
-			seen[p.tenants().Of(pid)] += part
-		}
-		now, before := time.Now(), records
-		records = map[share.ID]record{}
-		for _, t := range p.pacedNow() {
-			id := t.Share.ID
-			r, known := before[id]
-			charged := p.charged(id)
-			admitted := share.Percent(100 * max(charged-r.charged, 0).Seconds() / now.Sub(last).Seconds())
-			r.charged = charged
-			raise := false
-			if known && err == nil {
-				r, raise = r.judge(min(seen[id], 100), admitted)
-			}
-			if records[id] = r; raise {
-				p.report(client.Event{
-					Kind: client.EventUngated, Share: id, Owner: t.Share.Owner, GPU: p.card.UUID,
-					Message: fmt.Sprintf("%v takes about %.0f%% of %v, but only %.0f%% passes its gate. It works around gpu-shared's "+
-						"libcuda, or queued the work before pacing began; stop it, or give it a MIG partition",
-						t.Share.Owner, float64(min(seen[id], 100)), p.card, float64(admitted)),
-				})
-			}
-		}
-		cursor, last = next, now
 	}
 }

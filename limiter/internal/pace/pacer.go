@@ -44,6 +44,8 @@ type Pacer struct {
 }
 
 type total struct {
+	throttled bool
+	audit     record
 	gpu, held time.Duration
 	// shown is the most that gpu has been, so that the figure given out never falls.
 	shown time.Duration
@@ -76,6 +78,7 @@ func (p *Pacer) Wake() {
 			totals[t.Share.ID] = &total{}
 		}
 		index, paced := t.Share.Index(p.card.UUID), slices.Contains(p.paced, t)
+		totals[t.Share.ID].throttled = paced
 		t.Pages.SetThrottled(index, paced)
 		if !paced {
 			t.Pages.SetGate(index, false)
@@ -117,16 +120,6 @@ func (p *Pacer) Use(id share.ID) (gpuSeconds, heldSeconds float64) {
 	return t.shown.Seconds(), t.held.Seconds()
 }
 
-// charged gives a tenant's GPU time, which falls when a guess is corrected.
-func (p *Pacer) charged(id share.ID) time.Duration {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	if t := p.totals[id]; t != nil {
-		return t.gpu
-	}
-	return 0
-}
-
 // Run paces until ctx ends, and then opens the gates. With nobody to pace, it sleeps.
 func (p *Pacer) Run(ctx context.Context) {
 	if p.card.Err != nil {
@@ -146,10 +139,6 @@ func (p *Pacer) pace(ctx context.Context) {
 	if p.follow(); len(p.seats) == 0 {
 		return
 	}
-	ctx, cancel := context.WithCancel(ctx)
-	defer cancel()
-	go p.audit(ctx)
-
 	for last := time.Now(); len(p.seats) > 0 && ctx.Err() == nil; {
 		// Go's own timers cannot sleep for less than a millisecond. A signal only makes a step early.
 		pause := unix.NsecToTimespec(int64(p.round.pause()))

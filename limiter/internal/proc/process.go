@@ -181,8 +181,18 @@ func (p *Process) Inner() Inner {
 
 // RunsAs reports whether the process has that effective uid.
 func (p *Process) RunsAs(uid int) bool {
+	own, known := p.UID()
+	return known && own == uid
+}
+
+// UID gives the process's effective uid, unless it has ended.
+func (p *Process) UID() (uid int, known bool) {
 	uids := p.status("Uid")
-	return len(uids) > 1 && uids[1] == strconv.Itoa(uid) && p.Alive()
+	if len(uids) < 2 {
+		return 0, false
+	}
+	uid, err := strconv.Atoi(uids[1])
+	return uid, err == nil && p.Alive()
 }
 
 // status gives the values on one line of proc_pid_status(5).

@@ -11,14 +11,12 @@ import (
 
 	"golang.org/x/sync/singleflight"
 
+	"gpu-shared.io/gpu-shared/internal/layout"
 	"gpu-shared.io/gpu-shared/limiter/client"
 	"gpu-shared.io/gpu-shared/limiter/internal/admit"
 )
 
-// groupName may take and change shares for its own processes.
-const groupName = "gpu-shared"
-
-// group looks that group up through NSS, which may be a slow directory server.
+// group looks layout.Group up through NSS, which may be a slow directory server.
 type group struct {
 	lookup func(name string) (*user.Group, error)
 	calls  singleflight.Group
@@ -42,13 +40,13 @@ func (g *group) has(ctx context.Context, gids []uint32) (bool, error) {
 	}
 	known := g.last.Load()
 	if known == nil {
-		return false, admit.Refuse(client.CodeInternal, "looking up the group %s: %v; check `getent group %[1]s`", groupName, err)
+		return false, admit.Refuse(client.CodeInternal, "looking up the group %s: %v; check `getent group %[1]s`", layout.Group, err)
 	}
 	return slices.ContainsFunc(gids, func(gid uint32) bool { return strconv.FormatUint(uint64(gid), 10) == known.Gid }), nil
 }
 
 func (g *group) refresh() (any, error) {
-	found, err := g.lookup(groupName)
+	found, err := g.lookup(layout.Group)
 	if errors.As(err, new(user.UnknownGroupError)) {
 		found, err = new(user.Group), nil
 	}

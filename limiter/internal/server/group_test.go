@@ -7,6 +7,8 @@ import (
 	"os/user"
 	"path/filepath"
 	"testing"
+
+	"gpu-shared.io/gpu-shared/internal/layout"
 )
 
 func TestSlowGroupLookUpStallsNeitherAcceptNorReading(t *testing.T) {
@@ -62,7 +64,7 @@ func TestGroupFollowsNSSAndOutlastsItsFailures(t *testing.T) {
 		err    error
 		member bool
 	}{
-		{err: user.UnknownGroupError(groupName)},
+		{err: user.UnknownGroupError(layout.Group)},
 		{found: &user.Group{Gid: "7"}, member: true},
 		{err: errors.New("the directory is down"), member: true},
 		{found: &user.Group{Gid: "8"}},

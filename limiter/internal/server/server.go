@@ -37,7 +37,7 @@ type Backend func() (*node.Node, error)
 
 // Serve answers on the listener until ctx ends, and then finishes the calls under way.
 func Serve(ctx context.Context, listener *net.UnixListener, backend Backend, journal *events.Journal) error {
-	// A call under way gets a moment to finish. Only waiting for events ends at once.
+	// A call under way gets a moment to finish. Only waiting for events or in the queue ends at once.
 	calls, stop := context.WithCancel(context.WithValue(context.WithoutCancel(ctx), servingKey{}, ctx))
 	defer stop()
 	server := &http.Server{
@@ -88,7 +88,18 @@ func Handler(backend Backend, journal *events.Journal) http.Handler {
 		return n.Set(r.Context(), caller, r.PathValue("name"), change)
 	})
 	nodeRoute(mux, backend, "DELETE /v1/shares/{id}", func(n *node.Node, r *http.Request, caller node.Caller, _ noBody) (any, error) {
-		return struct{}{}, n.Release(r.Context(), caller, share.ID(r.PathValue("id")))
+		var exitStatus *int
+		if query := r.URL.Query(); query.Has("status") {
+			status, err := strconv.ParseUint(query.Get("status"), 10, 8)
+			if err != nil {
+				return nil, admit.Refuse(client.CodeInvalid, "status must be an exit status, from 0 to 255")
+			}
+			exitStatus = new(int(status))
+		}
+		return struct{}{}, n.Release(r.Context(), caller, share.ID(r.PathValue("id")), exitStatus)
+	})
+	nodeRoute(mux, backend, "POST /v1/shares/{name}/stop", func(n *node.Node, r *http.Request, caller node.Caller, _ noBody) (any, error) {
+		return n.Stop(r.Context(), caller, r.PathValue("name"))
 	})
 	nodeRoute(mux, backend, "PUT /v1/gpus/{name}/mig", func(n *node.Node, r *http.Request, caller node.Caller, mode client.MIGMode) (any, error) {
 		return n.SetMIGMode(r.Context(), caller, r.PathValue("name"), mode.Enabled)
@@ -100,7 +111,7 @@ func Handler(backend Backend, journal *events.Journal) http.Handler {
 		if notice.Kind != client.EventRefused && notice.Kind != client.EventWarning {
 			return nil, admit.Refuse(client.CodeInvalid, "a notice's kind must be refused or warning")
 		}
-		journal.AddAbout(notice.Kind, notice.Owner, text.Plain(fmt.Sprintf("%.2000s", notice.Message)))
+		journal.AddAbout(notice.Kind, notice.Owner, "", text.Plain(fmt.Sprintf("%.2000s", notice.Message)))
 		return struct{}{}, nil
 	})
 	route(mux, "GET /v1/events", func(r *http.Request, _ node.Caller, _ noBody) (any, error) {
@@ -168,6 +179,8 @@ var statusOf = map[client.Code]int{
 	client.CodeForbidden: http.StatusForbidden,
 	client.CodeNotFound:  http.StatusNotFound,
 	client.CodeNoRoom:    http.StatusConflict,
+	client.CodeTimedOut:  http.StatusConflict,
+	client.CodeQueued:    http.StatusAccepted,
 	client.CodeNotReady:  http.StatusServiceUnavailable,
 	client.CodeInternal:  http.StatusInternalServerError,
 }

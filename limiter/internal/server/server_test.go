@@ -47,6 +47,9 @@ func FuzzHandlers(f *testing.F) {
 		{post, "/v1/shares/ID/bindings", `{"pid":-1,"container":"c"}`},
 		{patch, "/v1/shares/ID", `{"request":{"memory":"2Gi"},"force":true}`},
 		{remove, "/v1/shares/ID", ""},
+		{remove, "/v1/shares/ID?status=x", ""},
+		{post, "/v1/shares/ID/stop", ""},
+		{post, "/v1/shares", `{"owner":{"kind":"exec","id":"1"},"request":{"memory":"1Gi","user":"root","name":"\u001b[2J","wait":"0"}}`},
 		{remove, "/v1/shares/..%2fledger", ""},
 		{post, "/v1/events", `{"kind":"refused","owner":{"kind":"exec","id":"1"},"message":"\u001b[2J"}`},
 		{put, "/v1/gpus/0/mig", `{"enabled":true}`},
@@ -77,7 +80,7 @@ func FuzzHandlers(f *testing.F) {
 		lab.Check(t, err)
 		defer func() {
 			for _, s := range n.Status(t.Context()).Shares {
-				lab.Check(t, n.Release(t.Context(), root, s.ID))
+				lab.Check(t, n.Release(t.Context(), root, s.ID, nil))
 			}
 		}()
 

@@ -1,4 +1,4 @@
-//go:build linux
+// go:build linux
 
 #include "native.h"
 
@@ -44,7 +44,8 @@ static void handle(int s, siginfo_t *info, void *context)
 	int saved = errno;
 	struct timespec now;
 
-	/* Go preempts with SIGURG and panics on faults, and a write to a closed pipe sends SIGPIPE. */
+	/* Go preempts with SIGURG and panics on faults, and a write to a closed pipe sends SIGPIPE.
+	 */
 	if (info->si_code > 0 ? is_fault(s) : info->si_pid == getpid()) {
 		if (s != SIGPIPE && go_action[s].sa_flags & SA_SIGINFO)
 			go_action[s].sa_sigaction(s, info, context);

@@ -22,7 +22,8 @@ struct question {
 	char stat[32];
 };
 
-/* Gives signals their first dispositions back. Those that were blocked are caught, into the pipe. */
+/* Gives signals their first dispositions back. Those that were blocked are caught, into the pipe.
+ */
 void restore_signals(int pipe);
 
 /* Catches every signal from now on, into the pipe. The calling thread must live on. */
@@ -33,7 +34,8 @@ void suffer(int signal);
 
 void send_signal(int pid, const struct caught *caught);
 
-/* The child waits for a byte on the socket. If it cannot run the command, it writes an errno back. */
+/* The child waits for a byte on the socket. If it cannot run the command, it writes an errno back.
+ */
 int fork_command(int socket, const char *path, char **argv, char **envp);
 
 /* When the socket closes, the witness runs this program with the arguments `successor`, or ends. */

@@ -7,6 +7,7 @@ import (
 	"maps"
 	"path/filepath"
 	"slices"
+	"time"
 
 	"gpu-shared.io/gpu-shared/limiter/client"
 	"gpu-shared.io/gpu-shared/limiter/internal/ledger"
@@ -20,11 +21,19 @@ type Tenant struct {
 	ledger.Record
 	State client.State
 	Pages *pages.Pages
+	Outcome
+}
+
+// Outcome is what is known of how a tenant ends, for the history.
+type Outcome struct {
+	Stopped    bool
+	ExitStatus *int
+	Ended      time.Time
 }
 
 // In gives a copy of the tenant in that state, for the caller to change.
 func (t *Tenant) In(state client.State) *Tenant {
-	return &Tenant{Record: t.Clone(), State: state, Pages: t.Pages}
+	return &Tenant{Record: t.Clone(), State: state, Pages: t.Pages, Outcome: t.Outcome}
 }
 
 // Leaving reports whether the tenant's processes have ended for good.

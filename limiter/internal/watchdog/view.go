@@ -10,6 +10,7 @@ import (
 	"gpu-shared.io/gpu-shared/limiter/client"
 	"gpu-shared.io/gpu-shared/limiter/internal/gpu"
 	"gpu-shared.io/gpu-shared/limiter/internal/mig"
+	"gpu-shared.io/gpu-shared/limiter/internal/proc"
 	"gpu-shared.io/gpu-shared/limiter/share"
 )
 
@@ -42,6 +43,14 @@ type View struct {
 	// Bypassed has the shares with a process that uses the card without the library.
 	Bypassed  map[share.ID]bool
 	Outsiders []client.Process
+	// Identities has those of the Outsiders that still run, by pid.
+	Identities map[int]Identity
+}
+
+// Identity is who a process is.
+type Identity struct {
+	proc.ID
+	UID int
 }
 
 // View gives what was seen at the last Sample, with the card's health now.
@@ -100,7 +109,7 @@ func (w *Watcher) renewView() {
 	view := View{
 		Used: w.used, MIG: w.layout, ContextCost: w.costs.typical, Kills: w.kills,
 		Shares: map[share.ID]client.Use{}, Returning: map[share.ID]share.Bytes{},
-		Held: map[share.ID]share.Bytes{}, Bypassed: map[share.ID]bool{},
+		Held: map[share.ID]share.Bytes{}, Bypassed: map[share.ID]bool{}, Identities: map[int]Identity{},
 	}
 	if w.unable == nil && w.last.blind == nil {
 		w.describeShares(&view)
@@ -144,6 +153,9 @@ func (w *Watcher) describeRest(view *View) {
 		case p.live() && inShare:
 		case p.live():
 			view.Outsiders = append(view.Outsiders, client.Process{PID: pid, Command: p.process.Command, Memory: p.memory})
+			if uid, known := p.process.UID(); known {
+				view.Identities[pid] = Identity{p.id, uid}
+			}
 		case p.overdue && !inShare:
 			view.Outsiders = append(view.Outsiders, client.Process{PID: pid, Memory: p.memory})
 		default:

@@ -1,4 +1,5 @@
-/* Prints "ready", and then the number and the value of each signal that it gets. SIGTERM ends it. */
+/* Prints "ready", and then the number and the value of each signal that it gets. SIGTERM ends it.
+ */
 #include <signal.h>
 #include <stdio.h>
 
@@ -14,5 +15,6 @@ int main(void)
 	puts("ready");
 	for (;;)
 		if (sigwaitinfo(&all, &info) > 0)
-			printf("%d:%d\n", info.si_signo, info.si_code == SI_QUEUE ? info.si_value.sival_int : 0);
+			printf("%d:%d\n", info.si_signo,
+			       info.si_code == SI_QUEUE ? info.si_value.sival_int : 0);
 }

@@ -7,6 +7,7 @@ import json
 import os
 import socket
 import subprocess
+from pathlib import Path
 from typing import Any
 
 from harness.peer import PROGRAM
@@ -26,6 +27,8 @@ class Daemon:
     def stop(self) -> None:
         self.process.terminate()
         self.process.wait()
+        # While this file is there, exec waits for a daemon.
+        Path(os.environ["GPU_SHARED_STATE_DIR"], "daemon.lock").unlink(missing_ok=True)
 
     def call(self, method: str, path: str, body: object = None) -> Any:
         connection = http.client.HTTPConnection("localhost")

@@ -4,6 +4,9 @@ package describe
 import (
 	"cmp"
 	"fmt"
+	"math"
+	"strconv"
+	"time"
 
 	"gpu-shared.io/gpu-shared/internal/text"
 	"gpu-shared.io/gpu-shared/limiter/client"
@@ -15,12 +18,52 @@ const muchUnlisted = share.GiB
 
 // Name gives an owner's name or the start of its id, safe to print and at most so many columns wide.
 func Name(owner share.Owner, columns int) string {
-	return text.Cut(text.Plain(cmp.Or(owner.Name, fmt.Sprintf("%.12s", owner.ID))), columns)
+	return Text(cmp.Or(owner.Name, fmt.Sprintf("%.12s", owner.ID)), columns)
+}
+
+// Text is Name for any of a user's text. It gives "?" for none.
+func Text(s string, columns int) string {
+	return text.Cut(cmp.Or(text.Plain(s), "?"), columns)
+}
+
+// Queue gives the rows of a table of waiting requests, with its heading.
+func Queue(queue []client.Waiter, now time.Time, nameColumns int) [][]string {
+	rows := [][]string{{"PLACE", "ID", "NAME", "USER", "MEMORY", "WAITED", "WAITS FOR"}}
+	for _, w := range queue {
+		memory := w.Request.Memory.String()
+		if w.Request.GPUs > 1 {
+			memory += fmt.Sprint(" x", w.Request.GPUs)
+		}
+		rows = append(rows, []string{
+			strconv.Itoa(w.Place), string(w.ID), Name(w.Owner, nameColumns), Text(w.User, nameColumns/2+2), memory,
+			max(now.Sub(w.Since), 0).Round(time.Second).String(), text.Plain(string(w.Reason)),
+		})
+	}
+	return rows
+}
+
+// Users gives the rows of a table of totals, each against its quota, with its heading.
+func Users(users []client.UserStatus, nameColumns int) [][]string {
+	rows := [][]string{{"USER", "MEMORY", "COMPUTE", "SHARES", "WAITING"}}
+	for _, u := range users {
+		rows = append(rows, []string{
+			Text(u.User, nameColumns), against(u.Memory, u.MemoryQuota), against(share.Percent(math.Round(float64(u.Compute))), u.ComputeQuota),
+			against(u.Shares, u.SharesQuota), strconv.Itoa(u.Waiting),
+		})
+	}
+	return rows
+}
+
+func against[T any](total T, quota *T) string {
+	if quota == nil {
+		return fmt.Sprint(total)
+	}
+	return fmt.Sprintf("%v / %v", total, *quota)
 }
 
 // Command is Name for a process.
 func Command(p client.Process, columns int) string {
-	return text.Cut(cmp.Or(text.Plain(p.Command), "?"), columns)
+	return Text(p.Command, columns)
 }
 
 // Kind gives the word for a kind of owner.

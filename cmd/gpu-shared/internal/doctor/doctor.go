@@ -74,6 +74,7 @@ func Examine(ctx context.Context, paths limiter.Paths, trialArgs []string) (Repo
 		{"driver", v.checkDriver},
 		{"daemon", v.checkDaemon},
 		{"cards", v.checkCards},
+		{"limits", v.checkLimits},
 		{"mig", v.checkMIG},
 		{"engines", v.checkEngines},
 		{"labels", v.checkLabels},

@@ -2,6 +2,7 @@
 package top
 
 import (
+	"cmp"
 	"fmt"
 	"math"
 	"slices"
@@ -15,12 +16,16 @@ import (
 )
 
 const (
-	nameWidth = 20
-	// textWidth is what a row takes without its bar.
-	textWidth      = 70
-	minBar, maxBar = 10, 50
-	recentKills    = 5
+	// A row has a name and a user, a bar, and the rest. The first two share what the terminal has to spare.
+	minName, maxName = 12, 32
+	userWidth        = 7
+	minBar, maxBar   = 6, 50
+	restWidth        = 54
+	recentKills      = 5
 )
+
+// Orders are the ways to sort a card's tenants.
+var Orders = []string{"age", "memory", "time", "user", "name"}
 
 // ANSI's codes for the looks that we use.
 const (
@@ -42,68 +47,138 @@ type sample struct {
 type frame struct {
 	width  int
 	colour bool
+	order  int // in Orders
 	lines  []string
 }
 
 // draw gives the lines for a sample. GPU time is what each tenant got since the one before.
-func draw(before, now sample, width int, colour bool) []string {
-	f := &frame{width: width, colour: colour}
+func (f frame) draw(before, now sample) []string {
 	s := now.status
-	f.line(bold, "%s  driver %s  shares %d  largest fit %v", now.at.Format(time.TimeOnly), s.Driver, len(s.Shares), s.LargestFit)
-	for _, g := range s.GPUs {
-		f.card(g, before, now)
+	f.line(bold, "%s  driver %s  shares %d  waiting %d  largest fit %v", now.at.Format(time.TimeOnly), s.Driver, len(s.Shares), len(s.Queue), s.LargestFit)
+	earlier := map[share.ID]client.ShareStatus{}
+	for _, old := range before.status.Shares {
+		earlier[old.ID] = old
 	}
+	for _, g := range s.GPUs {
+		var tenants []tenant
+		for _, s := range s.Shares {
+			if i := s.Index(g.UUID); i >= 0 {
+				tenants = append(tenants, newTenant(s, earlier[s.ID], i, now.at.Sub(before.at)))
+			}
+		}
+		f.card(g, tenants)
+	}
+	f.table("Users", describe.Users(s.Users, 16))
+	f.table("Queue", describe.Queue(s.Queue, now.at, 14))
 	if len(now.kills) > 0 {
 		f.line("", "")
 		f.line(bold, "Recent kills")
 	}
 	for _, e := range slices.Backward(now.kills[max(0, len(now.kills)-recentKills):]) {
 		f.line(red, "  %s  %s: pid %d (%s), at %v of %v", e.Time.Local().Format(time.DateTime),
-			describe.Name(e.Owner, nameWidth), e.Process.PID, describe.Command(e.Process, nameWidth), e.Use, e.Cap)
+			describe.Name(e.Owner, 20), e.Process.PID, describe.Command(e.Process, 20), e.Use, e.Cap)
 	}
 	return f.lines
 }
 
-func (f *frame) card(g client.GPUStatus, before, now sample) {
+// tenant is a share on one card.
+type tenant struct {
+	client.ShareStatus
+	part share.GPU
+	use  client.Use
+	// got and delayed are parts of the time since the last sample, or -1 if there is none.
+	got, delayed float64
+}
+
+func newTenant(now, before client.ShareStatus, i int, elapsed time.Duration) tenant {
+	t := tenant{now, now.GPUs[i], now.Use[i], -1, -1}
+	rate := func(seconds float64) float64 { return min(max(seconds/elapsed.Seconds(), 0), 1) } // a crash of the daemon sets the count back
+	if before.ID != "" && elapsed > 0 && !now.Partitioned() {
+		t.got, t.delayed = rate(t.use.GPUSeconds-before.Use[i].GPUSeconds), rate(t.use.HeldSeconds-before.Use[i].HeldSeconds)
+	}
+	return t
+}
+
+func (f *frame) compare(a, b tenant) int {
+	byKey := 0
+	switch Orders[f.order] {
+	case "memory":
+		byKey = cmp.Compare(b.use.Memory, a.use.Memory)
+	case "time":
+		byKey = cmp.Compare(b.got, a.got)
+	case "user":
+		byKey = cmp.Compare(a.User, b.User)
+	case "name":
+		byKey = cmp.Compare(a.Owner.Name, b.Owner.Name)
+	}
+	return cmp.Or(byKey, a.Created.Compare(b.Created))
+}
+
+func (f *frame) card(g client.GPUStatus, tenants []tenant) {
 	f.line("", "")
-	f.line(bold, "GPU %d  %s  booked %v  free %v", g.Index, g.Name, g.Booked, g.Free)
+	title := fmt.Sprintf("GPU %d  %s  booked %v  free %v", g.Index, strings.TrimPrefix(g.Name, "NVIDIA "), g.Booked, g.Free)
+	f.line(bold, "%s%s", title, graph(g.Utilisation, f.width-text.Width(title)))
 	if g.Problem != "" {
 		f.line(red, "  %s", g.Problem)
 	}
 	for _, warning := range describe.Warnings(g) {
 		f.line(yellow, "  %s", warning.Cause)
 	}
-	tenants := slices.DeleteFunc(slices.Clone(now.status.Shares), func(s client.ShareStatus) bool { return s.Index(g.UUID) < 0 })
-	slices.SortStableFunc(tenants, func(a, b client.ShareStatus) int { return a.Created.Compare(b.Created) })
+	slices.SortStableFunc(tenants, f.compare)
 	used := g.Others
-	for _, s := range tenants {
-		used += s.Use[s.Index(g.UUID)].Memory
+	for _, t := range tenants {
+		used += t.use.Memory
 	}
-	heading := ""
+	heading, nameWidth := "", min(minName+max(f.width-plainWidth, 0)/2, maxName)
 	if len(tenants) > 0 {
-		heading = times("TIME", "GUARANTEE", "LIMIT")
+		heading = times("TIME", "DELAY", "GUARANTEE", "LIMIT")
 	}
-	f.row("whole card", used, g.Usable, heading)
-	for _, s := range tenants {
-		i := s.Index(g.UUID)
-		got := "-"
-		if j := slices.IndexFunc(before.status.Shares, func(old client.ShareStatus) bool { return old.ID == s.ID }); j >= 0 && s.Use[i].GPUSeconds > 0 {
-			rate := (s.Use[i].GPUSeconds - before.status.Shares[j].Use[i].GPUSeconds) / now.at.Sub(before.at).Seconds()
-			got = fmt.Sprintf("%.0f%%", 100*min(max(rate, 0), 1)) // a restart of the daemon sets the count back
-		}
-		tail := times(got, percent(s.GPUs[i].Compute), percent(s.ComputeLimit))
-		if state := describe.State(s); state != "" {
+	f.row(text.Pad("whole card", nameWidth+1+userWidth), used, g.Usable, heading)
+	for _, t := range tenants {
+		tail := times(part(t.got), part(t.delayed), percent(t.part.Compute), percent(t.ComputeLimit))
+		if state := describe.State(t.ShareStatus); state != "" {
 			tail = " (" + state + ")"
 		}
-		f.row("  "+describe.Name(s.Owner, nameWidth-2), s.Use[i].Memory, s.GPUs[i].Cap, tail)
+		name := text.Pad(describe.Name(t.Owner, nameWidth), nameWidth) + " " + text.Pad(describe.Text(t.User, userWidth), userWidth)
+		f.row(name, t.use.Memory, t.part.Cap, tail)
 	}
 	for _, p := range g.Outsiders {
-		f.line(dim, "    %s (pid %d) uses %v with no share", describe.Command(p, nameWidth), p.PID, p.Memory)
+		f.line(dim, "  %s (pid %d) of %s uses %v with no share", describe.Command(p, 20), p.PID, describe.Text(p.User, 12), p.Memory)
 	}
 }
 
-func times(got, guarantee, limit string) string {
-	return fmt.Sprintf("%5s%11s%6s", got, guarantee, limit)
+// graph draws as many of the last seconds as fit in so many columns, after the last one's figure.
+func graph(busy []share.Percent, columns int) string {
+	if len(busy) == 0 {
+		return ""
+	}
+	steps, line := []rune("▁▂▃▄▅▆▇█"), fmt.Sprintf("  busy %3.0f%% ", float64(busy[len(busy)-1]))
+	for _, b := range busy[len(busy)-min(max(columns-len(line), 0), len(busy)):] {
+		line += string(steps[int(math.Round(float64(min(max(b, 0), 100))/100*float64(len(steps)-1)))])
+	}
+	return line
+}
+
+func (f *frame) table(title string, rows [][]string) {
+	if len(rows) == 1 {
+		return
+	}
+	f.line("", "")
+	f.line(bold, "%s", title)
+	for line := range strings.Lines(text.Table(rows)) {
+		f.lines = append(f.lines, text.Cut("  "+strings.TrimSuffix(line, "\n"), f.width))
+	}
+}
+
+func times(got, delayed, guarantee, limit string) string {
+	return fmt.Sprintf("%5s%6s%10s%6s", got, delayed, guarantee, limit)
+}
+
+func part(of float64) string {
+	if of < 0 {
+		return "-"
+	}
+	return fmt.Sprintf("%.0f%%", 100*of)
 }
 
 func percent(p share.Percent) string {
@@ -115,17 +190,17 @@ func percent(p share.Percent) string {
 
 // row adds a bar of use against a whole.
 func (f *frame) row(name string, used, whole share.Bytes, tail string) {
-	size := min(max(f.width-textWidth, minBar), maxBar)
-	part := float64(used) / float64(max(whole, 1))
-	filled := int(math.Ceil(min(part, 1) * float64(size)))
+	size := min(max(f.width-restWidth-text.Width(name), minBar), maxBar)
+	full := float64(used) / float64(max(whole, 1))
+	filled := int(math.Ceil(min(full, 1) * float64(size)))
 	look := green
-	if part >= 0.9 {
+	if full >= 0.9 {
 		look = red
-	} else if part >= 0.75 {
+	} else if full >= 0.75 {
 		look = yellow
 	}
 	bar := strings.Repeat("|", filled)
-	head, rest := "  "+text.Pad(name, nameWidth)+" [", fmt.Sprintf("%*s] %9v / %-9v%s", size-filled, "", used, whole, tail)
+	head, rest := "  "+name+" [", fmt.Sprintf("%*s] %9v / %-9v%s", size-filled, "", used, whole, tail)
 	f.lines = append(f.lines, head+f.paint(look, bar)+strings.TrimRight(rest, " "))
 }
 

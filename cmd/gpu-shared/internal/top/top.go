@@ -28,20 +28,20 @@ const (
 )
 
 // Run shows the node on a terminal until its user quits. Anything else gets one plain frame.
-func Run(ctx context.Context, daemon *client.Client, interval time.Duration) error {
+func Run(ctx context.Context, daemon *client.Client, interval time.Duration, order int) error {
 	first, err := take(ctx, daemon)
 	if err != nil {
 		return err
 	}
 	if term.IsTerminal(unix.Stdout) && os.Getenv("TERM") != "dumb" {
-		return live(ctx, daemon, first, interval)
+		return live(ctx, daemon, first, interval, &view{order: order})
 	}
 	time.Sleep(interval) // GPU time is a difference
 	second, err := take(ctx, daemon)
 	if err != nil {
 		return err
 	}
-	_, err = fmt.Println(strings.Join(draw(first, second, plainWidth, false), "\n"))
+	_, err = fmt.Println(strings.Join(frame{width: plainWidth, order: order}.draw(first, second), "\n"))
 	return err
 }
 
@@ -55,14 +55,15 @@ func take(ctx context.Context, daemon *client.Client) (s sample, err error) {
 	return s, err
 }
 
-func live(ctx context.Context, daemon *client.Client, now sample, interval time.Duration) error {
+func live(ctx context.Context, daemon *client.Client, now sample, interval time.Duration, v *view) error {
 	ctx, quit := signal.NotifyContext(ctx, unix.SIGINT, unix.SIGTERM, unix.SIGHUP, unix.SIGQUIT)
 	defer quit()
 	resized := make(chan os.Signal, 1)
 	signal.Notify(resized, unix.SIGWINCH)
+	keys := make(chan string)
 	if cooked, err := term.MakeRaw(unix.Stdin); err == nil {
 		defer func() { _ = term.Restore(unix.Stdin, cooked) }() // fails only if the terminal has gone
-		go quitOnKey(quit)
+		go readKeys(keys)
 	}
 	fmt.Print(takeScreen)
 	defer fmt.Print(leaveScreen)
@@ -74,15 +75,13 @@ func live(ctx context.Context, daemon *client.Client, now sample, interval time.
 		if err != nil || height == 0 {
 			width, height = plainWidth, plainHeight
 		}
-		lines := draw(before, now, width, os.Getenv("NO_COLOR") == "")
+		lines := frame{width: width, colour: os.Getenv("NO_COLOR") == "", order: v.order}.draw(before, now)
 		if failure != nil {
 			f := &frame{width: width}
 			f.line("", "%v", failure)
 			lines = f.lines
 		}
-		if hidden := len(lines) - height + 1; hidden > 1 {
-			lines = append(lines[:height-1], fmt.Sprintf("%d more lines: `gpu-shared top | less` shows them", hidden))
-		}
+		lines = v.window(lines, height)
 		if _, err := fmt.Print(home + strings.Join(lines, clearLine+"\r\n") + clearBelow); err != nil {
 			return err
 		}
@@ -90,6 +89,10 @@ func live(ctx context.Context, daemon *client.Client, now sample, interval time.
 		case <-ctx.Done():
 			return nil
 		case <-resized:
+		case typed, open := <-keys:
+			if !open || !v.press(typed, height) {
+				return nil
+			}
 		case <-tick:
 			var next sample
 			if next, failure = take(ctx, daemon); failure == nil {
@@ -99,12 +102,13 @@ func live(ctx context.Context, daemon *client.Client, now sample, interval time.
 	}
 }
 
-// quitOnKey takes q, and Ctrl-C and Ctrl-D, which a raw terminal passes as they are.
-func quitOnKey(quit func()) {
-	defer quit()
-	for key := make([]byte, 1); !strings.ContainsAny(string(key), "qQ\x03\x04"); {
-		if _, err := os.Stdin.Read(key); err != nil {
+func readKeys(keys chan<- string) {
+	defer close(keys)
+	for typed := make([]byte, 256); ; {
+		n, err := os.Stdin.Read(typed)
+		if err != nil {
 			return
 		}
+		keys <- string(typed[:n])
 	}
 }

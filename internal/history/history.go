@@ -1,0 +1,117 @@
+// Package history keeps a record of each share that has ended, a JSON object a line, in
+// numbered files. The daemon only appends, so anyone who may can read without asking it.
+package history
+
+import (
+	"bufio"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/tidwall/gjson"
+
+	"gpu-shared.io/gpu-shared/limiter/share"
+)
+
+// End says how a share ended. Readers must expect values that they don't know.
+type End string
+
+// The ways in which a share ends.
+const (
+	Exited  End = "exited"
+	Killed  End = "killed"  // by the watchdog
+	Stopped End = "stopped" // by `gpu-shared stop`
+	Unknown End = "unknown" // while the daemon was away
+)
+
+// Record is one ended share. Name, Command and Image are users' text. A later release may add fields.
+type Record struct {
+	User string `json:"user"`
+	// Seconds is how long the share was booked, and WaitSeconds how long it was in the queue before.
+	Seconds     float64 `json:"seconds"`
+	WaitSeconds float64 `json:"waitSeconds"`
+	// GPUSeconds is the sum over its cards. Cap and Peak are the largest on any of them.
+	GPUSeconds float64     `json:"gpuSeconds"`
+	GPUs       int         `json:"gpus"`
+	Cap        share.Bytes `json:"cap"`
+	Peak       share.Bytes `json:"peak"`
+	End        End         `json:"end"`
+	// ExitStatus is known only for an exec.
+	ExitStatus *int       `json:"exitStatus,omitempty"`
+	Ended      time.Time  `json:"ended"`
+	Share      share.ID   `json:"share"`
+	Kind       share.Kind `json:"kind"`
+	Name       string     `json:"name"`
+	Command    string     `json:"command,omitempty"`
+	Image      string     `json:"image,omitempty"`
+	// Enough is a cap that would have been enough, if the job used far less than it asked for.
+	Enough share.Bytes `json:"enough,omitempty"`
+}
+
+// Enough gives Record.Enough for a job that ran well: its peak and a quarter, if that is at most half of its cap.
+func Enough(limit, peak share.Bytes) share.Bytes {
+	const step = 256 * share.MiB
+	enough := (peak + peak/4 + 2*step - 1) / step * step // a step more, for what the library keeps back
+	if peak == 0 || enough > limit/2 {
+		return 0
+	}
+	return enough
+}
+
+const suffix = ".jsonl"
+
+func pathOf(dir string, number int) string {
+	return filepath.Join(dir, fmt.Sprintf("%08d%s", number, suffix))
+}
+
+// numbers lists the files, oldest first.
+func numbers(dir string) (all []int, err error) {
+	entries, err := os.ReadDir(dir)
+	for _, entry := range entries {
+		if n, err := strconv.Atoi(strings.TrimSuffix(entry.Name(), suffix)); err == nil && filepath.Base(pathOf(dir, n)) == entry.Name() {
+			all = append(all, n)
+		}
+	}
+	return all, err
+}
+
+// Read passes each record's line to each, oldest first, and says how many were damaged.
+// The line ends with its newline, and is good only until each returns.
+func Read(dir string, each func(line []byte)) (damaged int, err error) {
+	all, err := numbers(dir)
+	if errors.Is(err, fs.ErrNotExist) {
+		return 0, nil
+	}
+	for i := 0; err == nil && i < len(all); i++ {
+		var file *os.File
+		if file, err = os.Open(pathOf(dir, all[i])); err == nil {
+			var bad int
+			bad, err = readLines(file, each)
+			damaged, err = damaged+bad, errors.Join(err, file.Close())
+		} else if errors.Is(err, fs.ErrNotExist) {
+			err = nil // it was the oldest, and has just been dropped
+		}
+	}
+	return damaged, err
+}
+
+func readLines(r io.Reader, each func(line []byte)) (damaged int, err error) {
+	for lines := bufio.NewReaderSize(r, 256<<10); ; {
+		switch line, err := lines.ReadSlice('\n'); {
+		case errors.Is(err, io.EOF):
+			return damaged, nil // what is left is being written
+		case err != nil && !errors.Is(err, bufio.ErrBufferFull):
+			return damaged, err
+		case err == nil && line[0] == '{' && gjson.ValidBytes(line):
+			each(line)
+		case len(line) > 1:
+			damaged++
+		}
+	}
+}

@@ -1,0 +1,82 @@
+package admit
+
+import (
+	"fmt"
+
+	"gpu-shared.io/gpu-shared/limiter/client"
+	"gpu-shared.io/gpu-shared/limiter/internal/tenant"
+	"gpu-shared.io/gpu-shared/limiter/share"
+)
+
+// Total is what some shares add up to, over all cards.
+type Total struct {
+	Memory  share.Bytes
+	Compute share.Percent
+	Shares  int
+}
+
+// With gives the total with one more share.
+func (t Total) With(gpus []share.GPU) Total {
+	for _, g := range gpus {
+		t.Memory, t.Compute = t.Memory+g.Cap, t.Compute+g.Compute
+	}
+	t.Shares++
+	return t
+}
+
+// Totals gives each user's. A share that is about to end does not count.
+func Totals(tenants *tenant.Set) map[string]Total {
+	totals := map[string]Total{}
+	for _, t := range tenants.All() {
+		if t.State != client.StateDraining || t.Restarts {
+			totals[t.Share.User] = totals[t.Share.User].With(t.Share.GPUs)
+		}
+	}
+	return totals
+}
+
+// User gives a user's total beside the quota on these cards.
+func (p Policy) User(user string, total Total, cards []Card) client.UserStatus {
+	status := client.UserStatus{User: user, Memory: total.Memory, Compute: total.Compute, Shares: total.Shares}
+	if p.Quota == nil {
+		return status
+	}
+	quota := p.Quota(user)
+	if quota.Memory != nil {
+		var usable share.Bytes
+		for _, c := range cards {
+			usable += c.Usable
+		}
+		status.MemoryQuota = new(quota.Memory.Of(usable))
+	}
+	status.ComputeQuota, status.SharesQuota = quota.Compute, quota.Shares
+	return status
+}
+
+// overQuota gives nil, or a function that names the quota which a user would pass by going from one total to another.
+// What does not grow passes, even where the quota has been lowered meanwhile.
+func (p Policy) overQuota(user string, was, next Total, cards []Card) (say func() string) {
+	const rounding = 1e-6
+	over := func(what string, next, quota any) func() string {
+		return func() string {
+			return fmt.Sprintf("user %.64q would have %v %s, and has a quota of %v", user, next, what, quota)
+		}
+	}
+	switch u := p.User(user, next, cards); {
+	case u.MemoryQuota != nil && next.Memory > max(*u.MemoryQuota, was.Memory):
+		return over("of GPU memory", next.Memory, *u.MemoryQuota)
+	case u.ComputeQuota != nil && next.Compute > max(*u.ComputeQuota, was.Compute)+rounding:
+		return over("of compute", next.Compute, *u.ComputeQuota)
+	case u.SharesQuota != nil && next.Shares > max(*u.SharesQuota, was.Shares):
+		return over("shares", next.Shares, *u.SharesQuota)
+	}
+	return nil
+}
+
+// GrowQuota refuses a change that would take a share's user past a quota. others is the total of the user's other shares.
+func GrowQuota(was, next *share.Share, others Total, cards []Card, policy Policy) error {
+	if over := policy.overQuota(was.User, others.With(was.GPUs), others.With(next.GPUs), cards); over != nil {
+		return Refuse(client.CodeNoRoom, "%v cannot grow to %s: %s. Ask for less, or end another of the user's shares", was.Owner, next.Terms(), over())
+	}
+	return nil
+}

@@ -1,0 +1,97 @@
+package node
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"strings"
+	"time"
+
+	"gpu-shared.io/gpu-shared/limiter/client"
+	"gpu-shared.io/gpu-shared/limiter/internal/admit"
+	"gpu-shared.io/gpu-shared/limiter/internal/ledger"
+	"gpu-shared.io/gpu-shared/limiter/internal/users"
+	"gpu-shared.io/gpu-shared/limiter/share"
+)
+
+// complete fills in the node's defaults, the owner's name and the user.
+func (n *Node) complete(ctx context.Context, a *attempt) error {
+	if a.complete {
+		return nil
+	}
+	request, err := admit.Complete(a.Ask, len(n.cards), n.policy)
+	if err != nil {
+		return err
+	}
+	a.Ask.Owner.Name = cmp.Or(request.Name, a.Ask.Owner.Name)
+	user, err := n.userOf(ctx, a.caller, a.Ask)
+	if err != nil {
+		return err
+	}
+	a.Ask.Request, a.UserID, a.complete = request, user.UID, true
+	a.Ask.Request.User, a.Ask.Command, a.Ask.Image = user.Name, shorten(a.Ask.Command), shorten(a.Ask.Image)
+	// Root runs the engines for everyone, so for a container it is the user that counts.
+	if a.caller.Admin && a.Ask.Owner.Kind == share.KindExec || user.Name == users.Root && !admit.InPod(a.Ask) {
+		return nil
+	}
+	return n.policy.CheckPriority(a.Ask.Owner, request.Priority)
+}
+
+func shorten(s string) string {
+	const most = 256
+	return strings.ToValidUTF8(s[:min(len(s), most)], "?")
+}
+
+// userOf gives whose quota pays for a request.
+func (n *Node) userOf(ctx context.Context, caller Caller, ask client.Ask) (user users.User, err error) {
+	named := ask.Request.User
+	switch {
+	case n.options.Standalone:
+		return users.User{Name: named}, nil
+	case ask.Namespace != "" && named != "" && named != ask.Namespace:
+		return user, admit.Refuse(client.CodeInvalid, "%v names the user %q, but a pod's user is its namespace; leave user out", ask.Owner, named)
+	case ask.Namespace != "":
+		return users.User{Name: ask.Namespace}, nil
+	case named != "":
+		user, err = n.users.ByName(ctx, named)
+	case ask.Owner.Kind == share.KindExec:
+		user, err = n.users.ByID(ctx, caller.UID)
+	default:
+		user.Name = users.Root
+	}
+	switch {
+	case errors.Is(err, users.ErrUnknown):
+		return user, admit.Refuse(client.CodeInvalid, "%v names the user %q, but %v; write a login name that `getent passwd` knows", ask.Owner, named, err)
+	case err != nil:
+		return user, cmp.Or(ctx.Err(), admit.Refuse(client.CodeInternal, "looking up the user of %v: %v; check `getent passwd`", ask.Owner, err))
+	case !caller.Admin && user.UID != caller.UID:
+		// Not CodeForbidden, on which exec would run without the daemon.
+		return user, admit.Refuse(client.CodeInvalid, "only root may take a share for another user, such as %q; leave user out", named)
+	}
+	return user, nil
+}
+
+// user gives "" until the request's own word on it has been checked.
+func (a *attempt) user() string {
+	if !a.complete {
+		return ""
+	}
+	return a.Ask.Request.User
+}
+
+// record gives the share that a complete request gets on those cards.
+func (a *attempt) record(gpus []share.GPU, boot string) ledger.Record {
+	ask := a.Ask
+	r := ledger.Record{
+		Share: share.Share{
+			ID: ledger.NewID(), Owner: ask.Owner, GPUs: gpus, Created: time.Now(), User: a.user(),
+			ComputeLimit: ask.Request.ComputeLimit, OnOverrun: ask.Request.OnOverrun, Priority: ask.Request.Priority,
+		},
+		Boot: boot, UID: a.UID, UserID: a.UserID, Caller: a.Caller, Command: ask.Command, Image: ask.Image,
+		Detached: ask.Detached, Bare: ask.Bare, Restarts: ask.Restarts, InPod: admit.InPod(ask),
+	}
+	if a.waiting {
+		r.Waited = time.Since(a.Since)
+	}
+	return r
+}

@@ -1,0 +1,43 @@
+package node
+
+import (
+	"slices"
+	"strings"
+
+	"gpu-shared.io/gpu-shared/limiter/client"
+	"gpu-shared.io/gpu-shared/limiter/internal/admit"
+	"gpu-shared.io/gpu-shared/limiter/share"
+)
+
+// named is a share or a waiting request, as a user may name it.
+type named struct {
+	id    share.ID
+	owner share.Owner
+	// own means that the caller may act on it.
+	own bool
+}
+
+// find gives the one with that id or name, or else with that prefix of an id. With loose,
+// a prefix of a name will do too. The caller's own come first, since users choose like names.
+func find(all []named, name string, loose bool) (named, error) {
+	name = strings.TrimSpace(name)
+	exact := func(n named) bool { return string(n.id) == name || n.owner.ID == name || n.owner.Name == name }
+	prefix := func(n named) bool {
+		return strings.HasPrefix(string(n.id), name) || strings.HasPrefix(n.owner.ID, name) && (loose || n.owner.Kind != share.KindExec) ||
+			loose && strings.HasPrefix(n.owner.Name, name)
+	}
+	for _, matches := range []func(named) bool{exact, prefix} {
+		found := slices.DeleteFunc(slices.Clone(all), func(n named) bool { return name == "" || !matches(n) })
+		if slices.ContainsFunc(found, func(n named) bool { return n.own }) {
+			found = slices.DeleteFunc(found, func(n named) bool { return !n.own })
+		}
+		if len(found) == 1 {
+			return found[0], nil
+		}
+		if len(found) > 1 {
+			return named{}, admit.Refuse(client.CodeInvalid, "%.64q fits %d shares, %s and %s among them; give the share's id from `gpu-shared status`",
+				name, len(found), found[0].id, found[1].id)
+		}
+	}
+	return named{}, admit.Refuse(client.CodeNotFound, "no share has the name or id %.64q; `gpu-shared status` lists them", name)
+}
