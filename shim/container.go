@@ -28,7 +28,12 @@ type container struct {
 
 func newContainer(spec *specs.Spec, id string) *container {
 	daemon := client.New(layout.StateDir())
-	daemon.OnWait = func(message string) { logrus.Warn(message) }
+	// A warning goes to the container's stderr too, which nobody reads until it has started, so there is only one.
+	level := logrus.WarnLevel
+	daemon.OnWait = func(message string) {
+		logrus.StandardLogger().Log(level, message)
+		level = logrus.InfoLevel
+	}
 	return &container{spec: spec, id: id, pod: podOf(spec), docker: docker.Find(spec, id), daemon: daemon}
 }
 

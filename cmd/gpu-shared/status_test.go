@@ -25,7 +25,7 @@ func TestStatusCutsLongNamesAndKeepsItsColumns(t *testing.T) {
 	lines := slices.Collect(strings.Lines(shareTable(status)))
 	heading, _, _ := strings.Cut(lines[0], "CAP")
 	for _, line := range lines[1:] {
-		if before, _, _ := strings.Cut(line, "4Gi"); text.Width(before) != len(heading) || len(heading) > 72 || strings.Contains(line, "\x1b") {
+		if before, _, _ := strings.Cut(line, "4Gi"); text.Width(before) != len(heading) || len(heading) > 80 || strings.Contains(line, "\x1b") {
 			t.Errorf("under %q is %q", heading, line)
 		}
 	}

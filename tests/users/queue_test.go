@@ -125,14 +125,16 @@ func TestContainersWaitInTheQueue(t *testing.T) {
 			}
 			patient := run("patient", "forever")
 			s.await("holder | patient")
-			if strings.HasPrefix(name, "docker") {
-				lab.Await(t, "word of its place", func() bool { return strings.Contains(patient.Stderr(), "number 1 of 1 in the queue") })
-			}
 			if hasty := run("hasty", "1s"); hasty.Wait() == 0 {
 				t.Errorf("it ran with no room")
 			} else {
 				lab.CheckHas(t, hasty.Stderr(), "gave up after waiting 1s")
 			}
+			cancelled := run("cancelled", "forever")
+			s.await("holder | patient cancelled")
+			lab.Output(t, as("bob", s.CLI("stop", "cancelled")))
+			cancelled.Wait()
+			lab.CheckHas(t, cancelled.Stderr(), "out of the queue")
 			s.KillDaemon()
 			s.StartDaemon()
 			holder.Stop(syscall.SIGTERM)
