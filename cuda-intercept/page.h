@@ -51,7 +51,11 @@ struct limits_gpu {
 	uint64_t returning;    /* held by its dead processes; the driver will take it back */
 	uint64_t context_cost; /* what to reserve for a new context */
 	uint64_t samples;      /* rises after each measurement; stands still with no limiter */
-	uint64_t spare[8];
+	uint64_t spare[7];
+	uint32_t notify; /* a process that starts work sets the usage page's times, to wake the
+	                    limiter */
+	uint32_t
+	    short_queue; /* a neighbour has a higher priority, so little work is to be queued */
 	struct gate gate;
 };
 

@@ -69,7 +69,7 @@ func Run(ctx context.Context, o Options) error {
 		parts.Go(func() error { return p.Run(ctx) })
 	}
 	if settings.Offers(config.OfferDRA) {
-		parts.Go(func() error { return runDRA(ctx, o, settings, api, daemon) })
+		parts.Go(func() error { return runDRA(ctx, o, settings, api, node, daemon) })
 	}
 	return parts.Wait()
 }

@@ -13,6 +13,7 @@ import (
 
 	"gpu-shared.io/gpu-shared/internal/devices"
 	"gpu-shared.io/gpu-shared/internal/schedulers"
+	"gpu-shared.io/gpu-shared/limiter/share"
 )
 
 // Offer is the one way in which Kubernetes hands out a card.
@@ -46,12 +47,15 @@ type Kubernetes struct {
 	// With OfferSlices, a card is that many of SliceResource. Otherwise neither is set.
 	Slices        int
 	SliceResource string
+	// Priorities are those of pods, by the name of their PriorityClass.
+	Priorities map[string]share.Priority
 }
 
 type kubernetesFile struct {
-	Offer         any `toml:"offer"`
-	Slices        any `toml:"slices"`
-	SliceResource any `toml:"slice-resource"`
+	Offer         any            `toml:"offer"`
+	Slices        any            `toml:"slices"`
+	SliceResource any            `toml:"slice-resource"`
+	Priorities    map[string]any `toml:"priority-classes"`
 }
 
 // OfferOf gives the way in which a card is offered.
@@ -94,6 +98,20 @@ func (c Config) Resources() map[string]Offer {
 func (f kubernetesFile) read(cards map[string]Card) (k Kubernetes, err error) {
 	if k.Offer, err = offer("kubernetes.offer", f.Offer); err != nil {
 		return k, err
+	}
+	for _, class := range slices.Sorted(maps.Keys(f.Priorities)) {
+		var r share.Request
+		if err := r.Set("priority", asText(f.Priorities[class])); err != nil {
+			return k, fmt.Errorf("kubernetes.priority-classes.%.64q: %w", class, err)
+		}
+		if k.Priorities == nil {
+			k.Priorities = map[string]share.Priority{}
+		}
+		k.Priorities[strings.ToLower(class)] = r.Priority
+	}
+	if k.Priorities != nil && !(Config{Kubernetes: k, Cards: cards}).KubeletAllocates() {
+		return k, errors.New("kubernetes.priority-classes has no effect unless a card has an offer, as a runtime is not told a pod's class; " +
+			"add one, or use the annotation gpu-shared.io/priority")
 	}
 	if !(Config{Kubernetes: k, Cards: cards}).Offers(OfferSlices) {
 		if f.Slices != nil || f.SliceResource != nil {

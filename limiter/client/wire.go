@@ -45,6 +45,8 @@ type Ask struct {
 	// Namespace is set for a pod, a container in one, an allotment or a claim. It is then
 	// the user, and the request does not wait, as Kubernetes has a queue of its own.
 	Namespace string `json:"namespace,omitempty"`
+	// PriorityClass is the pod's, which the node's config may give a priority.
+	PriorityClass string `json:"priorityClass,omitempty"`
 	// Command and Image are for the history, which keeps their first 256 bytes.
 	Command string `json:"command,omitempty"`
 	Image   string `json:"image,omitempty"`

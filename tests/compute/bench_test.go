@@ -157,11 +157,18 @@ func BenchmarkLimits(b *testing.B) {
 	}
 }
 
-// BenchmarkLimitBesideUnpaced gives what a ceiling of 30 yields when the neighbour's turns cannot be seen.
-func BenchmarkLimitBesideUnpaced(b *testing.B) {
-	samples := measure(b, newBench(b), *length, spec{limit: 30, kernel: ms}, spec{kernel: ms})
-	each, _ := samples[len(samples)-1].since(samples[0])
-	b.ReportMetric(each[0], "%-of-card")
+// BenchmarkMixedTerms gives the worst error in any window, where some busy tenants have no guarantee.
+func BenchmarkMixedTerms(b *testing.B) {
+	for name, c := range map[string]struct{ specs, want []spec }{
+		"30-none":        {busy(ms, 30, 0), busy(ms, 50, 50)},
+		"70-none":        {busy(ms, 70, 0), busy(ms, 70, 30)},
+		"60-2-none-none": {busy(ms, 60, 2, 0, 0), busy(ms, 60, 13, 13, 13)},
+		"limit-30-none":  {[]spec{{limit: 30, kernel: ms}, {kernel: ms}}, []spec{{limit: 30}, {compute: 70}}},
+	} {
+		b.Run(name, func(b *testing.B) {
+			b.ReportMetric(worst(b, measure(b, newBench(b), *length, c.specs...), c.want), "points-off")
+		})
+	}
 }
 
 // BenchmarkNeighbourGoesIdle gives the part of the card that a tenant has in the half second

@@ -51,8 +51,15 @@ type load struct {
 // start returns once the tenant has its contexts. It launches nothing until it is told to run.
 func start(t lab.TB, node *lab.Node, s spec) *load {
 	t.Helper()
+	return startAt(t, node, "normal", s)
+}
+
+func startAt(t lab.TB, node *lab.Node, priority string, s spec) *load {
+	t.Helper()
+	request := s.request()
+	request["priority"] = priority
 	program := append([]string{lab.Built(t, "test/load"), "--kernel", fmt.Sprint(s.kernel.Nanoseconds())}, strings.Fields(s.options)...)
-	cmd := node.Exec(s.request(), program...)
+	cmd := node.Exec(request, program...)
 	input, err := cmd.StdinPipe()
 	lab.Check(t, err)
 	output, theirs, err := os.Pipe()

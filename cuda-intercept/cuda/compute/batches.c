@@ -1,5 +1,6 @@
 #include "cuda/compute/batches.h"
 
+#include "common/share.h"
 #include "cuda/compute/progress.h"
 
 /* A batch is at most this much work, and this many launches. */
@@ -18,7 +19,19 @@
 #define MOST_STRETCH 4
 #define SHRINK_PERIOD (1000 * MILLISECOND)
 
+/*
+ * Below a tenant of higher priority, all that is queued delays its next request. So a
+ * batch is this long, and is queued only when the one before it has this long to go.
+ */
+#define SHORT_BATCH_TIME (400 * MICROSECOND)
+#define SHORT_LEAD (300 * MICROSECOND)
+
 unsigned blocking_streams;
+
+static bool is_short(const struct stream_timer *timer)
+{
+	return LOAD(share.limits->gpus[timer->gpu].short_queue);
+}
 
 static struct batch *nth(struct stream_timer *timer, unsigned n)
 {
@@ -51,6 +64,9 @@ bool batches_have_room(const struct stream_timer *timer, int64_t time)
 
 	if (!timer->count || !timer->estimate)
 		return !timer->count;
+	if (is_short(timer))
+		return timer->count < DEPTH && work_from(timer, 1) < SHORT_LEAD &&
+		       batches_due(timer) - time <= SHORT_LEAD;
 	if (timer->count == 1 && timer->estimate < LONG_KERNEL)
 		return true;
 	return timer->count < DEPTH && work_from(timer, 1) <= lead &&
@@ -68,10 +84,12 @@ void batches_adapt(struct stream_timer *timer, int64_t time)
 	}
 }
 
-int64_t batches_pause(const struct stream_timer *timer)
+int64_t batches_pause(const struct stream_timer *timer, int64_t time)
 {
 	if (!timer->count || !timer->estimate)
 		return 4 * GAP;
+	if (is_short(timer))
+		return clamp(batches_due(timer) - time - SHORT_LEAD, GAP, MILLISECOND);
 	return clamp(work_from(timer, 0) / 4, GAP, MILLISECOND);
 }
 
@@ -208,7 +226,10 @@ static void learn(struct stream_timer *timer, int64_t span, unsigned launches)
 	timer->estimate = steady > timer->estimate ? steady : (timer->estimate + steady) / 2;
 	if (launches >= timer->limit)
 		timer->limit *= 2;
-	timer->limit = (unsigned)clamp(BATCH_TIME * timer->stretch / timer->estimate, 1,
+
+	int64_t time = is_short(timer) ? SHORT_BATCH_TIME : BATCH_TIME * timer->stretch;
+
+	timer->limit = (unsigned)clamp(time / timer->estimate, 1,
 	                               clamp(timer->limit, 1, BATCH_LAUNCHES * timer->stretch));
 }
 

@@ -42,7 +42,7 @@ bool batches_have_room(const struct stream_timer *timer, int64_t time);
 void batches_adapt(struct stream_timer *timer, int64_t time);
 
 /* How long to leave a stream that has no room, without its running dry. */
-int64_t batches_pause(const struct stream_timer *timer);
+int64_t batches_pause(const struct stream_timer *timer, int64_t time);
 
 /* When all that is queued should have finished. */
 int64_t batches_due(const struct stream_timer *timer);

@@ -1,10 +1,13 @@
 #include "cuda/compute/progress.h"
 
+#include "common/share.h"
 #include "cuda/driver/lock.h"
 #include "cuda/memory/account.h"
 #include "page.h"
 
+#include <fcntl.h>
 #include <string.h>
+#include <sys/stat.h>
 
 static struct work {
 	struct lock lock; /* the rest is written under it */
@@ -43,9 +46,18 @@ static void publish(unsigned gpu)
 	unlock(&work->lock);
 }
 
+/* Follows publish. The limiter reads the page once more after it has set the flag. */
+static void notify(unsigned gpu)
+{
+	__atomic_thread_fence(__ATOMIC_SEQ_CST);
+	if (LOAD(share.limits->gpus[gpu].notify))
+		utimensat(AT_FDCWD, share.usage_path, NULL, 0);
+}
+
 void progress_begin(unsigned gpu, int64_t time)
 {
 	struct work *work = hold(gpu);
+	bool was_idle = !work->running;
 
 	if (!work->queued) {
 		work->counted = time;
@@ -54,6 +66,8 @@ void progress_begin(unsigned gpu, int64_t time)
 	STORE(work->queued, work->queued + 1);
 	STORE(work->running, true);
 	publish(gpu);
+	if (was_idle)
+		notify(gpu);
 }
 
 void progress_finish(unsigned gpu, int64_t span, int64_t time)
@@ -86,6 +100,8 @@ void progress_wait(unsigned gpu, int change)
 		work->finished = now();
 	}
 	publish(gpu);
+	if (change > 0)
+		notify(gpu);
 }
 
 bool progress_is_running(unsigned gpu)

@@ -97,7 +97,7 @@ struct stream_timer *throttle_enter(CUstream stream)
 			waiting_since = time;
 		if (admit(timer, time, time - waiting_since))
 			return timer;
-		pause = batches_pause(timer);
+		pause = batches_pause(timer, time);
 		timer_release(timer);
 		sleep_for(pause);
 	}

@@ -149,7 +149,7 @@ func (a *Allocator) prepare(ctx context.Context, find func([]entry) (job, error)
 		j, err = a.attempt(ctx, find)
 		noRoom := client.CodeOf(err) == client.CodeNoRoom
 		if noRoom {
-			err = fmt.Errorf("waiting for room on one GPU, as the scheduler only knows the total of the node's GPUs: %w", err)
+			err = fmt.Errorf("waiting for room on one GPU, as the scheduler only knows the total of the node's GPUs, and no quota: %w", err)
 		}
 		if j.pod != nil && j.pod.DeletionTimestamp != nil {
 			return true
@@ -195,7 +195,7 @@ func (a *Allocator) attempt(ctx context.Context, find func([]entry) (job, error)
 			}
 		}
 	}
-	grant, err := a.book(ctx, client.Ask{Owner: j.due.owner, Request: request, Namespace: j.pod.Namespace}, status.GPUs)
+	grant, err := a.book(ctx, client.Ask{Owner: j.due.owner, Request: request, Namespace: j.pod.Namespace, PriorityClass: j.pod.Spec.PriorityClassName}, status.GPUs)
 	for _, device := range j.due.devices {
 		if err == nil {
 			err = a.devices.Write(device, grant.Edits)

@@ -14,6 +14,7 @@ import (
 	"time"
 
 	"github.com/sirupsen/logrus"
+	core "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/util/wait"
 	"k8s.io/client-go/kubernetes"
 	"k8s.io/dynamic-resource-allocation/kubeletplugin"
@@ -44,6 +45,8 @@ type Options struct {
 	API        kubernetes.Interface
 	Daemon     *client.Client
 	Log        logrus.FieldLogger
+	// LivePod gives one of the node's pods by its UID, or nil. It is used only if the config has priority classes.
+	LivePod func(uid string) *core.Pod
 }
 
 type driver struct {

@@ -2,6 +2,7 @@ package dra
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"slices"
 	"strings"
@@ -82,6 +83,9 @@ func (d *driver) prepare(ctx context.Context, claim *resourceapi.ResourceClaim) 
 	if err != nil {
 		return err
 	}
+	if ask.PriorityClass, err = d.priorityClass(claim); err != nil {
+		return err
+	}
 	// A claim keeps its UID when it is allocated anew.
 	if old, ok := shareOf(status, ask.Owner.ID); ok && !slices.EqualFunc(old.GPUs, ask.Exact, samePart) {
 		if err := d.release(ctx, old); err != nil {
@@ -96,6 +100,19 @@ func (d *driver) prepare(ctx context.Context, claim *resourceapi.ResourceClaim) 
 		return fromDaemon(err)
 	}
 	return d.cdi.Write(ask.Owner.ID, grant.Edits)
+}
+
+// priorityClass gives that of the first pod that uses a claim.
+func (d *driver) priorityClass(claim *resourceapi.ResourceClaim) (string, error) {
+	if len(d.Config.Kubernetes.Priorities) == 0 {
+		return "", nil
+	}
+	for _, user := range claim.Status.ReservedFor {
+		if pod := d.LivePod(string(user.UID)); pod != nil {
+			return pod.Spec.PriorityClassName, nil
+		}
+	}
+	return "", temporary{errors.New("its pod is not yet known to gpu-shared-kubelet; if this lasts, check that it reaches the API server")}
 }
 
 func samePart(granted, asked share.GPU) bool {

@@ -19,6 +19,11 @@ func (n *Node) complete(ctx context.Context, a *attempt) error {
 	if a.complete {
 		return nil
 	}
+	var ofClass share.Priority
+	if admit.InPod(a.Ask) {
+		ofClass = n.options.Config.Kubernetes.Priorities[a.Ask.PriorityClass]
+		a.Ask.Request.Priority = cmp.Or(a.Ask.Request.Priority, ofClass)
+	}
 	request, err := admit.Complete(a.Ask, len(n.cards), n.policy)
 	if err != nil {
 		return err
@@ -31,7 +36,7 @@ func (n *Node) complete(ctx context.Context, a *attempt) error {
 	a.Ask.Request, a.UserID, a.complete = request, user.UID, true
 	a.Ask.Request.User, a.Ask.Command, a.Ask.Image = user.Name, shorten(a.Ask.Command), shorten(a.Ask.Image)
 	// Root runs the engines for everyone, so for a container it is the user that counts.
-	if a.caller.Admin && a.Ask.Owner.Kind == share.KindExec || user.Name == users.Root && !admit.InPod(a.Ask) {
+	if a.caller.Admin && a.Ask.Owner.Kind == share.KindExec || user.Name == users.Root && !admit.InPod(a.Ask) || request.Priority == ofClass {
 		return nil
 	}
 	return n.policy.CheckPriority(a.Ask.Owner, request.Priority)

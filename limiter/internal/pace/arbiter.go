@@ -17,23 +17,31 @@ const (
 	creditSpan = 2500 * time.Millisecond
 	// maxDebt is the most GPU time that a tenant ever has to pay back.
 	maxDebt = 5 * time.Second
-	// leastRest is the weight left to the tenants with no guarantee on a full card.
-	leastRest = 0.01
-	// rent is the part of the time for which a tenant keeps others out that it
-	// pays for, however little it says it used. So no report can starve them.
-	rent = 0.5
+	// minCharge is the part of the time for which a tenant keeps others out that it
+	// is charged, however little it says it used. So no report can starve them.
+	minCharge = 0.5
 	// drainTime is how long work that was queued before a gate closed is believed to run.
 	drainTime = 250 * time.Millisecond
 	// lately is how long a tenant counts as having been active, or idle.
 	lately = time.Second
+
+	// The time between two rounds: while the card may fall idle at any moment, while a
+	// tenant has work, and while all of them sleep.
+	shortPause = 500 * time.Microsecond
+	busyPause  = 2 * time.Millisecond
+	sleepPause = 100 * time.Millisecond
 )
 
-// terms are what a tenant was granted on a card, as fractions of it. Zero means none.
+// terms are what a tenant was granted on a card.
 type terms struct {
+	// These are fractions of the card's time. Zero means none.
 	guarantee, ceiling float64
+	priority           priority
+	// These say whether another tenant of the card has a lower priority, or a higher one.
+	outranks, outranked bool
 }
 
-// activity is what a tenant did since the last step, on its own word.
+// activity is what a tenant's processes report of the time since the last round.
 type activity struct {
 	// used is GPU time. It is negative when it corrects an earlier guess.
 	used time.Duration
@@ -42,120 +50,93 @@ type activity struct {
 	waiting, stuck bool
 }
 
-// standing is what the arbiter remembers of a tenant.
-type standing struct {
+// history is what the arbiter remembers of a tenant.
+type history struct {
 	closed bool
-	// ahead is its GPU time over its weight, from that of the competitor furthest behind.
-	ahead time.Duration
-	// allowance is the GPU time that its ceiling still allows, and capped that it has run out.
-	allowance time.Duration
-	capped    bool
-	// prepaid is recent use that can pay for rent. surplus is older use, which can only be taken back.
+	// vruntime is its GPU time over its weight, as in the kernel's scheduler. It counts
+	// from that of the competitor of the same priority that is furthest behind.
+	vruntime time.Duration
+	// quota is the GPU time that its ceiling still allows, and overLimit that it has run out.
+	quota     time.Duration
+	overLimit bool
+	// prepaid is recent use that counts towards minCharge. surplus is older use, which
+	// only a correction can take back.
 	prepaid, surplus time.Duration
 	// competes is set if it has work that its ceiling allows.
 	competes                      bool
 	closedFor, idleFor, activeFor time.Duration
-	// reprieve is how much longer its gate stays open because it is stuck.
-	reprieve time.Duration
+	// forcedOpen is how much longer its gate stays open because it is stuck.
+	forcedOpen time.Duration
+	// settled means that it is idle and owes nothing, so it could start again as a newcomer.
+	settled bool
+	precedence
 }
 
 // newcomer has all the credit that its terms allow.
-var newcomer = standing{ahead: -time.Hour, allowance: time.Hour, idleFor: lately}
+var newcomer = history{vruntime: -time.Hour, quota: time.Hour, idleFor: lately, precedence: precedence{owed: -time.Hour}}
 
-// claim is one paced tenant of a card.
-type claim struct {
+// contender is a throttled tenant of a card that is not asleep.
+type contender struct {
 	id share.ID
 	terms
 	activity
-	standing
+	history
 }
 
-// held reports whether the tenant has work that it may not start.
-func (c *claim) held() bool {
+// heldBack reports whether the tenant has work that it may not start.
+func (c *contender) heldBack() bool {
 	return c.waiting && c.closed
 }
 
 // round is the state of a card.
 type round struct {
-	claims []claim
+	contenders []contender
 	// leader has the card for left more, if anyone has.
 	leader share.ID
 	left   time.Duration
 }
 
 // arbitrate gives the round that follows, once dt has passed in which each
-// tenant did what its activity says. The gates to set are in its standings.
+// tenant did what its activity says. The gates to set are in their histories.
 func arbitrate(r round, dt time.Duration) round {
-	r.claims = slices.Clone(r.claims)
-	weights, contested := weigh(r.claims)
-	due := r.rentDue(dt)
+	r.contenders = slices.Clone(r.contenders)
+	exclusive := r.exclusiveTime(dt)
+	for i := range r.contenders {
+		r.contenders[i].age(dt)
+	}
+	classes := classify(r.contenders)
 	challenged := false
-	for i := range r.claims {
-		c := &r.claims[i]
-		competed := c.competes
-		c.age(dt)
-		c.spend(dt)
-		c.competes = c.idleFor == 0 && !c.capped
+	for i := range r.contenders {
+		c := &r.contenders[i]
+		competed, keptOut := c.competes, time.Duration(0)
 		if c.id == r.leader {
-			c.charge(weights[i], due)
-		} else {
-			c.charge(weights[i], 0)
+			keptOut = exclusive
 		}
+		c.spend(dt, c.charge(classes.weight(c), scale(keptOut, minCharge)))
+		c.competes = c.idleFor == 0 && !c.overLimit
+		c.rerank(classes, max(c.used, keptOut), competed, dt)
 		challenged = challenged || c.competes && !competed
 	}
 
-	leader, last := r.find(r.leader), r.furthestBehind()
-	r.left -= dt
-	switch {
-	case last < 0 || !contested:
-		leader, r.leader = nil, ""
-	case leader == nil || !leader.competes || r.left <= 0 || challenged && r.claims[last].activeFor <= dt:
-		leader = &r.claims[last]
-		r.leader, r.left = leader.id, quantum
-	}
-
-	// The origin follows the competitor furthest behind. It never jumps, or one that
-	// is alone for an instant would be forgiven all that it owes the others.
-	var shift time.Duration
-	if last >= 0 {
-		shift = min(max(r.claims[last].ahead, 0), scale(2*dt, 1/weights[last]))
-	}
-	for i := range r.claims {
-		c := &r.claims[i]
-		c.ahead = max(c.ahead-shift, -credit(weights[i]))
-	}
-	for i := range r.claims {
-		c := &r.claims[i]
-		c.setGate(c.capped || leader != nil && c.yieldsTo(leader, weights[i]), dt)
+	top := r.topRank()
+	leader := r.elect(top, challenged, dt)
+	r.shiftOrigins(classes, dt)
+	for i := range r.contenders {
+		c := &r.contenders[i]
+		class, weight := classes.of(c.priority), classes.weight(c)
+		yields := leader != nil && (class.guaranteed || c.outranked) && c.yieldsTo(leader, weight)
+		c.setGate(c.overLimit || c.rank < top || c.rank == top && yields, dt)
+		c.settled = c.idleFor >= lately && c.quota >= c.fullQuota() && (class.active == 0 || c.vruntime <= -credit(weight))
 	}
 	return r
 }
 
-// weigh gives each tenant's weight, and whether anyone has a guarantee to protect.
-func weigh(claims []claim) (weights []float64, contested bool) {
-	rest, sharers := 1.0, 0.0
-	for i := range claims {
-		c := &claims[i]
-		rest -= c.guarantee
-		if c.guarantee == 0 && c.idleFor < lately {
-			sharers++
-		}
-	}
-	weights = make([]float64, len(claims))
-	for i := range claims {
-		if weights[i] = claims[i].guarantee; weights[i] == 0 {
-			weights[i] = max(rest, leastRest) / max(sharers, 1)
-		}
-	}
-	return weights, rest < 1
-}
-
-// rentDue gives the least that the leader pays for dt.
-func (r *round) rentDue(dt time.Duration) time.Duration {
+// exclusiveTime gives the part of dt for which the leader had the card while another waited for it.
+func (r *round) exclusiveTime(dt time.Duration) time.Duration {
 	keepsOut, sharers := false, 1
-	for i := range r.claims {
-		if c := &r.claims[i]; c.id != r.leader {
-			keepsOut = keepsOut || c.held() && !c.capped
+	for i := range r.contenders {
+		if c := &r.contenders[i]; c.id != r.leader {
+			keepsOut = keepsOut || c.heldBack() && !c.overLimit
 			if c.closedFor < drainTime {
 				sharers += c.running
 			}
@@ -164,30 +145,66 @@ func (r *round) rentDue(dt time.Duration) time.Duration {
 	if !keepsOut {
 		return 0
 	}
-	return scale(dt, rent/float64(sharers))
+	return dt / time.Duration(sharers)
 }
 
-func (r *round) find(id share.ID) *claim {
-	for i := range r.claims {
-		if r.claims[i].id == id {
-			return &r.claims[i]
+// elect sets and gives the leader, from those of the top rank. It gives nil if none has work.
+func (r *round) elect(top rank, challenged bool, dt time.Duration) *contender {
+	leader := r.find(r.leader)
+	if leader != nil && (leader.rank != top || !leader.holdsCard()) {
+		leader, r.leader = nil, ""
+	}
+	next := r.furthestBehind(func(c *contender) bool { return c.rank == top })
+	r.left -= dt
+	if next != nil && (leader == nil || !leader.competes || r.left <= 0 || challenged && next.activeFor <= dt) {
+		leader, r.leader, r.left = next, next.id, quantum
+	}
+	return leader
+}
+
+// shiftOrigins lets vruntime's origin follow each priority's competitor that is furthest behind.
+// It never jumps, or one that is alone for an instant would be forgiven all that it owes the others.
+func (r *round) shiftOrigins(classes *classes, dt time.Duration) {
+	for p := low; p <= high; p++ {
+		shift, found := time.Duration(math.MaxInt64), (*contender)(nil)
+		for i := range r.contenders {
+			if c := &r.contenders[i]; c.priority == p && c.competes && c.vruntime < shift {
+				shift, found = c.vruntime, c
+			}
+		}
+		if found == nil {
+			shift = 0
+		} else {
+			shift = min(max(shift, 0), scale(2*dt, 1/classes.weight(found)))
+		}
+		for i := range r.contenders {
+			if c := &r.contenders[i]; c.priority == p {
+				c.vruntime = max(c.vruntime-shift, -credit(classes.weight(c)))
+			}
+		}
+	}
+}
+
+func (r *round) find(id share.ID) *contender {
+	for i := range r.contenders {
+		if r.contenders[i].id == id {
+			return &r.contenders[i]
 		}
 	}
 	return nil
 }
 
-// furthestBehind gives the index of that competitor, or -1 if nobody competes.
-func (r *round) furthestBehind() int {
-	last := -1
-	for i := range r.claims {
-		if c := &r.claims[i]; c.competes && (last < 0 || c.ahead < r.claims[last].ahead) {
-			last = i
+// furthestBehind gives nil if none of those that it may choose from competes.
+func (r *round) furthestBehind(among func(*contender) bool) (last *contender) {
+	for i := range r.contenders {
+		if c := &r.contenders[i]; c.competes && among(c) && (last == nil || c.behind(last)) {
+			last = c
 		}
 	}
 	return last
 }
 
-func (c *claim) age(dt time.Duration) {
+func (c *contender) age(dt time.Duration) {
 	if c.running > 0 || c.waiting {
 		c.idleFor, c.activeFor = 0, c.activeFor+dt
 	} else {
@@ -195,47 +212,61 @@ func (c *claim) age(dt time.Duration) {
 	}
 }
 
-// spend sets the tenant's use against its ceiling.
-func (c *claim) spend(dt time.Duration) {
-	if c.ceiling == 0 {
-		c.allowance, c.capped = newcomer.allowance, false
-		return
-	}
-	// A busy tenant runs through a full allowance in less than a second, whatever its ceiling.
-	full := scale(time.Second, c.ceiling*(1-c.ceiling))
-	c.allowance = min(max(c.allowance+scale(dt, c.ceiling)-c.used, -maxDebt), full)
-	// It reopens with enough for a stretch of work, since each handover blurs the figures.
-	c.capped = c.allowance < 0 || c.capped && c.allowance < min(scale(2*quantum, c.ceiling), full)
-}
-
-// charge moves the tenant ahead by its use, or by the rent if that is more.
-func (c *claim) charge(weight float64, due time.Duration) {
-	c.prepaid += c.used - due
+// charge raises the tenant's vruntime by its use, or by least if that is more.
+// It gives what it had to add to the use.
+func (c *contender) charge(weight float64, least time.Duration) (added time.Duration) {
+	c.prepaid += c.used - least
 	if c.used < 0 {
 		c.prepaid, c.surplus = c.prepaid+min(c.surplus, -c.used), 0
 	}
-	shortfall, excess := max(-c.prepaid, 0), max(c.prepaid-2*quantum, 0)
-	c.prepaid, c.surplus = c.prepaid+shortfall-excess, min(c.surplus+excess, maxDebt)
-	c.ahead = min(c.ahead+scale(c.used+shortfall, 1/weight), scale(maxDebt, 1/weight))
+	added, excess := max(-c.prepaid, 0), max(c.prepaid-2*quantum, 0)
+	c.prepaid, c.surplus = c.prepaid+added-excess, min(c.surplus+excess, maxDebt)
+	most := scale(maxDebt, 1/weight)
+	if c.promoted() {
+		most = max(c.vruntime, scale(quantum, 1/weight)) // its guarantee is no debt to its peers
+	}
+	c.vruntime = min(c.vruntime+scale(c.used+added, 1/weight), most)
+	return added
 }
 
-// yieldsTo reports whether the tenant has to leave the card to the leader. One
-// that would win a turn by asking need not ask, so a light service never waits.
-func (c *claim) yieldsTo(leader *claim, weight float64) bool {
-	if c == leader || c.ahead <= -credit(weight)/2 {
+// fullQuota lasts a busy tenant less than a second, whatever its ceiling.
+func (c *contender) fullQuota() time.Duration {
+	return scale(time.Second, c.ceiling*(1-c.ceiling))
+}
+
+// spend sets the tenant's use against its ceiling. Nothing else bounds one that
+// outranks its neighbours, so for that one it counts what charge added too.
+func (c *contender) spend(dt, added time.Duration) {
+	if c.ceiling == 0 {
+		c.quota, c.overLimit = newcomer.quota, false
+		return
+	}
+	if c.outranks {
+		c.quota -= added
+	}
+	c.quota = min(max(c.quota+scale(dt, c.ceiling)-c.used, -maxDebt), c.fullQuota())
+	// It reopens with enough for a stretch of work, since each change of tenant blurs the figures.
+	c.overLimit = c.quota < 0 || c.overLimit && c.quota < min(scale(2*quantum, c.ceiling), c.fullQuota())
+}
+
+// yieldsTo reports whether the tenant has to leave the card to a leader of its own rank. One that
+// would win a turn by asking need not ask, so a light service never waits. But below a higher
+// priority only one may queue work at a time, since all that is queued delays the next request.
+func (c *contender) yieldsTo(leader *contender, weight float64) bool {
+	if c == leader || !leader.competes || !c.outranked && c.vruntime <= -credit(weight)/2 {
 		return false
 	}
-	return c.competes || c.ahead > leader.ahead
+	return c.competes || leader.behind(c)
 }
 
 // setGate closes the gate if it should be, but not for good on a stuck tenant:
-// its running kernel may be waiting for the very launch that is held.
-func (c *claim) setGate(closed bool, dt time.Duration) {
-	c.reprieve = max(c.reprieve-dt, 0)
+// its running kernel may be waiting for the very launch that is held back.
+func (c *contender) setGate(closed bool, dt time.Duration) {
+	c.forcedOpen = max(c.forcedOpen-dt, 0)
 	if c.stuck && c.waiting && c.closedFor >= drainTime {
-		c.reprieve = quantum
+		c.forcedOpen = quantum
 	}
-	if c.closed = closed && c.reprieve == 0; c.closed {
+	if c.closed = closed && c.forcedOpen == 0; c.closed {
 		c.closedFor += dt
 	} else {
 		c.closedFor = 0
@@ -244,21 +275,23 @@ func (c *claim) setGate(closed bool, dt time.Duration) {
 
 // pause gives how long the card may be left alone before the next round.
 func (r *round) pause() time.Duration {
-	pause := quantum
+	pause := sleepPause
 	leader := r.find(r.leader)
-	for i := range r.claims {
-		switch c := &r.claims[i]; {
-		case c.held() && !c.capped && leader != nil && leader.activeFor < lately:
+	for i := range r.contenders {
+		switch c := &r.contenders[i]; {
+		case c.heldBack() && !c.overLimit && leader != nil && leader.activeFor < lately:
 			// A leader that was idle lately may be so again, and the card with it.
-			return 500 * time.Microsecond
+			return shortPause
 		case c.idleFor == 0:
-			pause = 2 * time.Millisecond
+			pause = busyPause
+		default:
+			pause = min(pause, quantum)
 		}
 	}
 	return pause
 }
 
-// credit gives how far behind a tenant may fall, in the unit of ahead.
+// credit gives how far behind a tenant may fall, in the unit of vruntime.
 func credit(weight float64) time.Duration {
 	return min(scale(maxCredit, 1/weight), creditSpan)
 }

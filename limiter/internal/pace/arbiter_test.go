@@ -14,7 +14,7 @@ import (
 )
 
 func busy(guarantee, ceiling float64, kernel time.Duration) *modelTenant {
-	return &modelTenant{terms: terms{guarantee / 100, ceiling / 100}, kernel: kernel}
+	return &modelTenant{terms: terms{guarantee: guarantee / 100, ceiling: ceiling / 100}, kernel: kernel}
 }
 
 func (t *modelTenant) times(processes int) *modelTenant {
@@ -24,6 +24,11 @@ func (t *modelTenant) times(processes int) *modelTenant {
 
 func (t *modelTenant) inBursts(kernels int, pause time.Duration) *modelTenant {
 	t.burst, t.pause = kernels, pause
+	return t
+}
+
+func (t *modelTenant) at(p priority) *modelTenant {
+	t.priority = p
 	return t
 }
 
@@ -47,6 +52,14 @@ func TestBusyTenantsGetWhatTheirTermsSay(t *testing.T) {
 		{"guarantees", []*modelTenant{busy(10, 0, ms), busy(20, 0, ms), busy(70, 0, ms)}, []float64{10, 20, 70}},
 		{"what is unbooked goes by guarantee", []*modelTenant{busy(10, 0, ms), busy(30, 0, ms)}, []float64{25, 75}},
 		{"the rest is split", []*modelTenant{busy(60, 0, ms), busy(0, 0, ms), busy(0, 0, long)}, []float64{60, 20, 20}},
+		{"a small guarantee is no ceiling", []*modelTenant{busy(30, 0, ms), busy(0, 0, ms)}, []float64{50, 50}},
+		{"a large guarantee", []*modelTenant{busy(70, 0, ms), busy(0, 0, ms)}, []float64{70, 30}},
+		{"guarantees are floors", []*modelTenant{busy(60, 0, ms), busy(2, 0, ms), busy(0, 0, ms), busy(0, 0, ms)}, []float64{60, 13.3, 13.3, 13.3}},
+		{"a ceiling beside none", []*modelTenant{busy(0, 30, ms), busy(0, 0, ms)}, []float64{30, 70}},
+		{"high goes first", []*modelTenant{busy(0, 0, ms).at(high), busy(0, 0, ms), busy(0, 0, ms).at(low)}, []float64{98, 1, 1}},
+		{"high leaves a guarantee", []*modelTenant{busy(0, 0, ms).at(high), busy(30, 0, ms).at(low)}, []float64{70, 30}},
+		{"a ceiling binds high", []*modelTenant{busy(0, 40, ms).at(high), busy(0, 0, ms)}, []float64{40, 60}},
+		{"two that are high", []*modelTenant{busy(70, 0, ms).at(high), busy(0, 0, ms).at(high), busy(0, 0, ms)}, []float64{70, 29, 1}},
 		{"short and long kernels", []*modelTenant{busy(50, 0, short), busy(50, 0, long)}, []float64{50, 50}},
 		{"one process and eight", []*modelTenant{busy(50, 0, ms), busy(50, 0, ms).times(8)}, []float64{50, 50}},
 		{"a ceiling alone", []*modelTenant{busy(0, 10, long)}, []float64{10}},
@@ -153,7 +166,7 @@ func TestLongRestEarnsOnlyTheCredit(t *testing.T) {
 func TestNewTermsTakeHoldWithinASecond(t *testing.T) {
 	m := newModel(1, busy(30, 0, ms), busy(70, 0, ms))
 	m.run(2 * time.Second)
-	m.round.claims[0].terms, m.round.claims[1].terms = terms{guarantee: 0.9, ceiling: 0.6}, terms{guarantee: 0.1}
+	m.round.contenders[0].terms, m.round.contenders[1].terms = terms{guarantee: 0.9, ceiling: 0.6}, terms{guarantee: 0.1}
 	m.run(time.Second)
 	expectParts(t, m.run(2*time.Second), 2, 60, 40)
 }
@@ -196,11 +209,11 @@ func TestNoReportStarvesANeighbour(t *testing.T) {
 
 func TestStuckTenantIsLetThroughItsCeilingNowAndThen(t *testing.T) {
 	for _, stuck := range []bool{false, true} {
-		r := round{claims: []claim{{id: "a", terms: terms{ceiling: 0.1}, standing: newcomer}}}
+		r := round{contenders: []contender{{id: "a", terms: terms{ceiling: 0.1}, history: newcomer}}}
 		var open time.Duration
 		for now := time.Duration(0); now < 3*time.Second; now += ms {
-			r.claims[0].activity = activity{used: ms, running: 1, waiting: true, stuck: stuck}
-			if r = arbitrate(r, ms); now > time.Second && !r.claims[0].closed {
+			r.contenders[0].activity = activity{used: ms, running: 1, waiting: true, stuck: stuck}
+			if r = arbitrate(r, ms); now > time.Second && !r.contenders[0].closed {
 				open += ms
 			}
 		}
@@ -213,8 +226,8 @@ func TestStuckTenantIsLetThroughItsCeilingNowAndThen(t *testing.T) {
 func TestArbitrateLeavesItsArgumentAlone(t *testing.T) {
 	m := newModel(1, busy(30, 0, ms), busy(70, 50, ms))
 	m.run(time.Second)
-	before := slices.Clone(m.round.claims)
-	if first := arbitrate(m.round, ms); !reflect.DeepEqual(first, arbitrate(m.round, ms)) || !slices.Equal(before, m.round.claims) {
+	before := slices.Clone(m.round.contenders)
+	if first := arbitrate(m.round, ms); !reflect.DeepEqual(first, arbitrate(m.round, ms)) || !slices.Equal(before, m.round.contenders) {
 		t.Error("the same round gave two results")
 	}
 }
@@ -241,7 +254,7 @@ func TestOnlyALastingGapRaisesAnEventAndOnlyOnce(t *testing.T) {
 		{100, 100, 30, 1},
 		{5, 0, 0, 0},
 		{10, 100, 30, 0},
-		{auditPardon, 30, 30, 0},
+		{auditReset, 30, 30, 0},
 		{3, 100, 30, 1},
 	} {
 		if got := raised(c.periods, c.seen, c.admitted); got != c.want {

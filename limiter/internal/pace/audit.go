@@ -12,28 +12,28 @@ const (
 	// NVML's figures are up to a second late and several points off, so only a wide
 	// gap that lasts counts as evidence.
 	auditMargin  = share.Percent(20)
-	auditStrikes = 3
-	// auditPardon is how many clean periods end an offence, so that the next is reported.
-	auditPardon = 60
+	auditPeriods = 3
+	// auditReset is how many clean periods must pass before a tenant is reported again.
+	auditReset = 60
 )
 
 // record is what the audit remembers of a tenant.
 type record struct {
 	charged        time.Duration
-	strikes, clean int
+	suspect, clean int
 	reported       bool
 }
 
 // judge takes in one period, in which NVML saw the tenant take one part of the
-// card and its library owned up to another. It reports whether to raise an event.
+// card and its library reported another. It reports whether to raise an event.
 func (r record) judge(seen, admitted share.Percent) (record, bool) {
 	if seen <= admitted+auditMargin {
-		r.strikes, r.clean = 0, r.clean+1
-		r.reported = r.reported && r.clean < auditPardon
+		r.suspect, r.clean = 0, r.clean+1
+		r.reported = r.reported && r.clean < auditReset
 		return r, false
 	}
-	r.strikes, r.clean = r.strikes+1, 0
-	raise := r.strikes >= auditStrikes && !r.reported
+	r.suspect, r.clean = r.suspect+1, 0
+	raise := r.suspect >= auditPeriods && !r.reported
 	r.reported = r.reported || raise
 	return r, raise
 }

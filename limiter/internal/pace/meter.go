@@ -24,6 +24,8 @@ const (
 type meter struct {
 	processes []process // by slot
 	primed    bool
+	// slept is the time before the next step in which the meter took in nothing.
+	slept time.Duration
 }
 
 type process struct {
@@ -31,10 +33,10 @@ type process struct {
 	quietFor, runningFor time.Duration
 	// fresh is set if it has just reported, so that little of what was seen is still to come.
 	fresh bool
-	// spurt is how long its work has lately lasted from each start, if that is less than a turn.
-	spurt time.Duration
-	// appetite is the part of a turn that it took since the last step.
-	appetite float64
+	// burst is how long its work has lately lasted from each start, if that is less than a turn.
+	burst time.Duration
+	// demand is the part of a turn that it took since the last step.
+	demand float64
 	// lag is time that was seen before it was last settled, and may yet be reported.
 	lag time.Duration
 	unsettled
@@ -49,21 +51,21 @@ type unsettled struct {
 // measure takes in each tenant's reports after dt, and gives what each did.
 func measure(meters []*meter, reports [][]pages.Progress, dt time.Duration) []activity {
 	activities := make([]activity, len(meters))
-	running, appetites := 0, 0.0
+	running, demands := 0, 0.0
 	for i, m := range meters {
 		activities[i] = m.read(reports[i], dt)
 		running += activities[i].running
 	}
 	for _, m := range meters {
 		for slot := range m.processes {
-			appetites += m.processes[slot].weigh(running)
+			demands += m.processes[slot].weigh(running)
 		}
 	}
 	var portion float64
 	if running > 0 {
-		portion = 1 / appetites
-	} else if appetites > 0 {
-		portion = 0.5 / appetites // the card fell idle
+		portion = 1 / demands
+	} else if demands > 0 {
+		portion = 0.5 / demands // the card fell idle
 	}
 	for i, m := range meters {
 		for slot := range m.processes {
@@ -84,6 +86,7 @@ func (m *meter) read(reports []pages.Progress, dt time.Duration) (a activity) {
 	m.processes, m.primed = m.processes[:len(reports)], true
 	for slot, report := range reports {
 		p := &m.processes[slot]
+		p.age += m.slept
 		if p.read(report, dt); p.alive() {
 			a.waiting = a.waiting || p.Waiting
 			a.stuck = a.stuck || p.Stuck
@@ -117,25 +120,25 @@ func (p *process) read(report pages.Progress, dt time.Duration) {
 	p.fresh, p.Progress = report.Busy != p.Busy, report
 }
 
-// weigh sets and gives its appetite. Work in short spurts leaves the rest of each
-// turn to the others, until one spurt has lasted through a turn of everybody's.
+// weigh sets and gives its demand. Work in short bursts leaves the rest of each
+// turn to the others, until one burst has lasted through a turn of everybody's.
 func (p *process) weigh(running int) float64 {
 	switch {
 	case !p.running() && p.seen > 0:
-		p.appetite /= 2 // it stopped at some moment since the last step
+		p.demand /= 2 // it stopped at some moment since the last step
 	case !p.running():
-		p.appetite = 0
-	case p.spurt > 0 && p.runningFor < time.Duration(running)*turn:
-		p.appetite = float64(max(p.spurt, turn/100)) / float64(turn)
+		p.demand = 0
+	case p.burst > 0 && p.runningFor < time.Duration(running)*turn:
+		p.demand = float64(max(p.burst, turn/100)) / float64(turn)
 	default:
-		p.appetite = 1
+		p.demand = 1
 	}
-	return p.appetite
+	return p.demand
 }
 
-// charge gives its GPU time for dt, of which each unit of appetite got portion.
+// charge gives its GPU time for dt, of which each unit of demand got portion.
 func (p *process) charge(dt time.Duration, portion float64) time.Duration {
-	used := scale(dt, p.appetite*portion)
+	used := scale(dt, p.demand*portion)
 	p.guessed += used
 	switch {
 	case p.running():
@@ -154,8 +157,8 @@ func (p *process) charge(dt time.Duration, portion float64) time.Duration {
 
 // settle gives what must be added to the guess, now that the process has reported.
 func (p *process) settle() time.Duration {
-	if p.spurt = 0; p.starts > 0 && p.reported < time.Duration(p.starts)*turn {
-		p.spurt = p.reported / time.Duration(p.starts)
+	if p.burst = 0; p.starts > 0 && p.reported < time.Duration(p.starts)*turn {
+		p.burst = p.reported / time.Duration(p.starts)
 	}
 	unseen := p.reported - p.seen - p.lag
 	part := float64(p.guessed) / float64(max(p.seen, 1))
@@ -164,7 +167,7 @@ func (p *process) settle() time.Duration {
 	}
 	// Timestamps are exact for work that had the card to itself, or that fitted in its turns.
 	got := p.reported
-	if part < 1 && p.spurt == 0 {
+	if part < 1 && p.burst == 0 {
 		got = min(got, p.guessed+scale(max(unseen, 0), part))
 	}
 	correction := got - p.guessed

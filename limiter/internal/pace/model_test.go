@@ -57,7 +57,10 @@ type worker struct {
 func newModel(seed uint64, tenants ...*modelTenant) *model {
 	m := &model{tenants: tenants, random: rand.New(rand.NewPCG(seed, 5))}
 	for i, t := range tenants {
-		m.round.claims = append(m.round.claims, claim{id: share.ID(fmt.Sprint(i)), terms: t.terms, standing: newcomer})
+		for _, other := range tenants {
+			t.outranks, t.outranked = t.outranks || t.priority > other.priority, t.outranked || t.priority < other.priority
+		}
+		m.round.contenders = append(m.round.contenders, contender{id: share.ID(fmt.Sprint(i)), terms: t.terms, history: newcomer})
 		for range max(t.processes, 1) {
 			t.workers = append(t.workers, &worker{tenant: t, index: i, began: -1})
 		}
@@ -74,7 +77,7 @@ func (m *model) run(period time.Duration) []float64 {
 	}
 	for end := m.now + period; m.now < end; m.now += tick {
 		for _, w := range m.workers {
-			w.act(m.now, m.round.claims[w.index].closed)
+			w.act(m.now, m.round.contenders[w.index].closed)
 		}
 		m.serve()
 		if m.now >= m.nextStep {
@@ -151,7 +154,7 @@ func (m *model) step() {
 		}
 	}
 	for i, did := range measure(meters, reports, dt) {
-		m.round.claims[i].activity = did
+		m.round.contenders[i].activity = did
 		m.tenants[i].charged += did.used
 	}
 	m.round = arbitrate(m.round, dt)

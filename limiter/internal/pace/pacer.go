@@ -1,12 +1,13 @@
 // Package pace shares out a card's GPU time, by opening and closing the gates at
-// which the tenants' libraries hold their launches.
+// which the tenants' libraries hold back their launches.
 //
 // A card has one Pacer. Its goroutine reads the usage pages, turns them into GPU
-// time (meter), decides (arbitrate) and sets the gates. It never calls NVML; a
-// second goroutine does, to find tenants that go around their gates (audit).
+// time (meter), decides (arbitrate) and sets the gates. It never calls NVML, whose
+// figures come through Observe and find the tenants that go around their gates.
 package pace
 
 import (
+	"cmp"
 	"context"
 	"slices"
 	"sync"
@@ -21,11 +22,10 @@ import (
 	"gpu-shared.io/gpu-shared/limiter/share"
 )
 
-// readCost is how long a usage page is left alone for each byte that was read of
-// it. A tenant that claims thousands of slots thus blurs only its own figures.
-const readCost = 30 * time.Nanosecond
+// notifyPause is the least time between two rounds that tenants bring about.
+const notifyPause = 200 * time.Microsecond
 
-// Pacer paces the tenants of one card.
+// Pacer throttles the tenants of one card.
 type Pacer struct {
 	card    *gpu.Card
 	tenants func() *tenant.Set
@@ -33,31 +33,18 @@ type Pacer struct {
 	wake    chan struct{}
 
 	// mu is held over memory and the limits pages only, so nobody waits long for it.
-	mu     sync.Mutex
-	paced  []*tenant.Tenant    // guarded by mu; replaced, never changed
-	totals map[share.ID]*total // of every tenant on the card; guarded by mu
-
-	// The rest belongs to the goroutine in Run.
-	round  round
-	seats  []*seat // in the order of round.claims
-	reader pages.Reader
+	mu        sync.Mutex
+	throttled []*tenant.Tenant    // guarded by mu; replaced, never changed
+	totals    map[share.ID]*total // of every tenant on the card; guarded by mu
+	notifier  *pages.Notifier     // set while anyone is throttled; guarded by mu
 }
 
 type total struct {
-	throttled bool
-	audit     record
-	gpu, held time.Duration
+	throttled     bool
+	audit         record
+	gpu, heldBack time.Duration
 	// shown is the most that gpu has been, so that the figure given out never falls.
 	shown time.Duration
-}
-
-// seat is a paced tenant, as Run follows it.
-type seat struct {
-	*tenant.Tenant
-	gpu      int
-	meter    meter
-	reports  []pages.Progress
-	nextRead time.Time
 }
 
 // New gives a pacer, which closes no gate until Run. tenants and report must not block.
@@ -66,49 +53,62 @@ func New(card *gpu.Card, tenants func() *tenant.Set, report func(client.Event)) 
 }
 
 // Wake must follow each change to the tenants. Once it returns, the libraries of
-// those that are paced time every launch, and queue little.
+// those that are throttled time every launch, and queue little.
 func (p *Pacer) Wake() {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	all := p.tenants().On(p.card.UUID)
-	p.paced = whoIsPaced(all, p.card.UUID)
+	gated := slices.DeleteFunc(slices.Clone(all), func(t *tenant.Tenant) bool { return t.Bare || t.Share.Partitioned() })
+	granted := termsOn(p.card.UUID, gated)
+	throttled := needsThrottling(granted)
 	totals := make(map[share.ID]*total, len(all))
 	for _, t := range all {
-		if totals[t.Share.ID] = p.totals[t.Share.ID]; totals[t.Share.ID] == nil {
-			totals[t.Share.ID] = &total{}
-		}
-		index, paced := t.Share.Index(p.card.UUID), slices.Contains(p.paced, t)
-		totals[t.Share.ID].throttled = paced
-		t.Pages.SetThrottled(index, paced)
-		if !paced {
+		totals[t.Share.ID] = cmp.Or(p.totals[t.Share.ID], &total{})
+	}
+	for i, t := range gated {
+		totals[t.Share.ID].throttled = throttled
+		index := t.Share.Index(p.card.UUID)
+		t.Pages.SetShortQueue(index, granted[i].outranked)
+		t.Pages.SetThrottled(index, throttled)
+		if !throttled {
 			t.Pages.SetGate(index, false)
 		}
 	}
-	p.totals = totals
+	if p.totals, p.throttled = totals, nil; throttled {
+		p.throttled = gated
+	}
 	select {
 	case p.wake <- struct{}{}:
 	default:
 	}
-}
-
-// whoIsPaced gives those with a ceiling, or all if they compete and one has a guarantee.
-func whoIsPaced(all []*tenant.Tenant, uuid string) []*tenant.Tenant {
-	gated := slices.DeleteFunc(slices.Clone(all), func(t *tenant.Tenant) bool { return t.Bare || t.Share.Partitioned() })
-	if len(gated) > 1 && slices.ContainsFunc(gated, func(t *tenant.Tenant) bool { return termsOf(t, uuid).guarantee > 0 }) {
-		return gated
+	if p.notifier != nil {
+		p.notifier.Interrupt()
 	}
-	return slices.DeleteFunc(gated, func(t *tenant.Tenant) bool { return termsOf(t, uuid).ceiling == 0 })
 }
 
-func termsOf(t *tenant.Tenant, uuid string) terms {
-	granted := terms{guarantee: float64(t.Share.GPUs[t.Share.Index(uuid)].Compute) / 100}
-	if t.Share.ComputeLimit < 100 {
-		granted.ceiling = float64(t.Share.ComputeLimit) / 100
+// needsThrottling decides for all the tenants of a card together. A ceiling needs its
+// neighbours timed too, or their turns on the card would be taken for the tenant's own.
+func needsThrottling(all []terms) bool {
+	return slices.ContainsFunc(all, func(t terms) bool { return t.ceiling > 0 || t.outranks || t.guarantee > 0 && len(all) > 1 })
+}
+
+// termsOn gives the terms of each of a card's tenants.
+func termsOn(uuid string, tenants []*tenant.Tenant) []terms {
+	all, lowest, highest := make([]terms, len(tenants)), high, low
+	for i, t := range tenants {
+		all[i] = terms{guarantee: float64(t.Share.GPUs[t.Share.Index(uuid)].Compute) / 100, priority: priority(t.Share.Priority.Rank())}
+		if t.Share.ComputeLimit < 100 {
+			all[i].ceiling = float64(t.Share.ComputeLimit) / 100
+		}
+		lowest, highest = min(lowest, all[i].priority), max(highest, all[i].priority)
 	}
-	return granted
+	for i := range all {
+		all[i].outranks, all[i].outranked = all[i].priority > lowest, all[i].priority < highest
+	}
+	return all
 }
 
-// Use gives the GPU time that a tenant has got while it was paced, and how long it was held.
+// Use gives the GPU time that a tenant has got, and how long it was held back.
 func (p *Pacer) Use(id share.ID) (gpuSeconds, heldSeconds float64) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
@@ -117,97 +117,70 @@ func (p *Pacer) Use(id share.ID) (gpuSeconds, heldSeconds float64) {
 		return 0, 0
 	}
 	t.shown = max(t.shown, t.gpu)
-	return t.shown.Seconds(), t.held.Seconds()
+	return t.shown.Seconds(), t.heldBack.Seconds()
 }
 
-// Run paces until ctx ends, and then opens the gates. With nobody to pace, it sleeps.
+// Run throttles until ctx ends, and then opens the gates. With nobody to throttle, it sleeps.
 func (p *Pacer) Run(ctx context.Context) {
 	if p.card.Err != nil {
 		return
 	}
+	defer context.AfterFunc(ctx, p.Wake)()
 	for p.Wake(); ctx.Err() == nil; {
-		select {
-		case <-p.wake:
-			p.pace(ctx)
-		case <-ctx.Done():
+		if <-p.wake; len(p.throttledNow()) > 0 {
+			p.throttle(ctx)
 		}
 	}
 }
 
-// pace returns when nobody is paced any more.
-func (p *Pacer) pace(ctx context.Context) {
-	if p.follow(); len(p.seats) == 0 {
-		return
-	}
-	for last := time.Now(); len(p.seats) > 0 && ctx.Err() == nil; {
-		// Go's own timers cannot sleep for less than a millisecond. A signal only makes a step early.
-		pause := unix.NsecToTimespec(int64(p.round.pause()))
-		_ = unix.Nanosleep(&pause, nil)
+// throttle returns when nobody is throttled any more.
+func (p *Pacer) throttle(ctx context.Context) {
+	r := roster{notifier: pages.NewNotifier(), report: p.report, byWatch: map[pages.Watch]*followed{}}
+	defer r.notifier.Close()
+	p.setNotifier(r.notifier)
+	defer p.setNotifier(nil)
+	defer r.follow(nil, p.card.UUID)
+
+	r.follow(p.throttledNow(), p.card.UUID)
+	var touched []pages.Watch
+	for last := time.Now(); len(r.all) > 0 && ctx.Err() == nil; {
+		now := time.Now()
+		p.count(r.step(now, now.Sub(last), touched), now.Sub(last))
+		last = now
+		pause := r.round.pause()
+		if len(touched) > 0 {
+			pause -= notifyPause
+			_ = unix.Nanosleep(&unix.Timespec{Nsec: int64(notifyPause)}, nil)
+		}
+		touched = r.notifier.Sleep(pause)
 		if len(p.wake) > 0 {
 			<-p.wake
-			p.follow()
+			r.follow(p.throttledNow(), p.card.UUID)
 		}
-		now := time.Now()
-		p.step(now, now.Sub(last))
-		last = now
-	}
-	for _, s := range p.seats {
-		s.Pages.SetGate(s.gpu, false)
 	}
 }
 
-func (p *Pacer) pacedNow() []*tenant.Tenant {
+func (p *Pacer) setNotifier(n *pages.Notifier) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	return p.paced
+	p.notifier = n
 }
 
-// follow seats the tenants that are paced now. Those that were keep their standing.
-func (p *Pacer) follow() {
-	var seats []*seat
-	var claims []claim
-	for _, t := range p.pacedNow() {
-		s, c := &seat{gpu: t.Share.Index(p.card.UUID)}, claim{id: t.Share.ID, standing: newcomer}
-		if i := slices.IndexFunc(p.round.claims, func(old claim) bool { return old.id == c.id }); i >= 0 {
-			s, c = p.seats[i], p.round.claims[i]
-		}
-		s.Tenant, c.terms = t, termsOf(t, p.card.UUID)
-		seats, claims = append(seats, s), append(claims, c)
-	}
-	for _, s := range p.seats {
-		if !slices.Contains(seats, s) {
-			s.Pages.SetGate(s.gpu, false)
-		}
-	}
-	p.seats, p.round.claims = seats, claims
-}
-
-func (p *Pacer) step(now time.Time, dt time.Duration) {
-	meters, reports := make([]*meter, len(p.seats)), make([][]pages.Progress, len(p.seats))
-	for i, s := range p.seats {
-		if !now.Before(s.nextRead) {
-			var read int
-			s.reports, read = p.reader.Progress(s.reports[:0], s.Pages, s.gpu)
-			s.nextRead = now.Add(time.Duration(read) * readCost)
-		}
-		meters[i], reports[i] = &s.meter, s.reports
-	}
-	for i, did := range measure(meters, reports, dt) {
-		p.round.claims[i].activity = did
-	}
-	before := p.round
-	p.round = arbitrate(before, dt)
-	for i, s := range p.seats {
-		s.Pages.SetGate(s.gpu, p.round.claims[i].closed)
-	}
-
+func (p *Pacer) throttledNow() []*tenant.Tenant {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	for i := range before.claims {
-		if c := &before.claims[i]; p.totals[c.id] != nil {
+	return p.throttled
+}
+
+// count adds a round that lasted dt to the totals.
+func (p *Pacer) count(r round, dt time.Duration) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	for i := range r.contenders {
+		if c := &r.contenders[i]; p.totals[c.id] != nil {
 			p.totals[c.id].gpu += c.used
-			if c.held() {
-				p.totals[c.id].held += dt
+			if c.heldBack() {
+				p.totals[c.id].heldBack += dt
 			}
 		}
 	}

@@ -14,6 +14,8 @@ import (
 const (
 	limitsThrottled = 32
 
+	gpuNotify     = 112
+	gpuShortQueue = 116
 	gpuGateClosed = 120
 	gpuGateBeat   = 124
 
@@ -27,16 +29,38 @@ const (
 	progressStuck   = 4
 )
 
-// SetThrottled says whether the library is to time the tenant's launches and heed its gate.
-func (p *Pages) SetThrottled(gpu int, paced bool) {
+// SetThrottled says whether the library is to time the tenant's launches and obey its gate.
+func (p *Pages) SetThrottled(gpu int, throttled bool) {
 	p.mu.RLock()
 	defer p.mu.RUnlock()
 	switch {
 	case p.limits == nil:
-	case paced:
+	case throttled:
 		p.halfWord(limitsThrottled).Or(1 << gpu)
 	default:
 		p.halfWord(limitsThrottled).And(^(uint32(1) << gpu))
+	}
+}
+
+// SetNotify says whether the library is to tell a Notifier each time that the tenant starts work.
+func (p *Pages) SetNotify(gpu int, notify bool) {
+	p.setFlag(gpu, gpuNotify, notify)
+}
+
+// SetShortQueue says whether the library is to keep only about one kernel queued.
+func (p *Pages) SetShortQueue(gpu int, short bool) {
+	p.setFlag(gpu, gpuShortQueue, short)
+}
+
+func (p *Pages) setFlag(gpu, field int, set bool) {
+	p.mu.RLock()
+	defer p.mu.RUnlock()
+	var value uint32
+	if set {
+		value = 1
+	}
+	if p.limits != nil {
+		p.halfWord(limitsGPUs + gpu*gpuSize + field).Store(value)
 	}
 }
 

@@ -18,6 +18,8 @@ func TestPacingLayoutIsThatOfTheLibraryAndOfVersion1(t *testing.T) {
 		"offsetof(struct usage_account, progress.state)":  {accountProgressState, 120},
 		"offsetof(struct usage_account, progress.beat)":   {accountProgressBeat, 124},
 		"offsetof(struct usage_account, progress.starts)": {accountProgressStarts, 122},
+		"offsetof(struct limits_gpu, notify)":             {gpuNotify, 112},
+		"offsetof(struct limits_gpu, short_queue)":        {gpuShortQueue, 116},
 		"PROGRESS_RUNNING":                                {progressRunning, 1},
 		"PROGRESS_WAITING":                                {progressWaiting, 2},
 		"PROGRESS_STUCK":                                  {progressStuck, 4},

@@ -8,6 +8,8 @@
  *   --blocking       make a blocking stream too, and leave it idle
  *   --burst N        synchronise after that many launches; 0 is never
  *   --pause NS       then sleep for about that long
+ *   --every NS       or serve each burst as a request, at random times with that mean between them
+ *   --clump N        of which that many arrive together
  *   --processes N
  *   --driver PATH    load this in place of libcuda.so.1
  *
@@ -16,11 +18,12 @@
  *
  *   run, rest        start or stop launching
  *   launched         nanoseconds of work launched so far
- *   latencies        nanoseconds that each burst has taken
+ *   latencies        nanoseconds that each burst has taken, from its arrival
  */
 #include "client.h"
 
 #include <getopt.h>
+#include <math.h>
 #include <signal.h>
 #include <stdbool.h>
 #include <stdio.h>
@@ -33,7 +36,8 @@
 
 enum { MAX_PROCESSES = 64, MAX_STREAMS = 64, MAX_BURSTS = 1 << 16, GRAPH_KERNELS = 10 };
 
-static uint64_t kernel_ns = 1000000, streams = 1, burst, pause_ns, processes = 1;
+static uint64_t kernel_ns = 1000000, streams = 1, burst, pause_ns, every_ns, clump = 1,
+		processes = 1;
 static bool green, blocking;
 static void *kernel, *graph;
 
@@ -118,6 +122,24 @@ static void end_burst(int64_t began)
 		nap((int64_t)((double)pause_ns * (0.5 + erand48(seed))));
 }
 
+/* Waits for the next request, and returns when it arrived. The times are the same in each run. */
+static int64_t next_arrival(void)
+{
+	static unsigned short seed[3] = {4, 5, 6};
+	static int64_t arrival;
+
+	if (!arrival)
+		arrival = now();
+	if (board->bursts % clump == 0)
+		arrival -= (int64_t)((double)(every_ns * clump) * log(1 - erand48(seed)));
+
+	int64_t left = arrival - now();
+
+	if (left > 0)
+		nap(left);
+	return arrival;
+}
+
 static void work(void)
 {
 	void *stream[MAX_STREAMS] = {NULL};
@@ -142,7 +164,7 @@ static void work(void)
 		while (!board->running)
 			nap(2000000);
 		if (burst && count % burst == 0)
-			began = now();
+			began = every_ns ? next_arrival() : now();
 		route->launch(stream[streams ? count % streams : 0]);
 		board->launched += launch_ns;
 		if (++count, burst && count % burst == 0)
@@ -174,7 +196,7 @@ static void read_options(int argc, char **argv)
 	    {"kernel", 1, NULL, 'k'}, {"route", 1, NULL, 'r'}, {"streams", 1, NULL, 's'},
 	    {"burst", 1, NULL, 'b'},  {"pause", 1, NULL, 'p'}, {"processes", 1, NULL, 'n'},
 	    {"driver", 1, NULL, 'd'}, {"green", 0, NULL, 'g'}, {"blocking", 0, NULL, 'l'},
-	    {NULL, 0, NULL, 0},
+	    {"every", 1, NULL, 'e'},  {"clump", 1, NULL, 'c'}, {NULL, 0, NULL, 0},
 	};
 
 	for (int option; (option = getopt_long(argc, argv, "", options, NULL)) != -1;) {
@@ -188,6 +210,10 @@ static void read_options(int argc, char **argv)
 			burst = number(0, INT64_MAX);
 		else if (option == 'p')
 			pause_ns = number(0, INT64_MAX / 2);
+		else if (option == 'e')
+			every_ns = number(0, INT32_MAX);
+		else if (option == 'c')
+			clump = number(1, MAX_BURSTS);
 		else if (option == 'n')
 			processes = number(1, MAX_PROCESSES);
 		else if (option == 'g')

@@ -106,6 +106,33 @@ def throughput(t: Trial) -> None:
     t.expect(lost <= 1, f"throttling costs {lost:.2f}% of throughput; the target is 1%")
 
 
+@check(shared=False, cap=2 * CAP, seconds=60)
+def priority(t: Trial) -> None:
+    """A high service keeps its p99 within 1.10 of alone; a trainer uses 80% of the idle time."""
+    Daemon(t)
+
+    def serve(*trainers: Load) -> tuple[int, float]:
+        """Serve requests of 20 ms at 30% load. Return their p99, and the idle time's use."""
+        service = Load(t, "--priority high", 500 * MICROSECOND, "--burst 40 --every 66666666")
+        loads = (service, *trainers)
+        for load in loads:
+            load.do("run")
+        began = time.monotonic_ns()
+        time.sleep(3 * WINDOW)
+        own, *theirs = (int(load.do("launched")) for load in loads)
+        idle = time.monotonic_ns() - began - own
+        latencies = sorted(map(int, service.do("latencies").split()))
+        for load in loads:
+            load.close()
+        return latencies[len(latencies) * 99 // 100], 100 * sum(theirs) / idle
+
+    alone, _ = serve()
+    beside, used = serve(Load(t, "--priority normal", MILLISECOND))
+    t.answer(f"a high service had {beside / alone:.2f} of its p99 alone; {used:.0f}% of idle used")
+    t.expect(beside <= 1.10 * alone, f"its p99 was {beside / alone:.2f} times that alone")
+    t.expect(used >= 80, f"the trainer used {used:.0f}% of the idle time")
+
+
 @check(flags=("--compute-limit", "30%"), seconds=30)
 def green_context(t: Trial) -> None:
     """Launches on a green context's stream are throttled, whichever context is current."""

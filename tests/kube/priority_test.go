@@ -1,0 +1,50 @@
+package kube_test
+
+import (
+	"testing"
+
+	"gpu-shared.io/gpu-shared/limiter/share"
+	"gpu-shared.io/gpu-shared/tests/lab"
+)
+
+const (
+	priorityConfig = "[kubernetes.priority-classes]\ninference = \"high\"\n[max]\npriority = \"normal\"\n"
+	inferenceClass = "{apiVersion: scheduling.k8s.io/v1, kind: PriorityClass, metadata: {name: inference}, value: 1000}"
+)
+
+func TestPodsHavePrioritiesAndTheirNamespacesQuota(t *testing.T) {
+	t.Parallel()
+	s := withPlugin(t, "t4", offerMemory+priorityConfig+"[quota]\nmemory = \"4Gi\"\n", memoryGiB, 15)
+	s.cluster.Apply(inferenceClass)
+	pod := func(name string) box { return container(name, idle).limit(memoryGiB, 2) }
+	service := newPod("service", pod("main"))
+	service.Spec.PriorityClassName = "inference"
+	s.create(service)
+	s.awaitRunning("service")
+	s.create(underClass(newPod("batch", pod("main")), lab.Request{"priority": "low", "name": "sweep"}))
+	s.awaitRunning("batch")
+	if shares := s.Status().Shares; shares[0].Priority != share.PriorityHigh || shares[0].User != s.cluster.Namespace ||
+		shares[1].Priority != share.PriorityLow || shares[1].Owner.Name != "sweep" {
+		t.Errorf("the shares are %+v", shares)
+	}
+	lab.Fails(t, s.CLI("stop", "sweep"), "kubectl delete pod")
+
+	s.create(newPod("third", pod("main")))
+	s.awaitEvent("third", "WaitingForGPU", "has a quota of 4Gi")
+	s.remove("batch")
+	s.awaitRunning("third")
+}
+
+func TestDRAClaimHasThePriorityOfItsPodsClass(t *testing.T) {
+	t.Parallel()
+	c, n := joinDRA(t, lab.NewNode(t, "t4"), draConfig+priorityConfig, lab.KubeOptions{})
+	c.Apply(inferenceClass)
+	c.claim("service", draRequest("memory: 1Gi"))
+	pod := draPod("service", idle, "service")
+	pod.Spec.PriorityClassName = "inference"
+	n.create(pod)
+	n.awaitRunning("service")
+	if s := n.shareOf("service"); s.Priority != share.PriorityHigh || s.User != n.cluster.Namespace {
+		t.Errorf("the share is %+v", s.Share)
+	}
+}
