@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"net/url"
+	"strings"
 	"time"
 
 	"gpu-shared.io/gpu-shared/internal/layout"
@@ -49,6 +50,10 @@ func (c *Client) Grant(ctx context.Context, ask Ask) (Grant, error) {
 		grant, err := call[Grant](ctx, c, "POST", "/v1/shares", ask)
 		refusal, answered := errors.AsType[*Error](err)
 		switch {
+		case answered && strings.Contains(refusal.Message, "json: unknown field") && ask.Command+ask.Image+ask.Namespace+ask.PriorityClass != "":
+			// During an upgrade. A daemon that does not know these has no history or quota to use them for.
+			ask.Command, ask.Image, ask.Namespace, ask.PriorityClass = "", "", "", ""
+			continue
 		case answered && refusal.Waiter != nil:
 			if w := refusal.Waiter; queued == nil || away || w.Place != queued.Place || w.Reason != queued.Reason {
 				tell(refusal.Message)

@@ -2,6 +2,7 @@ package watchdog
 
 import (
 	"fmt"
+	"path/filepath"
 	"slices"
 	"strings"
 	"testing"
