@@ -49,7 +49,7 @@ static void publish(unsigned gpu)
 /* Follows publish. The limiter reads the page once more after it has set the flag. */
 static void notify(unsigned gpu)
 {
-	__atomic_thread_fence(__ATOMIC_SEQ_CST);
+	ADD(progress_of(gpu)->beat, 1); /* a full barrier */
 	if (LOAD(share.limits->gpus[gpu].notify))
 		utimensat(AT_FDCWD, share.usage_path, NULL, 0);
 }
