@@ -43,6 +43,19 @@ struct gate {
 	uint32_t beat;   /* changes every 20 ms or sooner while closed; if not, the gate is open */
 };
 
+/*
+ * Borrowing: limiter/internal/borrow has the rules. While `lease` is 0 the rest means nothing,
+ * and the tenant may hold its cap. Otherwise it may hold `lease` without asking, which can be
+ * more or less than its cap. For more, a process sets `claim` or `want` in its account, and waits.
+ */
+struct loan {
+	uint64_t limit; /* the most that it may hold by borrowing, or 0 */
+	uint64_t lease;
+	int64_t until;   /* from this second since the epoch, a lease counts only up to the cap */
+	uint32_t rounds; /* rises each time that the limiter has answered every `want` */
+	uint32_t trims;  /* a futex, which rises when the tenant is to shrink its pools */
+};
+
 /* Sizes are in bytes. */
 struct limits_gpu {
 	uint8_t uuid[16];
@@ -51,7 +64,8 @@ struct limits_gpu {
 	uint64_t returning;    /* held by its dead processes; the driver will take it back */
 	uint64_t context_cost; /* what to reserve for a new context */
 	uint64_t samples;      /* rises after each measurement; stands still with no limiter */
-	uint64_t spare[7];
+	struct loan loan;
+	uint64_t spare[3];
 	uint32_t notify; /* a process that starts work sets the usage page's times, to wake the
 	                    limiter */
 	uint32_t
@@ -103,7 +117,9 @@ struct usage_account {
 	uint64_t estimate; /* a stamped figure */
 	uint64_t busy;     /* not zero while the driver may hold less than the account says */
 	uint64_t arriving; /* the part of the estimate that stands for a context not yet measured */
-	uint64_t spare[8];
+	uint64_t claim;    /* what its calls wait for that fits the cap, but not the lease */
+	uint64_t want;     /* what they wait for that fits neither */
+	uint64_t spare[6];
 	struct progress progress;
 };
 

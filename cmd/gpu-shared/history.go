@@ -133,11 +133,15 @@ func (h *historyReport) write(w io.Writer) {
 		var r history.Record
 		_ = json.Unmarshal(h.latest[i%len(h.latest)], &r) // a field that a later release has changed stays empty
 		name, end := describe.Text(r.Name, nameColumns), text.Plain(string(r.End))
+		size := r.Cap.String()
+		if r.Limit != 0 {
+			size += fmt.Sprintf(" (borrowed %v, limit %v)", r.Borrowed, r.Limit)
+		}
 		if r.End == history.Exited && r.ExitStatus != nil {
 			end = fmt.Sprint(end, " ", *r.ExitStatus)
 		}
 		rows = append(rows, row(r.Ended.Local().Format(time.DateTime), describe.Text(r.User, nameColumns), name, seconds(r.WaitSeconds), seconds(r.Seconds),
-			r.Cap, r.Peak, seconds(r.GPUSeconds), end, text.Cut(text.Line(cmp.Or(r.Image, r.Command)), nameColumns)))
+			size, r.Peak, seconds(r.GPUSeconds), end, text.Cut(text.Line(cmp.Or(r.Image, r.Command)), nameColumns)))
 		if hint := fmt.Sprintf("%s asked for %v and used far less; memory=%v would have been enough.\n", name, r.Cap, r.Enough); r.Enough > 0 && !slices.Contains(hints, hint) {
 			hints = append(hints, hint)
 		}

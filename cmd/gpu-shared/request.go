@@ -11,6 +11,7 @@ import (
 // keyUsage is the help for each key of a request, as a flag.
 var keyUsage = map[string]string{
 	"memory":        "cap on each GPU, as a `SIZE` like 4Gi or a percentage like 25%",
+	"memory-limit":  "`SIZE` that it may reach by borrowing idle memory, at the risk of being killed; --memory is then its guarantee",
 	"compute":       "`PERCENT` of GPU time that is guaranteed when others compete",
 	"compute-limit": "`PERCENT` of GPU time that is never exceeded",
 	"gpus":          "`NUMBER` of distinct GPUs, each with the cap",

@@ -18,7 +18,7 @@ var setCommand = &cli.Command{
 	ArgsUsage: "SHARE",
 	Description: "SHARE is the share's id from `gpu-shared status`, its name, the container's id, or a unique prefix of an id.\n" +
 		"The change lasts until the tenant stops.",
-	Flags: append(keyFlags("memory", "compute", "compute-limit", "priority"),
+	Flags: append(keyFlags("memory", "memory-limit", "compute", "compute-limit", "priority"),
 		&cli.BoolFlag{Name: "force", Usage: "allow a cap below what the tenant uses; the watchdog then kills processes until it fits"}),
 	Action: func(c *cli.Context) error {
 		if !c.Args().Present() {

@@ -87,17 +87,24 @@ func shareTable(status client.Status) string {
 	for _, g := range status.GPUs {
 		index[g.UUID] = fmt.Sprint(g.Index)
 	}
-	rows := [][]string{{"SHARE", "KIND", "NAME", "USER", "GPU", "CAP", "USED", "PEAK", "PROCS", "PRIORITY", "GUARANTEE", "LIMIT", "GPU TIME", "THROTTLED", "ENFORCED BY"}}
+	rows := [][]string{{"SHARE", "KIND", "NAME", "USER", "GPU", "CAP", "USED", "BORROWED", "PEAK", "PROCS", "PRIORITY", "GUARANTEE", "LIMIT", "GPU TIME", "THROTTLED", "ENFORCED BY"}}
 	for _, s := range status.Shares {
 		name := describe.Name(s.Owner, nameColumns)
 		for i, g := range s.GPUs {
 			use := s.Use[i]
 			rows = append(rows, row(s.ID, describe.Kind(s.Owner.Kind), name, describe.Text(s.User, nameColumns/2), cmp.Or(index[g.UUID], g.UUID),
-				g.Cap, use.Memory, use.Peak, use.Processes, cmp.Or(s.Priority, share.PriorityNormal),
+				g.Cap, use.Memory, borrowed(g, use), use.Peak, use.Processes, cmp.Or(s.Priority, share.PriorityNormal),
 				orDash(g.Compute), orDash(s.ComputeLimit), seconds(use.GPUSeconds), seconds(use.HeldSeconds), enforcedBy(s)))
 		}
 	}
 	return text.Table(rows)
+}
+
+func borrowed(g share.GPU, use client.Use) string {
+	if g.Limit == 0 {
+		return "-"
+	}
+	return fmt.Sprintf("%v (limit %v)", use.Borrowed, g.Limit)
 }
 
 func orDash[T interface {

@@ -30,12 +30,23 @@ static inline uint64_t share_cap(unsigned gpu)
 	return LOAD(share.limits->gpus[gpu].cap);
 }
 
-/* What allocations may fill. The rest is for code that the driver loads lazily. */
+/* The most that the tenant can ever hold, by borrowing if it may. */
+static inline uint64_t share_most(unsigned gpu)
+{
+	uint64_t limit = LOAD(share.limits->gpus[gpu].loan.limit);
+
+	return limit > share_cap(gpu) ? limit : share_cap(gpu);
+}
+
+/* What allocations may fill of a size. The rest is for code that the driver loads lazily. */
+static inline uint64_t fillable(uint64_t size)
+{
+	return size - least(size / 16, 128 * MIB);
+}
+
 static inline uint64_t share_ceiling(unsigned gpu)
 {
-	uint64_t cap = share_cap(gpu);
-
-	return cap - least(cap / 16, 128 * MIB);
+	return fillable(share_cap(gpu));
 }
 
 #endif

@@ -98,6 +98,8 @@ static void claim_slot(unsigned index)
 		STORE(account->managed, 0);
 		STORE(account->busy, 0);
 		STORE(account->arriving, 0);
+		STORE(account->claim, 0);
+		STORE(account->want, 0);
 	}
 	while (used <= index && !SWAP_IF(share.usage->slots_used, &used, index + 1))
 		;

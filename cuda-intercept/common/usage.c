@@ -55,6 +55,9 @@ struct report usage_report(unsigned gpu, uint64_t card_total, uint64_t card_free
 {
 	struct report report = {.total = least(share_cap(gpu), card_total)};
 
+	/* What others have borrowed of the cap is free to this tenant: it only has to ask. */
+	if (LOAD(share.limits->gpus[gpu].loan.lease))
+		card_free = card_total;
 	slots_clear_dead();
 	report.used = least(usage_total(gpu), report.total);
 	report.free = least(minus(least(share_ceiling(gpu), report.total), report.used), card_free);

@@ -56,9 +56,9 @@ type Config struct {
 }
 
 // GivesShares reports whether defaults apply to a container that only asks for a GPU. Those
-// that only order requests among themselves do not.
+// that only order requests, or let them borrow, do not.
 func GivesShares(defaults share.Request) bool {
-	defaults.Wait, defaults.Priority = nil, ""
+	defaults.Wait, defaults.Priority, defaults.MemoryLimit = nil, "", share.Memory{}
 	return !defaults.IsZero()
 }
 
@@ -152,8 +152,8 @@ func parse(data []byte) (Config, error) {
 	c.Pack, errs[0] = isSecond("placement", f.Placement, "spread", "pack")
 	c.ReportOnly, errs[1] = isSecond("watchdog.action", f.Watchdog.Action, "kill", "report")
 	c.Defaults, errs[2] = request("defaults", f.Defaults,
-		"memory", "compute", "compute-limit", "gpus", "devices", "isolation", "on-overrun", "wait", "priority")
-	c.Max, errs[3] = request("max", f.Max, "memory", "compute", "gpus", "priority")
+		"memory", "memory-limit", "compute", "compute-limit", "gpus", "devices", "isolation", "on-overrun", "wait", "priority")
+	c.Max, errs[3] = request("max", f.Max, "memory", "memory-limit", "compute", "gpus", "priority")
 	c.Card, errs[4] = f.card("")
 	c.Cards, errs[5] = cards(f.GPU)
 	c.MetricsAddress, errs[6] = address(f.Metrics.Address)

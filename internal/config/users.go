@@ -18,6 +18,8 @@ import (
 type Quota struct {
 	// Memory's percentage is of all the node's usable memory.
 	Memory *share.Memory
+	// MemoryLimit is for the same sum with all that the shares may borrow.
+	MemoryLimit *share.Memory
 	// Compute is of one card, so it may be over 100.
 	Compute *share.Percent
 	Shares  *int
@@ -26,7 +28,10 @@ type Quota struct {
 // QuotaOf gives a user's quota, in which a nil field means no limit.
 func (c Config) QuotaOf(user string) Quota {
 	own := c.Quotas[strings.ToLower(user)]
-	return Quota{limit(own.Memory, c.Quota.Memory, noMemoryLimit), limit(own.Compute, c.Quota.Compute, noLimit), limit(own.Shares, c.Quota.Shares, noLimit)}
+	return Quota{
+		limit(own.Memory, c.Quota.Memory, noMemoryLimit), limit(own.MemoryLimit, c.Quota.MemoryLimit, noMemoryLimit),
+		limit(own.Compute, c.Quota.Compute, noLimit), limit(own.Shares, c.Quota.Shares, noLimit),
+	}
 }
 
 // These stand for "unlimited", with which a user's table lifts the general quota.
@@ -42,9 +47,10 @@ func limit[T comparable](own, general *T, none T) *T {
 }
 
 type quotaFile struct {
-	Memory  any `toml:"memory"`
-	Compute any `toml:"compute"`
-	Shares  any `toml:"shares"`
+	Memory      any `toml:"memory"`
+	MemoryLimit any `toml:"memory-limit"`
+	Compute     any `toml:"compute"`
+	Shares      any `toml:"shares"`
 }
 
 type quotasFile struct {
@@ -64,17 +70,27 @@ func (f quotasFile) read() (general Quota, users map[string]Quota, err error) {
 	return general, users, err
 }
 
-func (f quotaFile) quota(prefix string) (q Quota, err error) {
-	unlimited := func(value any) bool { return strings.EqualFold(asText(value), "unlimited") }
+func unlimited(value any) bool {
+	return strings.EqualFold(asText(value), "unlimited")
+}
+
+func memoryQuota(name string, value any) (*share.Memory, error) {
 	switch {
-	case unlimited(f.Memory):
-		q.Memory = new(noMemoryLimit)
-	case isZero(asText(f.Memory)):
-		q.Memory = new(share.Memory)
+	case unlimited(value):
+		return new(noMemoryLimit), nil
+	case isZero(asText(value)):
+		return new(share.Memory), nil
 	default:
-		if q.Memory, err = memory(prefix+"memory", f.Memory); err != nil {
-			return q, err
-		}
+		return memory(name, value)
+	}
+}
+
+func (f quotaFile) quota(prefix string) (q Quota, err error) {
+	if q.Memory, err = memoryQuota(prefix+"memory", f.Memory); err != nil {
+		return q, err
+	}
+	if q.MemoryLimit, err = memoryQuota(prefix+"memory-limit", f.MemoryLimit); err != nil {
+		return q, err
 	}
 	if written := asText(f.Compute); unlimited(f.Compute) {
 		q.Compute = new(share.Percent(noLimit))

@@ -50,6 +50,9 @@ type Record struct {
 	Name       string     `json:"name"`
 	Command    string     `json:"command,omitempty"`
 	Image      string     `json:"image,omitempty"`
+	// Limit is its memory-limit, if it had one, and Borrowed the most that it held beyond its cap.
+	Limit    share.Bytes `json:"limit,omitempty"`
+	Borrowed share.Bytes `json:"borrowed,omitempty"`
 	// Enough is a cap that would have been enough, if the job used far less than it asked for.
 	Enough share.Bytes `json:"enough,omitempty"`
 }

@@ -21,6 +21,7 @@ const (
 	kaiFraction      = "gpu-fraction"
 	kaiCount         = kaiFraction + "-num-devices"
 	kaiContainer     = kaiFraction + "-container-name"
+	kaiPrefix        = "nvidia.com/container."
 	alibabaContainer = "ALIYUN_COM_GPU_MEM_CONTAINER"
 	alibabaCard      = "ALIYUN_COM_GPU_MEM_DEV"
 	alibabaIndex     = "ALIYUN_COM_GPU_MEM_IDX"
@@ -78,7 +79,7 @@ func readHAMi(c Container) (r share.Request, err error) {
 // givenByKAI picks the one container of a pod that its annotations are for. A
 // runtime cannot tell which is the first, but KAI gives only that one a card.
 func givenByKAI(c Container) bool {
-	if c.variable(kaiPortion) != "" {
+	if c.variable(kaiPortion) != "" || c.Annotations[kaiKey(c, "request")]+c.Annotations[kaiKey(c, "limit")] != "" {
 		return true
 	}
 	if c.Annotations[kaiMemory] == "" && c.Annotations[kaiFraction] == "" {
@@ -90,8 +91,20 @@ func givenByKAI(c Container) bool {
 	return c.Cards > 0
 }
 
+func kaiKey(c Container, which string) string {
+	return kaiPrefix + c.Name + ".gpu-memory." + which
+}
+
 func readKAI(c Container) (r share.Request, err error) {
-	switch a := c.Annotations; {
+	switch a, request, limit := c.Annotations, kaiKey(c, "request"), kaiKey(c, "limit"); {
+	case a[request] != "" && a[limit] != "":
+		if r.Memory, err = quantity(request, a[request]); err == nil {
+			r.MemoryLimit, err = quantity(limit, a[limit])
+		}
+	case a[request] != "":
+		r.Memory, err = quantity(request, a[request])
+	case a[limit] != "": // as for Kubernetes' own resources
+		r.Memory, err = quantity(limit, a[limit])
 	case a[kaiMemory] != "":
 		r.Memory, err = mebibytes(kaiMemory, a[kaiMemory])
 	case a[kaiFraction] != "":
@@ -157,6 +170,19 @@ func mebibytes(name, value string) (share.Memory, error) {
 	m, err := share.ParseMemory(value + "Mi")
 	if err != nil || !bare.MatchString(value) {
 		return m, fmt.Errorf("%s is %.64q, and not a number of MiB like 4096", name, value)
+	}
+	return m, nil
+}
+
+// quantity reads a size as Kubernetes does, where G is a power of ten and a bare number is bytes.
+func quantity(name, value string) (share.Memory, error) {
+	size := strings.TrimSpace(value)
+	if number, err := strconv.ParseFloat(strings.NewReplacer("k", "e3", "M", "e6", "G", "e9", "T", "e12").Replace(size), 64); err == nil {
+		size = fmt.Sprintf("%.0fB", number)
+	}
+	m, err := share.ParseMemory(size)
+	if err != nil || m.Bytes == 0 {
+		return m, fmt.Errorf("%s is %.64q, and not a size like 4Gi", name, value)
 	}
 	return m, nil
 }

@@ -11,7 +11,7 @@ import (
 )
 
 // PodAnnotations are the patterns of those that an engine must pass on from a pod, besides ours.
-var PodAnnotations = []string{volcanoIndex, kaiMemory, kaiFraction + "*"}
+var PodAnnotations = []string{volcanoIndex, kaiMemory, kaiFraction + "*", kaiPrefix + "*"}
 
 // Container is what a limit is read from.
 type Container struct {

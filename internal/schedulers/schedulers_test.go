@@ -33,3 +33,18 @@ func TestEachSchedulersLimitBecomesARequest(t *testing.T) {
 		}
 	}
 }
+
+func TestKAIsRequestAndLimitBecomeAGuaranteeAndALimit(t *testing.T) {
+	for given, want := range map[[2]string]string{
+		{"2Gi", "8Gi"}: `{"memory":"2Gi","memory-limit":"8Gi"}`, {"2G", ""}: `{"memory":"2000000000B"}`, {"", "512Mi"}: `{"memory":"512Mi"}`,
+		{"", ""}: `{}`, {"2Gi", "lots"}: "error", {"50%", ""}: "error",
+	} {
+		request, err := Read([]string{"kai"}, Container{Name: "main", Annotations: map[string]string{
+			"nvidia.com/container.main.gpu-memory.request": given[0], "nvidia.com/container.main.gpu-memory.limit": given[1],
+			"nvidia.com/container.other.gpu-memory.request": "1Gi",
+		}})
+		if got, _ := json.Marshal(request); string(got) != want && err == nil || (err != nil) != (want == "error") {
+			t.Errorf("%q gives %s (%v), want %s", given, got, err, want)
+		}
+	}
+}

@@ -134,12 +134,15 @@ type UserStatus struct {
 	User    string        `json:"user"`
 	Memory  share.Bytes   `json:"memory"`
 	Compute share.Percent `json:"compute"`
-	Shares  int           `json:"shares"`
-	Waiting int           `json:"waiting"`
+	// MemoryLimit is Memory with all that the shares may borrow.
+	MemoryLimit share.Bytes `json:"memoryLimit"`
+	Shares      int         `json:"shares"`
+	Waiting     int         `json:"waiting"`
 	// The quotas are absent where there is no limit.
-	MemoryQuota  *share.Bytes   `json:"memoryQuota,omitempty"`
-	ComputeQuota *share.Percent `json:"computeQuota,omitempty"`
-	SharesQuota  *int           `json:"sharesQuota,omitempty"`
+	MemoryQuota      *share.Bytes   `json:"memoryQuota,omitempty"`
+	MemoryLimitQuota *share.Bytes   `json:"memoryLimitQuota,omitempty"`
+	ComputeQuota     *share.Percent `json:"computeQuota,omitempty"`
+	SharesQuota      *int           `json:"sharesQuota,omitempty"`
 }
 
 // Stopped is a share that was stopped, or a request that was taken out of the queue.
@@ -274,8 +277,10 @@ type ShareStatus struct {
 
 // Use is a tenant's use of one card: what NVML reports, and managed memory.
 type Use struct {
-	Memory    share.Bytes `json:"memory"`
-	Peak      share.Bytes `json:"peak"`
+	Memory share.Bytes `json:"memory"`
+	Peak   share.Bytes `json:"peak"`
+	// Borrowed is the part of Memory beyond the cap, for a tenant that may borrow.
+	Borrowed  share.Bytes `json:"borrowed,omitempty"`
 	Processes int         `json:"processes"`
 	Kills     uint64      `json:"kills"`
 	// GPUSeconds is the GPU time that the tenant got, and HeldSeconds is how long it had work and was held back.

@@ -76,6 +76,8 @@ type Request struct {
 	User         string
 	Wait         *time.Duration // may be 0, or Forever
 	Priority     Priority
+	// MemoryLimit is the most that the tenant may hold by borrowing. Memory is then its guarantee.
+	MemoryLimit Memory
 }
 
 // A key reads and writes one field. get gives "" for a field that is not set.
@@ -108,6 +110,7 @@ func newKey[T any](name string, field func(*Request) *T, parse func(string) (T, 
 // capKeys say what a tenant is held to, so a slip in one of their names could leave it uncapped.
 var capKeys = []key{
 	newKey("memory", func(r *Request) *Memory { return &r.Memory }, ParseMemory, Memory.exact),
+	newKey("memory-limit", func(r *Request) *Memory { return &r.MemoryLimit }, ParseMemory, Memory.exact),
 	newKey("compute", func(r *Request) *Percent { return &r.Compute }, parsePercent, Percent.String),
 	newKey("compute-limit", func(r *Request) *Percent { return &r.ComputeLimit }, parsePercent, Percent.String),
 	newKey("gpus", func(r *Request) *int { return &r.GPUs }, parseCount, strconv.Itoa),

@@ -88,7 +88,7 @@ func TestAnnotationBeatsVariable(t *testing.T) {
 func TestSlipInANameIsAnError(t *testing.T) {
 	for name, meant := range map[string]string{
 		"GPU_SHARED_MEM": "MEMORY", "GPU_SHARED_MEMROY": "MEMORY", "gpu_shared_memory": "MEMORY", "GPUSHARED_MEMORY": "MEMORY",
-		"GPU_SHARE_MEMORY": "MEMORY", "GPU_SHARED_MEMORY_LIMIT": "MEMORY", "GPU_SHARED_VRAM": "MEMORY",
+		"GPU_SHARE_MEMORY": "MEMORY", "GPU_SHARED_MEMORY_LIMT": "MEMORY_LIMIT", "GPU_SHARED_VRAM": "MEMORY",
 		"GPU_SHARED_MEMORY ": "MEMORY", //nolint:gocritic // as from `GPU_SHARED_MEMORY =4Gi`
 		"GPU_SHARED_GPU":     "GPUS", "GPU_SHARED_DEVICE": "DEVICES", "GPU_SHARED_COMPUTE-LIMIT": "COMPUTE_LIMIT",
 	} {

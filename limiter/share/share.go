@@ -48,6 +48,8 @@ func (o Owner) String() string {
 type GPU struct {
 	UUID string `json:"uuid"`
 	Cap  Bytes  `json:"cap"`
+	// Limit is the most that the tenant may hold by borrowing, if it may. Cap is then its guarantee.
+	Limit Bytes `json:"limit,omitempty"`
 	// Compute is the GPU time that is guaranteed, if any.
 	Compute Percent `json:"compute,omitempty"`
 	// Partition is set if the share is a MIG partition of the card. Cap and
@@ -89,6 +91,9 @@ func (s *Share) Terms() string {
 		return "nothing"
 	}
 	terms := s.GPUs[0].Cap.String()
+	if limit := s.GPUs[0].Limit; limit != 0 {
+		terms += ", memory-limit " + limit.String()
+	}
 	if compute := s.GPUs[0].Compute; compute != 0 {
 		terms += ", compute " + compute.String()
 	}
@@ -110,6 +115,14 @@ func (s *Share) Index(uuid string) int {
 func (s *Share) Cap(uuid string) Bytes {
 	if i := s.Index(uuid); i >= 0 {
 		return s.GPUs[i].Cap
+	}
+	return 0
+}
+
+// Most gives the most that the tenant may hold on a card, with what it may borrow.
+func (s *Share) Most(uuid string) Bytes {
+	if i := s.Index(uuid); i >= 0 {
+		return max(s.GPUs[i].Cap, s.GPUs[i].Limit)
 	}
 	return 0
 }

@@ -34,7 +34,7 @@ groups:
           description: "`gpu-shared events` says whose it was, and by how much it exceeded its cap."
 
       - alert: GPUSharedTenantOverCap
-        expr: gpu_shared_share_memory_used_bytes > gpu_shared_share_memory_cap_bytes
+        expr: gpu_shared_share_memory_used_bytes > gpu_shared_share_memory_limit_bytes
         for: 2m
         labels: { severity: warning }
         annotations:

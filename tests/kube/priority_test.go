@@ -12,7 +12,7 @@ const (
 	inferenceClass = "{apiVersion: scheduling.k8s.io/v1, kind: PriorityClass, metadata: {name: inference}, value: 1000}"
 )
 
-func TestPodsHavePrioritiesAndTheirNamespacesQuota(t *testing.T) {
+func TestPodsHavePrioritiesLimitsAndTheirNamespacesQuota(t *testing.T) {
 	t.Parallel()
 	s := withPlugin(t, "t4", offerMemory+priorityConfig+"[quota]\nmemory = \"4Gi\"\n", memoryGiB, 15)
 	s.cluster.Apply(inferenceClass)
@@ -21,12 +21,15 @@ func TestPodsHavePrioritiesAndTheirNamespacesQuota(t *testing.T) {
 	service.Spec.PriorityClassName = "inference"
 	s.create(service)
 	s.awaitRunning("service")
-	s.create(underClass(newPod("batch", pod("main")), lab.Request{"priority": "low", "name": "sweep"}))
+	s.create(underClass(newPod("batch", pod("main")), lab.Request{"priority": "low", "name": "sweep", "memory-limit": "8Gi"}))
 	s.awaitRunning("batch")
 	if shares := s.Status().Shares; shares[0].Priority != share.PriorityHigh || shares[0].User != s.cluster.Namespace ||
 		shares[1].Priority != share.PriorityLow || shares[1].Owner.Name != "sweep" {
 		t.Errorf("the shares are %+v", shares)
 	}
+	borrower := s.probe("batch", "main").Context(0)
+	borrower.Alloc(6 * lab.GiB)
+	borrower.Close()
 	lab.Fails(t, s.CLI("stop", "sweep"), "kubectl delete pod")
 
 	s.create(newPod("third", pod("main")))
@@ -35,16 +38,17 @@ func TestPodsHavePrioritiesAndTheirNamespacesQuota(t *testing.T) {
 	s.awaitRunning("third")
 }
 
-func TestDRAClaimHasThePriorityOfItsPodsClass(t *testing.T) {
+func TestDRAClaimHasItsLimitAndThePriorityOfItsPodsClass(t *testing.T) {
 	t.Parallel()
 	c, n := joinDRA(t, lab.NewNode(t, "t4"), draConfig+priorityConfig, lab.KubeOptions{})
 	c.Apply(inferenceClass)
-	c.claim("service", draRequest("memory: 1Gi"))
+	c.claim("service", `{requests: [{name: gpu, exactly: {deviceClassName: gpu-shared.io, capacity: {requests: {memory: 1Gi}}}}],
+		config: [{opaque: {driver: gpu-shared.io, parameters: {memory-limit: 4Gi}}}]}`)
 	pod := draPod("service", idle, "service")
 	pod.Spec.PriorityClassName = "inference"
 	n.create(pod)
 	n.awaitRunning("service")
-	if s := n.shareOf("service"); s.Priority != share.PriorityHigh || s.User != n.cluster.Namespace {
+	if s := n.shareOf("service"); s.Priority != share.PriorityHigh || s.User != n.cluster.Namespace || s.GPUs[0].Limit != 4*share.GiB {
 		t.Errorf("the share is %+v", s.Share)
 	}
 }

@@ -136,7 +136,7 @@ func TestDoctorFindsDefaultsPastTheMaximumAndUnknownUsers(t *testing.T) {
 	s := startServer(t, "t4", "[defaults]\nmemory = \"9Gi\"\n[max]\nmemory = \"50%\"\n[quota.user.alcie]\nshares = 1\n[quota.user.bob]\nshares = 1")
 	doctor := lab.Start(t, s.CLI("doctor"))
 	doctor.Wait()
-	lab.CheckHas(t, doctor.Stdout(), "defaults.memory is more than max.memory", `"alcie"`)
+	lab.CheckHas(t, doctor.Stdout(), "defaults.memory is more than [max] allows", `"alcie"`)
 	if strings.Contains(doctor.Stdout(), `"bob"`) {
 		t.Errorf("doctor doubts a real user:\n%s", doctor.Stdout())
 	}

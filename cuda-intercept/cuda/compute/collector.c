@@ -4,11 +4,9 @@
 #include "common/share.h"
 #include "cuda/compute/batches.h"
 #include "cuda/compute/progress.h"
+#include "cuda/driver/thread.h"
 
-#include <errno.h>
 #include <linux/futex.h>
-#include <signal.h>
-#include <stdlib.h>
 #include <string.h>
 #include <sys/prctl.h>
 #include <sys/syscall.h>
@@ -108,7 +106,6 @@ static void *run(void *unused)
 	}
 }
 
-/* The driver takes itself apart at exit, after this, since it was loaded before. */
 static void stop(void)
 {
 	pthread_mutex_lock(&collector.mutex);
@@ -118,21 +115,8 @@ static void stop(void)
 
 __attribute__((cold)) static void start(void)
 {
-	pthread_attr_t attributes;
-	pthread_t thread;
-	sigset_t all;
-	sigset_t old;
+	int error = thread_start(run, NULL, stop);
 
-	pthread_attr_init(&attributes);
-	pthread_attr_setdetachstate(&attributes, PTHREAD_CREATE_DETACHED);
-	/* The thread inherits the mask, and so takes none of the program's signals. */
-	sigfillset(&all);
-	pthread_sigmask(SIG_SETMASK, &all, &old);
-
-	int error = atexit(stop) ? ENOMEM : pthread_create(&thread, &attributes, run, NULL);
-
-	pthread_sigmask(SIG_SETMASK, &old, NULL);
-	pthread_attr_destroy(&attributes);
 	if (error)
 		say("cannot start a thread (%s), so this process's GPU time is counted late. "
 		    "Raise its limit on processes.",

@@ -5,6 +5,7 @@
 #include "common/slots.h"
 #include "common/usage.h"
 #include "cuda/driver/devices.h"
+#include "cuda/memory/lease.h"
 #include "cuda/memory/reclaim.h"
 
 #include <inttypes.h>
@@ -30,16 +31,20 @@ struct wait {
  */
 static uint64_t last_room[PAGE_MAX_GPUS];
 
-static uint64_t ceiling_of(unsigned gpu, bool for_driver)
+static uint64_t ceiling_of(uint64_t size, bool for_driver)
 {
-	return for_driver ? share_cap(gpu) : share_ceiling(gpu);
+	return for_driver ? size : fillable(size);
 }
 
 static bool has_room(unsigned gpu, bool for_driver, uint64_t bytes)
 {
+	/* The lease is read last. The limiter lowers it and then sums, so one of us sees the other.
+	 */
 	uint64_t used = usage_total(gpu);
-	uint64_t ceiling = ceiling_of(gpu, for_driver);
+	uint64_t ceiling = ceiling_of(lease_own(gpu), for_driver);
 
+	if (plus(used, bytes) > ceiling)
+		ceiling = ceiling_of(lease_with_loan(gpu), for_driver);
 	STORE(last_room[gpu], minus(ceiling, used));
 	return plus(used, bytes) <= ceiling;
 }
@@ -73,16 +78,19 @@ static void make_room(unsigned gpu)
 /* Does what may help a request for `bytes` to fit. Returns false once nothing will. */
 __attribute__((cold)) static bool try_again(struct wait *wait, uint64_t bytes, enum outcome outcome)
 {
-	uint64_t ceiling = ceiling_of(wait->gpu, wait->for_driver);
-
-	if (bytes > ceiling)
+	if (bytes > ceiling_of(share_most(wait->gpu), wait->for_driver))
 		return false;
 	if (!wait->since) {
 		make_room(wait->gpu);
 		wait->since = now();
 		return true;
 	}
+	if (lease_extend(wait->gpu, bytes, wait->for_driver)) {
+		wait->since = now();
+		return true;
+	}
 
+	uint64_t ceiling = ceiling_of(lease_with_loan(wait->gpu), wait->for_driver);
 	int64_t waited = now() - wait->since;
 	struct transient transient = usage_transient(wait->gpu);
 	uint64_t excess = minus(usage_total(wait->gpu) + bytes, ceiling);
@@ -94,8 +102,10 @@ __attribute__((cold)) static bool try_again(struct wait *wait, uint64_t bytes, e
 		sleep_for(waited % 499 * MICROSECOND);
 		return true;
 	}
+	/* The lease may have fallen since lease_extend looked. */
 	if (excess > transient.arriving + (waited < MEMORY_TIMEOUT ? transient.returning : 0))
-		return false;
+		return lease_is_owed(wait->gpu, bytes, wait->for_driver) ||
+		       has_room(wait->gpu, wait->for_driver, bytes);
 	if (!limiter_await_sample(wait->gpu))
 		sleep_for(10 * MILLISECOND);
 	slots_clear_dead();
@@ -124,7 +134,10 @@ bool budget_try_harder(struct charge *charge, uint64_t bytes)
 		return true;
 	reclaim_idle(charge->gpu);
 	slots_clear_dead();
-	return budget_try(charge, bytes);
+	while (!budget_try(charge, bytes))
+		if (!lease_extend(charge->gpu, bytes - charge->bytes, charge->for_driver))
+			return budget_try(charge, bytes);
+	return true;
 }
 
 bool budget_wait_for(struct charge *charge, uint64_t bytes)
@@ -214,6 +227,16 @@ static unsigned fraction_that_fits(unsigned gpu)
 CUresult budget_refuse(unsigned gpu, uint64_t bytes, const char *what)
 {
 	ADD(share.usage->refusals, 1);
+	if (share_most(gpu) > share_cap(gpu)) {
+		SAY_ONCE("out of memory: %s of %" PRIu64
+		         "Mi does not fit share %.15s on CUDA device %d. "
+		         "It uses %" PRIu64 "Mi and is guaranteed %" PRIu64
+		         "Mi. It may borrow up to %" PRIu64
+		         "Mi, but only what nobody else uses. Free some, or ask for more memory.",
+		         what, mib(bytes), share.limits->share_id, device_of(gpu),
+		         mib(usage_total(gpu)), mib(share_cap(gpu)), mib(share_most(gpu)));
+		return CUDA_ERROR_OUT_OF_MEMORY;
+	}
 	SAY_ONCE(
 	    "out of memory: %s of %" PRIu64 "Mi does not fit share %.15s on CUDA device %d. "
 	    "Its cap is %" PRIu64 "Mi, of which %" PRIu64 "Mi is in use and %" PRIu64

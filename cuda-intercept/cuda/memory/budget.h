@@ -18,7 +18,7 @@ CUresult budget_begin(struct charge *charge);
 /* Raises the charge to `bytes` if there is room right now. */
 bool budget_try(struct charge *charge, uint64_t bytes);
 
-/* The same, but makes what room it can. */
+/* The same, but makes what room it can, and asks for a lease. */
 bool budget_try_harder(struct charge *charge, uint64_t bytes);
 
 /* The same, and waits for room that is on its way. */

@@ -1,5 +1,7 @@
 #include "cuda/memory/growth.h"
 
+#include "cuda/memory/trimmer.h"
+
 /* Pools are seen to grow by this much at a time. Only how much is reserved depends on it. */
 #define GROWTH_UNIT (32 * MIB)
 
@@ -63,4 +65,5 @@ void growth_end(struct growth *growth)
 {
 	budget_settle(&growth->charge, 0);
 	pthread_mutex_unlock(&growth->account->mutex);
+	trimmer_start(growth->charge.gpu);
 }

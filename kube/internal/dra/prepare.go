@@ -119,6 +119,7 @@ func samePart(granted, asked share.GPU) bool {
 	if asked.Partition.Profile != "" {
 		granted.Cap, granted.Compute, granted.Partition.UUID = 0, 0, "" // the daemon fills these in
 	}
+	granted.Limit = 0 // from its parameters
 	return granted == asked
 }
 

@@ -11,14 +11,16 @@ import (
 // Change gives a running tenant as a request would have it. It does not look at the room on the cards.
 func Change(t *tenant.Tenant, r share.Request, cards []Card, policy Policy) (*tenant.Tenant, error) {
 	rest := r
-	rest.Memory, rest.Compute, rest.ComputeLimit, rest.Priority = share.Memory{}, 0, 0, ""
+	rest.Memory, rest.MemoryLimit, rest.Compute, rest.ComputeLimit, rest.Priority = share.Memory{}, share.Memory{}, 0, 0, ""
 	switch owner := t.Share.Owner; {
 	case r.IsZero() || !rest.IsZero():
-		return nil, invalid("only the memory, compute, compute-limit and priority of a running share can change; give one of those")
+		return nil, invalid("only the memory, memory-limit, compute, compute-limit and priority of a running share can change; give one of those")
 	case t.Bare && (r.Compute != 0 || r.ComputeLimit != 0 || r.Priority != ""):
 		return nil, invalid("%v has no intercept library to throttle it; only its memory can change", owner)
 	case t.Share.Partitioned():
 		return nil, invalid("%v has a MIG partition, which cannot be resized; restart it with another request", owner)
+	case !t.Lends && r.MemoryLimit != share.Memory{}:
+		return nil, invalid("%v has no intercept library that can borrow; start it again with memory-limit in its request", owner)
 	case t.Held():
 		return nil, invalid("Kubernetes has booked %v, and would not know of a change; change the pod's request", owner)
 	case t.Leaving():
@@ -34,6 +36,10 @@ func Change(t *tenant.Tenant, r share.Request, cards []Card, policy Policy) (*te
 		}
 		next.Share.GPUs[i].Cap = cmp.Or(r.Memory.Of(c.Usable), g.Cap)
 		next.Share.GPUs[i].Compute = cmp.Or(r.Compute, g.Compute)
+		if err := policy.CheckLimit(t.Share.Owner, share.Memory{Bytes: next.Share.GPUs[i].Cap}, r.MemoryLimit, r.MemoryLimit, []Card{c}); err != nil {
+			return nil, err
+		}
+		next.Share.GPUs[i] = withLimit(next.Share.GPUs[i], c, cmp.Or(r.MemoryLimit, share.Memory{Bytes: g.Limit}))
 	}
 	next.Share.ComputeLimit = cmp.Or(r.ComputeLimit, t.Share.ComputeLimit)
 	next.Share.Priority = cmp.Or(r.Priority, t.Share.Priority)

@@ -10,7 +10,7 @@ import (
 
 // exact gives what a scheduler chose, if it fits.
 func exact(ask client.Ask, cards []Card, policy Policy) ([]share.GPU, error) {
-	owner, parts := ask.Owner, ask.Exact
+	owner, parts := ask.Owner, slices.Clone(ask.Exact)
 	if len(parts) > share.MaxGPUs {
 		return nil, invalid("%v asks for %d GPUs; the most is %d", owner, len(parts), share.MaxGPUs)
 	}
@@ -29,7 +29,7 @@ func exact(ask client.Ask, cards []Card, policy Policy) ([]share.GPU, error) {
 		if g.Cap < share.MiB || g.Compute < 0 {
 			return nil, invalid("%v needs a cap of 1Mi or more on each GPU, and no compute below 0", owner)
 		}
-		if !policy.Fits(cards[j], g) {
+		if parts[i] = withLimit(g, cards[j], ask.Request.MemoryLimit); !policy.Fits(cards[j], g) {
 			return nil, &client.Error{Code: client.CodeNoRoom, Message: fmt.Sprintf(
 				"%v was given %v on a card where it does not fit: %s. See who holds it with `gpu-shared status`.",
 				owner, g.Cap, shortfall(cards[j], g, policy),

@@ -16,6 +16,8 @@ func notForPartition(ask client.Ask, count int) string {
 		return "isolation=soft"
 	case ask.Request.ComputeLimit != 0:
 		return "compute-limit"
+	case ask.Request.MemoryLimit != share.Memory{}:
+		return "memory-limit"
 	case count > 1:
 		return "more than one GPU"
 	case ask.Bare:

@@ -12,7 +12,15 @@ import (
 
 // Part gives what a request comes to on a card.
 func Part(c Card, r share.Request) share.GPU {
-	return share.GPU{UUID: c.UUID, Cap: r.Memory.Of(c.Usable), Compute: r.Compute}
+	return withLimit(share.GPU{UUID: c.UUID, Cap: r.Memory.Of(c.Usable), Compute: r.Compute}, c, r.MemoryLimit)
+}
+
+// withLimit lets a share borrow up to a limit or the whole card, whichever is less, if that is more than its cap.
+func withLimit(g share.GPU, c Card, limit share.Memory) share.GPU {
+	if g.Limit = min(limit.Of(c.Usable), c.Usable); g.Limit <= g.Cap {
+		g.Limit = 0
+	}
+	return g
 }
 
 // Place gives the cards for a request and the cap on each, in NVML's order: all

@@ -10,15 +10,15 @@ import (
 
 // Total is what some shares add up to, over all cards.
 type Total struct {
-	Memory  share.Bytes
-	Compute share.Percent
-	Shares  int
+	Memory, MemoryLimit share.Bytes
+	Compute             share.Percent
+	Shares              int
 }
 
 // With gives the total with one more share.
 func (t Total) With(gpus []share.GPU) Total {
 	for _, g := range gpus {
-		t.Memory, t.Compute = t.Memory+g.Cap, t.Compute+g.Compute
+		t.Memory, t.MemoryLimit, t.Compute = t.Memory+g.Cap, t.MemoryLimit+max(g.Cap, g.Limit), t.Compute+g.Compute
 	}
 	t.Shares++
 	return t
@@ -37,18 +37,22 @@ func Totals(tenants *tenant.Set) map[string]Total {
 
 // User gives a user's total beside the quota on these cards.
 func (p Policy) User(user string, total Total, cards []Card) client.UserStatus {
-	status := client.UserStatus{User: user, Memory: total.Memory, Compute: total.Compute, Shares: total.Shares}
+	status := client.UserStatus{User: user, Memory: total.Memory, MemoryLimit: total.MemoryLimit, Compute: total.Compute, Shares: total.Shares}
 	if p.Quota == nil {
 		return status
 	}
 	quota := p.Quota(user)
-	if quota.Memory != nil {
-		var usable share.Bytes
-		for _, c := range cards {
-			usable += c.Usable
+	size := func(quota *share.Memory) *share.Bytes {
+		if quota == nil {
+			return nil
 		}
-		status.MemoryQuota = new(quota.Memory.Of(usable))
+		var usable share.Bytes
+		for i := range cards {
+			usable += cards[i].Usable
+		}
+		return new(quota.Of(usable))
 	}
+	status.MemoryQuota, status.MemoryLimitQuota = size(quota.Memory), size(quota.MemoryLimit)
 	status.ComputeQuota, status.SharesQuota = quota.Compute, quota.Shares
 	return status
 }
@@ -65,6 +69,8 @@ func (p Policy) overQuota(user string, was, next Total, cards []Card) (say func(
 	switch u := p.User(user, next, cards); {
 	case u.MemoryQuota != nil && next.Memory > max(*u.MemoryQuota, was.Memory):
 		return over("of GPU memory", next.Memory, *u.MemoryQuota)
+	case u.MemoryLimitQuota != nil && next.MemoryLimit > max(*u.MemoryLimitQuota, was.MemoryLimit):
+		return over("of memory-limit", next.MemoryLimit, *u.MemoryLimitQuota)
 	case u.ComputeQuota != nil && next.Compute > max(*u.ComputeQuota, was.Compute)+rounding:
 		return over("of compute", next.Compute, *u.ComputeQuota)
 	case u.SharesQuota != nil && next.Shares > max(*u.SharesQuota, was.Shares):

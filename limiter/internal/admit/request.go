@@ -1,6 +1,8 @@
 package admit
 
 import (
+	"slices"
+
 	"gpu-shared.io/gpu-shared/internal/config"
 	"gpu-shared.io/gpu-shared/limiter/client"
 	"gpu-shared.io/gpu-shared/limiter/internal/tenant"
@@ -27,12 +29,19 @@ func Complete(ask client.Ask, cards int, policy Policy) (share.Request, error) {
 	if policy.Standalone {
 		r.Compute, r.Wait, r.Priority = 0, nil, "" // defaults of the node's, which are for shares that the daemon books
 	}
+	if policy.Standalone || ask.Bare || ask.Request.Isolation == share.IsolationMIG {
+		r.MemoryLimit = ask.Request.MemoryLimit // a default is for those that can borrow
+	}
 	if InPod(ask) {
 		r.Wait = nil
 	}
 	switch {
 	case policy.Standalone && (ask.Request.Wait != nil || ask.Request.Priority.Rank() != 0):
 		return r, invalid("wait and priority order this request among others, which takes the daemon; start it, or leave them out")
+	case policy.Standalone && r.MemoryLimit != share.Memory{}:
+		return r, invalid("memory-limit borrows from other tenants, which takes the daemon; start it, or give the whole size as memory")
+	case ask.Bare && r.MemoryLimit != share.Memory{}:
+		return r, invalid("%v has no intercept library to borrow through; leave memory-limit out, or run it through gpu-shared-runtime", ask.Owner)
 	case ask.Bare && ask.Request.Priority.Rank() != 0:
 		return r, invalid("%v has no intercept library to throttle it; leave priority out, or run it through gpu-shared-runtime", ask.Owner)
 	case policy.Standalone && ask.Request.Compute != 0:
@@ -55,6 +64,26 @@ func Complete(ask client.Ask, cards int, policy Policy) (share.Request, error) {
 // InPod reports whether Kubernetes makes a request.
 func InPod(ask client.Ask) bool {
 	return ask.Namespace != "" || ask.Owner.Kind != share.KindExec && ask.Owner.Kind != share.KindContainer
+}
+
+// CheckLimit refuses a memory-limit that is below the guarantee on every card, or above what the node allows
+// on any. asked is the limit that the request itself gives: a default that is too low only means no borrowing.
+func (p Policy) CheckLimit(owner share.Owner, guarantee, limit, asked share.Memory, cards []Card) error {
+	if limit == (share.Memory{}) {
+		return nil
+	}
+	if asked != (share.Memory{}) && !slices.ContainsFunc(cards, func(c Card) bool { return c.Usable > 0 && limit.Of(c.Usable) >= guarantee.Of(c.Usable) }) &&
+		slices.ContainsFunc(cards, func(c Card) bool { return c.Usable > 0 }) {
+		return invalid("%v would be guaranteed %v of memory, but limited to %v; raise memory-limit or lower memory", owner, guarantee, limit)
+	}
+	key, most := "memory-limit", p.Max.MemoryLimit
+	if most == (share.Memory{}) {
+		key, most = "memory", p.Max.Memory
+	}
+	if most != (share.Memory{}) && slices.ContainsFunc(cards, func(c Card) bool { return min(limit.Of(c.Usable), c.Usable) > most.Of(c.Usable) }) {
+		return invalid("%v asks for a memory-limit of %v, and this node allows %v (max.%s in its config); ask for less", owner, limit, most, key)
+	}
+	return nil
 }
 
 // CheckPriority refuses a priority that only root may have.

@@ -29,13 +29,12 @@ type Card struct {
 	// Unbooked is set in a standalone node beside a daemon: what that one has free.
 	Unbooked atomic.Pointer[share.Bytes]
 
-	pacer           *pace.Pacer
-	reserve, usable share.Bytes
-	reportOnly      bool
-	loads           atomic.Pointer[[]share.Percent]
-	loadWanted      atomic.Pointer[time.Time]
-	wakeLoad        chan struct{}
-	carried         map[share.ID]client.Use // from the last daemon; never changes after Run
+	pacer      *pace.Pacer
+	reportOnly bool
+	loads      atomic.Pointer[[]share.Percent]
+	loadWanted atomic.Pointer[time.Time]
+	wakeLoad   chan struct{}
+	carried    map[share.ID]client.Use // from the last daemon; never changes after Run
 }
 
 // Cards are in NVML's order.
@@ -68,9 +67,9 @@ func New(driver *gpu.Driver, settings config.Config, options watchdog.Options) (
 			c.Total = capacity.Bytes
 		}
 		if reserve := cmp.Or(tables[c].Reserve, settings.Card.Reserve); reserve != nil {
-			c.reserve = reserve.Of(c.Total - c.Card.Reserved)
+			c.Reserve = reserve.Of(c.Total - c.Card.Reserved)
 		}
-		c.usable = max(c.Total-c.Card.Reserved-c.reserve, 0) / share.MiB * share.MiB
+		c.Usable = max(c.Total-c.Card.Reserved-c.Reserve, 0) / share.MiB * share.MiB
 	}
 	return all, nil
 }
@@ -156,7 +155,10 @@ func (c *Card) Use(id share.ID) client.Use {
 func (all Cards) Use(s *share.Share) []client.Use {
 	uses := make([]client.Use, len(s.GPUs))
 	for _, c := range all.Of(s) {
-		uses[s.Index(c.Card.UUID)] = c.Use(s.ID)
+		i := s.Index(c.Card.UUID)
+		if uses[i] = c.Use(s.ID); s.GPUs[i].Limit != 0 {
+			uses[i].Borrowed = max(uses[i].Memory-s.GPUs[i].Cap, 0)
+		}
 	}
 	return uses
 }
@@ -175,7 +177,7 @@ func (all Cards) Carry(s *share.Share, uses []client.Use) {
 func (c *Card) Room(view watchdog.View, tenants *tenant.Set, soon bool) admit.Card {
 	room := admit.Card{
 		Index: c.Card.Index, Minor: c.Card.DeviceMinor(), Bus: c.Card.Bus, UUID: c.Card.UUID, Label: c.Card.String(),
-		Reserve: c.reserve, Usable: c.usable, Others: view.Unlisted, Load: c.load(),
+		Reserve: c.Reserve, Usable: c.Usable, Others: view.Unlisted, Load: c.load(),
 	}
 	users := len(view.Outsiders)
 	for _, t := range tenants.On(room.UUID) {
@@ -185,14 +187,14 @@ func (c *Card) Room(view watchdog.View, tenants *tenant.Set, soon bool) admit.Ca
 			users++
 		}
 	}
-	// What a share holds past its cap is not free either. On a card that it was not granted, that is all.
+	// What a share holds past its cap is not free either, unless it is borrowed. On a card that it was not granted, that is all.
 	past := func(id share.ID) share.Bytes {
 		returning := view.Returning[id]
 		if soon {
 			returning = 0
 		}
 		if t := tenants.Get(id); t != nil {
-			return max(view.Held[id]+returning-t.Share.Cap(room.UUID), 0)
+			return max(view.Held[id]+returning-t.Share.Most(room.UUID), 0)
 		}
 		return returning
 	}

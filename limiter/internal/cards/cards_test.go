@@ -30,7 +30,7 @@ func TestMemoryInUseIsNeverFree(t *testing.T) {
 		"in exclusive mode":        {view: watchdog.View{Exclusive: true}, draining: true, now: 0, soon: 100},
 		"that needs a reset":       {view: watchdog.View{Withheld: errors.New("reset it")}},
 	} {
-		card := &Card{Watcher: &watchdog.Watcher{Card: &gpu.Card{UUID: "GPU-a"}}, Total: 100, usable: 100}
+		card := &Card{Watcher: &watchdog.Watcher{Card: &gpu.Card{UUID: "GPU-a"}, Usable: 100}, Total: 100}
 		a := &tenant.Tenant{State: client.StateRunning, Record: ledger.Record{Share: share.Share{ID: "a", GPUs: []share.GPU{{UUID: "GPU-a", Cap: 40}}}}}
 		if c.draining {
 			a.State = client.StateDraining

@@ -42,6 +42,8 @@ type Record struct {
 	UserID int `json:"userID,omitempty"`
 	// InPod means that Kubernetes runs the tenant.
 	InPod bool `json:"inPod,omitempty"`
+	// Lends means that the tenant's library can wait for memory, so that its idle guarantee may be lent.
+	Lends bool `json:"lends,omitempty"`
 	// Command, Image and Waited are for the history.
 	Command string        `json:"command,omitempty"`
 	Image   string        `json:"image,omitempty"`

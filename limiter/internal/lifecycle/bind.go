@@ -74,7 +74,7 @@ func (l *Shares) limitInDriver(ctx context.Context, s *share.Share, cgroup proc.
 		if c == nil {
 			return errors.ErrUnsupported
 		}
-		if err := c.Card.SetCgroupLimit(ctx, cgroup.Dir, g.Cap); err != nil {
+		if err := c.Card.SetCgroupLimit(ctx, cgroup.Dir, s.Most(g.UUID)); err != nil {
 			return err
 		}
 	}

@@ -30,6 +30,9 @@ func (l *Shares) recordOf(t *tenant.Tenant) history.Record {
 	var kills uint64
 	for i, use := range l.Cards.Use(s) {
 		r.Cap, r.Peak = max(r.Cap, s.GPUs[i].Cap), max(r.Peak, use.Peak)
+		if limit := s.GPUs[i].Limit; limit != 0 {
+			r.Limit, r.Borrowed = max(r.Limit, limit), max(r.Borrowed, use.Peak-s.GPUs[i].Cap)
+		}
 		r.GPUSeconds, kills = round(r.GPUSeconds+use.GPUSeconds), kills+use.Kills
 	}
 	succeeded := t.ExitStatus != nil && *t.ExitStatus == 0

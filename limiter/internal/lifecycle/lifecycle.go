@@ -112,6 +112,12 @@ func (l *Shares) makePages(t *tenant.Tenant) error {
 	}
 	t.Pages = made
 	for i, g := range t.Share.GPUs {
+		// Its guarantee may be lent out already. If a borrower comes only later, it finds this share booked.
+		if t.Lends && slices.ContainsFunc(l.Store.Tenants().On(g.UUID), func(other *tenant.Tenant) bool {
+			return other.Share.Most(g.UUID) > other.Share.Cap(g.UUID) || other.Pages.Lease(other.Share.Index(g.UUID)) != 0
+		}) {
+			made.SetLease(i, 1)
+		}
 		view := l.Cards.Get(g.UUID).View()
 		made.SetContextCost(i, view.ContextCost)
 		if view.Blind == nil {

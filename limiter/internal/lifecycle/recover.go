@@ -98,7 +98,7 @@ func (l *Shares) reopen(t *tenant.Tenant) {
 	}
 	t.Pages = p
 	for i, g := range t.Share.GPUs {
-		p.SetCap(i, g.Cap) // a crash may have cut a change short
+		p.SetCap(i, g.Cap, g.Limit) // a crash may have cut a change short
 	}
 }
 

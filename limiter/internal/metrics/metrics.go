@@ -92,6 +92,8 @@ var shareSeries = []series[client.ShareStatus]{
 
 var partSeries = []series[part]{
 	{"share_memory_cap_bytes", gauge, "The share's cap on the card.", func(p part) float64 { return float64(p.Cap) }},
+	{"share_memory_limit_bytes", gauge, "The most that the tenant may hold on the card, with what it may borrow.", func(p part) float64 { return float64(max(p.Cap, p.Limit)) }},
+	{"share_memory_borrowed_bytes", gauge, "The memory that the tenant has borrowed on the card.", func(p part) float64 { return float64(p.Borrowed) }},
 	{"share_memory_used_bytes", gauge, "The memory that the tenant holds on the card.", func(p part) float64 { return float64(p.Memory) }},
 	{"share_memory_peak_bytes", gauge, "The most memory that the tenant was seen to hold on the card.", func(p part) float64 { return float64(p.Peak) }},
 	{"share_processes", gauge, "The tenant's processes on the card.", func(p part) float64 { return float64(p.Processes) }},

@@ -28,6 +28,13 @@ func (n *Node) complete(ctx context.Context, a *attempt) error {
 	if err != nil {
 		return err
 	}
+	guarantee := request.Memory
+	for _, g := range a.Ask.Exact {
+		guarantee.Bytes = max(guarantee.Bytes, g.Cap)
+	}
+	if err := n.policy.CheckLimit(a.Ask.Owner, guarantee, request.MemoryLimit, a.Ask.Request.MemoryLimit, n.partitions.Rooms(n.store.Tenants(), false)); err != nil {
+		return err
+	}
 	a.Ask.Owner.Name = cmp.Or(request.Name, a.Ask.Owner.Name)
 	user, err := n.userOf(ctx, a.caller, a.Ask)
 	if err != nil {
@@ -93,7 +100,7 @@ func (a *attempt) record(gpus []share.GPU, boot string) ledger.Record {
 			ComputeLimit: ask.Request.ComputeLimit, OnOverrun: ask.Request.OnOverrun, Priority: ask.Request.Priority,
 		},
 		Boot: boot, UID: a.UID, UserID: a.UserID, Caller: a.Caller, Command: ask.Command, Image: ask.Image,
-		Detached: ask.Detached, Bare: ask.Bare, Restarts: ask.Restarts, InPod: admit.InPod(ask),
+		Detached: ask.Detached, Bare: ask.Bare, Restarts: ask.Restarts, InPod: admit.InPod(ask), Lends: !ask.Bare && gpus[0].Partition.Profile == "",
 	}
 	if a.waiting {
 		r.Waited = time.Since(a.Since)

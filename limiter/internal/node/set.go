@@ -96,19 +96,19 @@ func (n *Node) resize(ctx context.Context, e *store.Edit, next *tenant.Tenant, f
 // setCaps gives the library the lower of two caps on each card.
 func setCaps(a, b *tenant.Tenant) {
 	for i, g := range a.Share.GPUs {
-		a.Pages.SetCap(i, min(g.Cap, b.Share.GPUs[i].Cap))
+		a.Pages.SetCap(i, min(g.Cap, b.Share.GPUs[i].Cap), min(a.Share.Most(g.UUID), b.Share.Most(g.UUID)))
 	}
 }
 
 func (n *Node) fitsUse(t, next *tenant.Tenant) error {
-	for i, g := range next.Share.GPUs {
-		switch c := n.cards.Get(g.UUID); {
-		case g.Cap >= t.Share.GPUs[i].Cap:
+	for _, g := range next.Share.GPUs {
+		switch c, most := n.cards.Get(g.UUID), next.Share.Most(g.UUID); {
+		case most >= t.Share.Most(g.UUID):
 		case !(cards.Cards{c}).Watched():
 			return admit.Refuse(client.CodeInvalid, "NVML cannot tell what %v uses on %v; add --force to shrink it anyway", t.Share.Owner, c.Card)
-		case c.Use(t.Share.ID).Memory > g.Cap:
+		case c.Use(t.Share.ID).Memory > most:
 			return admit.Refuse(client.CodeInvalid, "%v uses %v on %v, more than %v; have it free some, or add --force and the watchdog will kill until it fits",
-				t.Share.Owner, c.Use(t.Share.ID).Memory, c.Card, g.Cap)
+				t.Share.Owner, c.Use(t.Share.ID).Memory, c.Card, most)
 		}
 	}
 	return nil

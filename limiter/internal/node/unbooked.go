@@ -26,7 +26,7 @@ func (n *Node) Confine(ctx context.Context, id share.ID) {
 	}
 	for _, c := range n.cards.Of(&t.Share) {
 		if free, i := c.Unbooked.Load(), t.Share.Index(c.Card.UUID); free != nil {
-			t.Pages.SetCap(i, min(t.Share.GPUs[i].Cap, max(c.Use(id).Memory+*free, share.MiB)))
+			t.Pages.SetCap(i, min(t.Share.GPUs[i].Cap, max(c.Use(id).Memory+*free, share.MiB)), 0)
 		}
 	}
 }

@@ -96,6 +96,7 @@ func newLimits(s *share.Share) ([]byte, error) {
 		entry := page[limitsGPUs+i*gpuSize:]
 		copy(entry[gpuUUID:], uuid)
 		binary.NativeEndian.PutUint64(entry[gpuCap:], uint64(gpu.Cap))
+		binary.NativeEndian.PutUint64(entry[gpuLoanLimit:], uint64(gpu.Limit))
 		binary.NativeEndian.PutUint64(entry[gpuContextCost:], uint64(DefaultContextCost))
 	}
 	return page, nil

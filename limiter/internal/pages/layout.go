@@ -36,6 +36,11 @@ const (
 	gpuReturning   = 32
 	gpuContextCost = 40
 	gpuSamples     = 48
+	gpuLoanLimit   = 56
+	gpuLoanLease   = 64
+	gpuLoanUntil   = 72
+	gpuLoanRounds  = 80
+	gpuLoanTrims   = 84
 	gpuSize        = 128
 
 	usageSlotsUsed = 12
@@ -51,6 +56,8 @@ const (
 	accountManaged  = 16
 	accountEstimate = 24
 	accountBusy     = 32
+	accountClaim    = 48
+	accountWant     = 56
 	accountSize     = 128
 )
 

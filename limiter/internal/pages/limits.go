@@ -81,12 +81,13 @@ func (p *Pages) Lost() bool {
 	return p.limits == nil
 }
 
-// SetCap changes the cap that the library holds.
-func (p *Pages) SetCap(gpu int, limit share.Bytes) {
+// SetCap changes the cap that the library holds, and the most that it may hold by borrowing, which may be 0.
+func (p *Pages) SetCap(gpu int, size, limit share.Bytes) {
 	p.mu.RLock()
 	defer p.mu.RUnlock()
 	if p.limits != nil {
-		p.gpuWord(gpu, gpuCap).Store(uint64(limit))
+		p.gpuWord(gpu, gpuCap).Store(uint64(size))
+		p.gpuWord(gpu, gpuLoanLimit).Store(uint64(limit))
 	}
 }
 

@@ -77,10 +77,13 @@ func (p *Pages) SetGate(gpu int, closed bool) {
 	if closed {
 		gate.Store(1)
 	} else if gate.Swap(0) != 0 {
-		const futexWake = 1
-		// Should this fail, the waiters' timeouts wake them.
-		_, _, _ = unix.Syscall(unix.SYS_FUTEX, uintptr(unsafe.Pointer(gate)), futexWake, math.MaxInt32)
+		wakeAll(gate)
 	}
+}
+
+func wakeAll(futex *atomic.Uint32) {
+	const futexWake = 1
+	_, _, _ = unix.Syscall(unix.SYS_FUTEX, uintptr(unsafe.Pointer(futex)), futexWake, math.MaxInt32) // it fails only for a bad address
 }
 
 // halfWord needs p.mu held, an open page, and an offset that is a multiple of 4.

@@ -51,6 +51,11 @@ func TestLayoutIsThatOfTheLibraryAndOfVersion1(t *testing.T) {
 		at("limits_gpu", "returning"):     {gpuReturning, 32},
 		at("limits_gpu", "context_cost"):  {gpuContextCost, 40},
 		at("limits_gpu", "samples"):       {gpuSamples, 48},
+		at("limits_gpu", "loan.limit"):    {gpuLoanLimit, 56},
+		at("limits_gpu", "loan.lease"):    {gpuLoanLease, 64},
+		at("limits_gpu", "loan.until"):    {gpuLoanUntil, 72},
+		at("limits_gpu", "loan.rounds"):   {gpuLoanRounds, 80},
+		at("limits_gpu", "loan.trims"):    {gpuLoanTrims, 84},
 		"sizeof(struct limits_gpu)":       {gpuSize, 128},
 		at("usage_page", "version"):       {headVersion, 8},
 		at("usage_page", "slots_used"):    {usageSlotsUsed, 12},
@@ -64,6 +69,8 @@ func TestLayoutIsThatOfTheLibraryAndOfVersion1(t *testing.T) {
 		at("usage_account", "managed"):    {accountManaged, 16},
 		at("usage_account", "estimate"):   {accountEstimate, 24},
 		at("usage_account", "busy"):       {accountBusy, 32},
+		at("usage_account", "claim"):      {accountClaim, 48},
+		at("usage_account", "want"):       {accountWant, 56},
 		"sizeof(struct usage_account)":    {accountSize, 128},
 	})
 }

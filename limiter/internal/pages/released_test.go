@@ -60,7 +60,7 @@ func TestReleasedPagesOpenWhole(t *testing.T) {
 	}
 
 	// The released library reads the second card's cap at this offset.
-	p.SetCap(1, 5*share.GiB)
+	p.SetCap(1, 5*share.GiB, 0)
 	want := releasedPage(t, LimitsFile)
 	copy(want[272:], []byte{0, 0, 0, 0x40, 1, 0, 0, 0})
 	if got, _ := os.ReadFile(filepath.Join(dir, LimitsFile)); !bytes.Equal(got, want) {

@@ -21,6 +21,8 @@ type Account struct {
 	Managed   share.Bytes
 	Estimate  Stamped
 	Busy      bool
+	// Claim and Want are what its calls wait for, within the cap and beyond it.
+	Claim, Want share.Bytes
 }
 
 // Tracked is the memory that the library saw the process take, and NVML sees too.
@@ -81,6 +83,8 @@ func (r *Reader) Accounts(dst []Account, p *Pages, gpu int) []Account {
 			Managed:   claim(word(accountManaged)),
 			Estimate:  Stamped(word(accountEstimate)),
 			Busy:      word(accountBusy) != 0,
+			Claim:     claim(word(accountClaim)),
+			Want:      claim(word(accountWant)),
 		})
 	}
 	return dst

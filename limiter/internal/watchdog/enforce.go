@@ -79,7 +79,8 @@ func (w *Watcher) confirm() ([]map[int]share.Bytes, error) {
 func (w *Watcher) neighbours() neighbours {
 	var promised share.Bytes // and not yet taken
 	for _, other := range w.granted {
-		promised += max(other.limit-other.usage().memory, 0)
+		// What it has borrowed can be taken back.
+		promised += other.guarantee - min(other.usage().memory, other.limit)
 	}
 	free := w.Card.Total - w.Card.Reserved - w.snapshot.unlisted
 	for _, p := range w.snapshot.members {
@@ -162,6 +163,9 @@ func (w *Watcher) cause(m *meter, verb string, use share.Bytes) string {
 	cause := fmt.Sprintf("%v (share %s) %s %v on %v", s.Owner, s.ID, verb, use, w.Card)
 	if m.limit == 0 {
 		return cause + ", which it was not granted"
+	}
+	if m.limit > m.guarantee {
+		return fmt.Sprintf("%s, past its memory-limit of %v", cause, m.limit)
 	}
 	return fmt.Sprintf("%s, past its cap of %v", cause, m.limit)
 }

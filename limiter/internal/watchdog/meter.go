@@ -18,7 +18,10 @@ type meter struct {
 	// changed is when its page or one of its processes last did.
 	changed time.Time
 	tenant  *tenant.Tenant
-	limit   share.Bytes
+	// limit is where the watchdog kills. It is above the guarantee if the tenant may borrow.
+	guarantee, limit share.Bytes
+	recent           share.Bytes
+	recentAt         time.Time
 
 	// before and after are the usage page on either side of the last listing. An
 	// account only counts up, so before may be from any earlier time.
@@ -43,7 +46,8 @@ type meter struct {
 }
 
 func (m *meter) follow(t *tenant.Tenant, uuid string) {
-	limit := t.Share.Cap(uuid)
+	limit := t.Share.Most(uuid)
+	m.guarantee = t.Share.Cap(uuid)
 	m.overrun.shrunk = m.overrun.shrunk || limit < m.limit
 	m.tenant, m.pages, m.gpu, m.limit = t, t.Pages, t.Share.Index(uuid), limit
 }

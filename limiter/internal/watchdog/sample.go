@@ -47,6 +47,11 @@ type lastListing struct {
 func (w *Watcher) sample(asked bool) (err error) {
 	now := time.Now()
 	w.follow(w.options.Tenants(), now)
+	defer func() {
+		if err == nil {
+			w.lend(time.Now())
+		}
+	}()
 	if w.used, w.usedKnown, err = w.Card.Used(); err != nil || w.unable != nil {
 		return err
 	}
@@ -226,7 +231,7 @@ func (w *Watcher) follow(tenants *tenant.Set, now time.Time) {
 	if tenants == w.tenants {
 		return
 	}
-	w.tenants, w.granted = tenants, w.granted[:0]
+	w.tenants, w.granted, w.lending.on = tenants, w.granted[:0], true
 	for id, m := range w.meters {
 		switch t := tenants.Get(id); {
 		case t == nil:

@@ -40,6 +40,7 @@ type member struct {
 	slot     int // in the usage page, or -1 if it never had one
 	hasSlot  bool
 	unseen   share.Bytes
+	managed  share.Bytes // as last read while lending
 	measured bool
 }
 

@@ -42,6 +42,8 @@ type Options struct {
 // Watcher watches one card.
 type Watcher struct {
 	Card *gpu.Card
+	// Usable and Reserve are as in admit.Card. They are set before Run.
+	Usable, Reserve share.Bytes
 
 	options Options
 	wake    chan struct{}
@@ -70,6 +72,8 @@ type Watcher struct {
 	reader                  pages.Reader
 	costs                   contextCosts
 	publishedCost           share.Bytes
+
+	lending lending
 
 	inspected            time.Time
 	layout               *mig.Layout
@@ -133,7 +137,11 @@ func (w *Watcher) Run(ctx context.Context) {
 		// may turn up on one that it was not granted.
 		var tick <-chan time.Time
 		if len(w.options.Tenants().All()) > 0 || err == nil && (w.muchUnlisted.undecided() || w.hidden.undecided()) {
-			tick = time.After(untilNextPeriod())
+			pause := untilNextPeriod()
+			if w.lending.asking && err == nil {
+				pause = min(pause, askingPeriod)
+			}
+			tick = time.After(pause)
 		}
 		select {
 		case <-tick:

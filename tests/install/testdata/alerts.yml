@@ -11,8 +11,8 @@ tests:
       - { series: 'gpu_shared_card_unwatched{instance="bad"}', values: 1x30 }
       - { series: 'gpu_shared_card_kills_total{instance="good"}', values: 4x30 }
       - { series: 'gpu_shared_card_kills_total{instance="bad"}', values: 0x20 1x10 }
-      - { series: 'gpu_shared_share_memory_cap_bytes{instance="good"}', values: 4x30 }
-      - { series: 'gpu_shared_share_memory_cap_bytes{instance="bad"}', values: 4x30 }
+      - { series: 'gpu_shared_share_memory_limit_bytes{instance="good"}', values: 4x30 }
+      - { series: 'gpu_shared_share_memory_limit_bytes{instance="bad"}', values: 4x30 }
       - { series: 'gpu_shared_share_memory_used_bytes{instance="good"}', values: 4x30 }
       - { series: 'gpu_shared_share_memory_used_bytes{instance="bad"}', values: 5x30 }
       - { series: 'gpu_shared_share_refusals_total{instance="good"}', values: 0x20 9x10 }

@@ -16,7 +16,12 @@
 
 typedef unsigned long long u64;
 
-enum { EXIT_MISUSE = 2, CU_MEM_ATTACH_GLOBAL = 1, UUID_SIZE = 16 };
+enum {
+	EXIT_MISUSE = 2,
+	CU_MEM_ATTACH_GLOBAL = 1,
+	CU_MEMPOOL_ATTR_RELEASE_THRESHOLD = 4,
+	UUID_SIZE = 16
+};
 
 /* The values that follow "ok". */
 static char values[4200];
@@ -176,6 +181,21 @@ static int do_managed(const char *size)
 	return 0;
 }
 
+static int do_pool(const char *size)
+{
+	u64 pointer = 0, keep_all = ~0ULL;
+	void *pool = NULL;
+	int device = 0;
+
+	TRY(cuda, cuCtxGetDevice, &device);
+	TRY(cuda, cuDeviceGetDefaultMemPool, &pool, device);
+	TRY(cuda, cuMemPoolSetAttribute, pool, CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, &keep_all);
+	TRY(cuda, cuMemAllocAsync, &pointer, (size_t)number(size), NULL);
+	TRY(cuda, cuMemFreeAsync, pointer, NULL);
+	TRY(cuda, cuStreamSynchronize, NULL);
+	return 0;
+}
+
 static int do_pinned(const char *size)
 {
 	void *pointer = NULL;
@@ -297,6 +317,7 @@ static const struct {
     {"meminfo", do_meminfo}, /* -> free, total */
     {"alloc", do_alloc},     /* SIZE -> pointer */
     {"managed", do_managed}, /* SIZE -> pointer */
+    {"pool", do_pool},       /* SIZE: allocate from a pool and free, so that the pool keeps it */
     {"pinned", do_pinned},   /* SIZE: allocate pinned host memory */
     {"free", do_free},       /* POINTER */
     {"fill", do_fill},       /* allocate all that is reported free -> size, pointer */

@@ -1,6 +1,7 @@
 package doctor
 
 import (
+	"cmp"
 	"context"
 	"maps"
 	"os/user"
@@ -24,7 +25,7 @@ func (v *visit) checkLimits(context.Context) {
 	}
 	for _, key := range defaultsPastMax(c, cards) {
 		v.note(Warn, "lower the default or raise the maximum, and restart the daemon",
-			"defaults.%s is more than max.%[1]s in %s, so a request that relies on the default can be refused", key, v.paths.Config)
+			"defaults.%s is more than [max] allows in %s, so a request that relies on the default can be refused", key, v.paths.Config)
 	}
 	names := c.Outsiders.Allow
 	if !c.KubeletAllocates() { // or else a quota may be a namespace's
@@ -45,12 +46,16 @@ func defaultsPastMax(c *config.Config, cards []client.GPUStatus) (keys []string)
 	if memory == (share.Memory{}) {
 		memory.Percent = defaults.Compute
 	}
+	more := func(size, most share.Memory) bool {
+		return most != share.Memory{} &&
+			slices.ContainsFunc(cards, func(g client.GPUStatus) bool { return min(size.Of(g.Usable), g.Usable) > most.Of(g.Usable) })
+	}
 	for key, past := range map[string]bool{
-		"memory": most.Memory != share.Memory{} &&
-			slices.ContainsFunc(cards, func(g client.GPUStatus) bool { return g.Usable > 0 && memory.Of(g.Usable) > most.Memory.Of(g.Usable) }),
-		"compute":  most.Compute != 0 && defaults.Compute > most.Compute,
-		"gpus":     most.GPUs != 0 && defaults.GPUs > most.GPUs,
-		"priority": most.Priority != "" && defaults.Priority != "" && defaults.Priority.Rank() > most.Priority.Rank(),
+		"memory":       more(memory, most.Memory),
+		"memory-limit": more(defaults.MemoryLimit, cmp.Or(most.MemoryLimit, most.Memory)),
+		"compute":      most.Compute != 0 && defaults.Compute > most.Compute,
+		"gpus":         most.GPUs != 0 && defaults.GPUs > most.GPUs,
+		"priority":     most.Priority != "" && defaults.Priority != "" && defaults.Priority.Rank() > most.Priority.Rank(),
 	} {
 		if past {
 			keys = append(keys, key)

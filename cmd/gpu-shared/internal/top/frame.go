@@ -141,6 +141,9 @@ func (f *frame) card(g client.GPUStatus, tenants []tenant) {
 		}
 		name := text.Pad(describe.Name(t.Owner, nameWidth), nameWidth) + " " + text.Pad(describe.Text(t.User, userWidth), userWidth)
 		f.row(name, t.use.Memory, t.part.Cap, tail)
+		if t.part.Limit != 0 {
+			f.line(dim, "    has borrowed %v, and may reach %v", t.use.Borrowed, t.part.Limit)
+		}
 	}
 	for _, p := range g.Outsiders {
 		f.line(dim, "  %s (pid %d) of %s uses %v with no share", describe.Command(p, 20), p.PID, describe.Text(p.User, 12), p.Memory)

@@ -1,0 +1,204 @@
+package borrow
+
+import (
+	"fmt"
+	"math/rand/v2"
+	"slices"
+	"testing"
+
+	"gpu-shared.io/gpu-shared/limiter/share"
+)
+
+const (
+	gi       = share.GiB
+	capacity = 16 * gi
+)
+
+func TestWhoGetsWhat(t *testing.T) {
+	owner := func(held, claim share.Bytes) Tenant {
+		return Tenant{Guarantee: 12 * gi, Limit: 12 * gi, Waits: true, Held: held, Claim: claim}
+	}
+	borrower := func(held, want share.Bytes) Tenant {
+		return Tenant{Guarantee: 2 * gi, Limit: 14 * gi, Waits: true, Held: held, Want: want}
+	}
+	old := owner(0, 0)
+	old.Waits = false
+	for name, c := range map[string]struct {
+		card    Card
+		tenants []Tenant
+		want    string // the leases, and what is short
+	}{
+		"unbooked memory is on offer":       {Card{capacity, 0}, []Tenant{owner(gi, 0), borrower(gi, 0)}, "[12Gi 4Gi] 0"},
+		"idle memory is lent":               {Card{capacity, 0}, []Tenant{owner(gi, 0), borrower(gi, 8*gi)}, "[6.5Gi 9.5Gi] 0"},
+		"but not the margin":                {Card{capacity, 0}, []Tenant{owner(3*gi, 0), borrower(gi, 12*gi)}, "[12Gi 4Gi] 0"},
+		"nor an older library's":            {Card{capacity, 0}, []Tenant{old, borrower(gi, 4*gi)}, "[12Gi 4Gi] 0"},
+		"nor what the dead still hold":      {Card{capacity, 8 * gi}, []Tenant{owner(gi, 0), borrower(gi, 6*gi)}, "[7Gi 1Gi] 0"},
+		"a claim takes it back":             {Card{capacity, 0}, []Tenant{owner(gi, 8*gi), borrower(9*gi, gi)}, "[7Gi 9Gi] 2.5Gi"},
+		"the dead need no second victim":    {Card{capacity, 9 * gi}, []Tenant{owner(gi, 8*gi), borrower(3*gi, 0)}, "[4Gi 3Gi] 0"},
+		"outsiders are no borrowers' fault": {Card{8 * gi, 0}, []Tenant{owner(gi, 10*gi), borrower(gi, 0)}, "[12Gi 2Gi] 0"},
+	} {
+		if leases, short, _ := Leases(c.card, c.tenants); fmt.Sprint(leases, short) != c.want {
+			t.Errorf("%s: got %v %v, want %s", name, leases, short, c.want)
+		}
+	}
+}
+
+func TestVictimIsOfLowestPriorityAndThenFurthestOver(t *testing.T) {
+	over := func(by share.Bytes, priority int) Tenant {
+		return Tenant{Guarantee: 4 * gi, Limit: capacity, Held: 4*gi + by, Priority: priority}
+	}
+	for want, tenants := range map[int][]Tenant{
+		-1: {over(0, -1), over(-gi, 0), {Guarantee: gi, Limit: gi, Held: 2 * gi}},
+		1:  {over(gi, 0), over(2*gi, 0), over(0, -1)},
+		2:  {over(5*gi, 1), over(3*gi, 0), over(gi, -1)},
+	} {
+		if got := Victim(tenants); got != want {
+			t.Errorf("got %d, want %d", got, want)
+		}
+	}
+}
+
+// The libraries allocate and free between any two of the watchdog's writes, and the watchdog may die after any.
+func TestLeasesNeverPromiseMoreThanTheCardHas(t *testing.T) {
+	for seed := range uint64(200) {
+		random := rand.New(rand.NewPCG(seed, 0))
+		size := func(most share.Bytes) share.Bytes { return share.Bytes(random.Int64N(int64(most) + 1)) }
+		var tenants []Tenant
+		for left := capacity; left > gi; {
+			g := max(size(left/2), gi/2)
+			tenants, left = append(tenants, Tenant{Guarantee: g, Limit: g, Lease: g, Waits: random.IntN(5) > 0}), left-g
+			if last := &tenants[len(tenants)-1]; last.Waits && random.IntN(2) == 0 {
+				last.Limit += size(capacity - g)
+			}
+		}
+		card := Card{Capacity: capacity}
+		libraries := func() (daemonDies bool) {
+			x := &tenants[random.IntN(len(tenants))]
+			x.Claim, x.Want = 0, 0
+			switch next := size(x.Limit); {
+			case next <= max(x.Lease, x.Held):
+				x.Held = next
+			case next <= x.Guarantee:
+				x.Claim = next - x.Held
+			default:
+				x.Want = next - x.Held
+			}
+			held := card.Returning
+			for _, x := range tenants {
+				held += x.Held
+			}
+			if held > capacity {
+				t.Fatalf("seed %d: the card is out of memory: %+v", seed, tenants)
+			}
+			return random.IntN(100) == 0
+		}
+		write := func(leases []share.Bytes, lower bool) bool {
+			for i := range tenants {
+				if tenants[i].Waits && (!lower || leases[i] < tenants[i].Lease) {
+					tenants[i].Lease = leases[i]
+				}
+				if libraries() {
+					return false
+				}
+			}
+			return true
+		}
+		for range 300 {
+			card.Returning *= share.Bytes(random.IntN(2))
+			targets, short, _ := Leases(card, tenants)
+			if !write(targets, true) {
+				continue
+			}
+			write(Raise(card, slices.Clone(tenants), targets), false)
+			if i := Victim(tenants); short > 0 && i >= 0 {
+				card.Returning, tenants[i].Held, tenants[i].Lease = card.Returning+tenants[i].Held, 0, 1
+			}
+		}
+	}
+}
+
+type job struct {
+	Tenant
+	base, peak        share.Bytes
+	left, length, top int // seconds of work to go, in all, and at its peak
+}
+
+// day plays 24 hours of four 16Gi cards with a backlog. Half are notebooks, which hold 0.5 to 1Gi for two hours and 4 to 10Gi
+// for a minute in about every 20. The rest are jobs, which hold 1.5 to 3Gi for half an hour and 6 to 12Gi for 20 s in about every 10
+// minutes. One that cannot borrow its peak tries again each second. One that is killed loses all its work.
+func day(borrowing bool) (hours float64, finished, kills, waited int) {
+	random := rand.New(rand.NewPCG(1, 0))
+	between := func(least, most float64) share.Bytes {
+		return share.Bytes((least + (most-least)*random.Float64()) * float64(gi))
+	}
+	for range 4 {
+		var jobs []*job
+		var next *job
+		for range 24 * 3600 {
+			for {
+				if next == nil && random.IntN(2) == 0 {
+					next = &job{base: between(0.5, 1), peak: between(4, 10), length: 7200}
+				} else if next == nil {
+					next = &job{base: between(1.5, 3), peak: between(6, 12), length: 1800}
+				}
+				next.Tenant, next.left = Tenant{Guarantee: next.peak + Margin, Limit: next.peak + Margin, Waits: true, Claim: next.base}, next.length
+				if borrowing {
+					next.Guarantee = next.base + 2*gi
+				}
+				booked := next.Guarantee
+				for _, j := range jobs {
+					booked += j.Guarantee
+				}
+				if booked > capacity {
+					break
+				}
+				jobs, next = append(jobs, next), nil
+			}
+			tenants := make([]Tenant, len(jobs))
+			for i, j := range jobs {
+				tenants[i] = j.Tenant
+			}
+			leases, short, _ := Leases(Card{Capacity: capacity}, tenants)
+			if short > 0 {
+				jobs, kills = slices.Delete(jobs, Victim(tenants), Victim(tenants)+1), kills+1
+				continue
+			}
+			for i, j := range jobs {
+				if j.top == 0 && j.length == 7200 && random.IntN(1200) == 0 {
+					j.top = 60
+				} else if j.top == 0 && j.length == 1800 && random.IntN(600) == 0 {
+					j.top = 20
+				}
+				need := j.base
+				if j.top > 0 {
+					need = j.peak
+				}
+				switch j.Claim, j.Want = 0, 0; {
+				case need <= leases[i]:
+					j.Held, j.top, j.left = need, max(j.top-1, 0), j.left-1
+				case need <= j.Guarantee:
+					j.Claim = need - j.Held
+				default:
+					j.Want, waited = need-j.Held, waited+1
+				}
+				if j.left == 0 {
+					hours, finished = hours+float64(j.length)/3600, finished+1
+				}
+			}
+			jobs = slices.DeleteFunc(jobs, func(j *job) bool { return j.left == 0 })
+		}
+	}
+	return hours, finished, kills, waited
+}
+
+func BenchmarkDay(b *testing.B) {
+	for b.Loop() {
+		fixed, _, _, _ := day(false)
+		hours, finished, kills, waited := day(true)
+		b.ReportMetric(hours/fixed, "x-work-of-fixed-caps")
+		b.ReportMetric(float64(finished), "finished")
+		b.ReportMetric(float64(kills), "kills")
+		b.ReportMetric(100*float64(waited)/3600/hours, "%-of-time-refused")
+	}
+	b.ReportMetric(0, "ns/op")
+}
