@@ -136,6 +136,7 @@ func (b *battlefield) settle(containers ...string) {
 	lab.Await(t, "spare partitions to go", func() bool { return len(b.Sim.Cards()[1].Instances) == partitions })
 	lab.Await(t, "spare files to go", func() bool {
 		records, _ := os.ReadDir(b.StateDir() + "/ledger")
+		records = slices.DeleteFunc(records, func(e os.DirEntry) bool { return e.Name() == "all.usage" })
 		pages, _ := os.ReadDir(b.StateDir() + "/shares")
 		return len(records) == len(status.Shares)+partitions && len(pages) == len(status.Shares)-partitions
 	})

@@ -32,7 +32,7 @@ func TestWhoGetsWhat(t *testing.T) {
 		"idle memory is lent":               {Card{capacity, 0}, []Tenant{owner(gi, 0), borrower(gi, 8*gi)}, "[6.5Gi 9.5Gi] 0"},
 		"but not the margin":                {Card{capacity, 0}, []Tenant{owner(3*gi, 0), borrower(gi, 12*gi)}, "[12Gi 4Gi] 0"},
 		"nor an older library's":            {Card{capacity, 0}, []Tenant{old, borrower(gi, 4*gi)}, "[12Gi 4Gi] 0"},
-		"nor what the dead still hold":      {Card{capacity, 8 * gi}, []Tenant{owner(gi, 0), borrower(gi, 6*gi)}, "[7Gi 1Gi] 0"},
+		"nor what the dead still hold":      {Card{capacity, 8 * gi}, []Tenant{owner(gi, 0), borrower(gi, 6*gi)}, "[6.5Gi 1.5Gi] 0"},
 		"a claim takes it back":             {Card{capacity, 0}, []Tenant{owner(gi, 8*gi), borrower(9*gi, gi)}, "[7Gi 9Gi] 2.5Gi"},
 		"the dead need no second victim":    {Card{capacity, 9 * gi}, []Tenant{owner(gi, 8*gi), borrower(3*gi, 0)}, "[4Gi 3Gi] 0"},
 		"outsiders are no borrowers' fault": {Card{8 * gi, 0}, []Tenant{owner(gi, 10*gi), borrower(gi, 0)}, "[12Gi 2Gi] 0"},
