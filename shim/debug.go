@@ -34,7 +34,7 @@ func logEdits(spec *specs.Spec) (done func()) {
 		for _, hooks := range hookLists(spec) {
 			for i, hook := range *hooks {
 				if filepath.Base(hook.Path) == layout.HookProgram {
-					(*hooks)[i].Env = append(hook.Env, layout.LogLevelVariable+"=debug")
+					(*hooks)[i].Env = append((*hooks)[i].Env, layout.LogLevelVariable+"=debug")
 				}
 			}
 		}

@@ -19,7 +19,7 @@ func specWith(env ...string) *specs.Spec {
 
 func TestListsOfCardsAreReadAsNvidiaReadsThem(t *testing.T) {
 	for written, want := range map[string]string{
-		"void": "", "None": "", " 0,,2\r": "0,2", "1,all": "all", "nvidia.com/gpu=0,nvidia.com/gpu=1": "0,1",
+		"void": "", "None": "", "0,, 2\r,": "0,2", "1,all": "all", "nvidia.com/gpu=0,nvidia.com/gpu=1": "0,1",
 	} {
 		if got := visibleDevices(specWith(visibleVariable+"=3", visibleVariable+"="+written)); got != want {
 			t.Errorf("%q gives %q, want %q", written, got, want)
@@ -58,7 +58,7 @@ func TestOnlyTheBindHookMeansAShare(t *testing.T) {
 }
 
 func TestOtherVendorsDRMNodesStay(t *testing.T) {
-	defer func(real string) { sysDevices = real }(sysDevices)
+	defer func(was string) { sysDevices = was }(sysDevices)
 	sysDevices = t.TempDir()
 	for device, vendor := range map[string]string{"226:128": "0x8086\n", "226:129": "0x10de\n"} {
 		dir := filepath.Join(sysDevices, device, "device")

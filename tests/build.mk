@@ -9,7 +9,7 @@ sources = $(shell find $(filter-out build/,$(wildcard */)) .ci -type f -name '$(
 GO_FILES = $(call sources,*.go)
 C_FILES = $(call sources,*.[ch])
 PYTHON_FILES = $(call sources,*.py)
-SHELL_FILES = $(shell grep -lE '^.!.*(/| )(ba)?sh$$' $(call sources,*))
+SHELL_FILES = $(shell grep -lE '^.!.*(/| )(ba)?sh$$' $(filter-out %.md,$(call sources,*)))
 
 # Each build.mk adds what clang-tidy needs to compile its C, such as include folders.
 TIDY_FLAGS ?=

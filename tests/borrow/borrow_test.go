@@ -80,7 +80,8 @@ func TestOwnerGetsItsGuaranteeBackOnEveryRouteAndTheVictimIsToldForWhom(t *testi
 			borrower := probe.Start(t, node.Runc().Run(lab.Container{Request: request("name=borrower memory=1Gi memory-limit=100%")})).Context(0)
 			borrower.Alloc(9 * GiB)
 			if route == "context" {
-				for _, err := borrower.Do("alloc %d", 16*MiB); err == nil; _, err = borrower.Do("alloc %d", 16*MiB) {
+				for err := error(nil); err == nil; {
+					_, err = borrower.Do("alloc %d", 16*MiB)
 				}
 			}
 			owner := probe.Start(t, node.Exec(request("name=owner memory=12Gi")))

@@ -159,7 +159,7 @@ func TestChecksPassOnUnusualCardsThatWeSupport(t *testing.T) {
 			b := unpack(t)
 			b.tune = tune
 			results, _ := b.run(strings.Fields(checks)...)
-			for _, name := range strings.Fields(checks) {
+			for name := range strings.FieldsSeq(checks) {
 				results[name].want(t, "passed", "")
 			}
 		})

@@ -17,7 +17,7 @@ func stickMIG(node *lab.Node, stuck bool) {
 
 func awaitMIGCalls(t *testing.T, node *lab.Node, count int) {
 	t.Helper()
-	lab.Await(t, "MIG calls to be stuck", func() bool { return int(node.Sim.Cards()[0].MIGCalls) == count })
+	lab.Await(t, "MIG calls to be stuck", func() bool { return node.Sim.Cards()[0].MIGCalls == count })
 }
 
 func TestStuckMIGCallBlocksNoOtherGrantAndKeepsItsPlace(t *testing.T) {

@@ -146,7 +146,7 @@ func (l *Lister) call(function unsafe.Pointer) ([]nvml.ProcessInfo, nvml.Return)
 		count := C.uint(len(l.records))
 		switch ret := nvml.Return(C.list(function, l.device, &count, unsafe.Pointer(&l.records[0]))); ret {
 		case nvml.SUCCESS:
-			return l.records[:min(int(count), len(l.records))], ret
+			return l.records[:min(int(count), len(l.records))], nvml.SUCCESS
 		case nvml.ERROR_INSUFFICIENT_SIZE:
 			l.records = make([]nvml.ProcessInfo, 2*max(int(count), len(l.records)))
 		default:

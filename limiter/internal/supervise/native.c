@@ -166,6 +166,8 @@ static void rename_witness(void)
 	prctl(PR_SET_NAME, name);
 	for (char **argument = arguments; *argument; argument++)
 		room += strlen(*argument) + 1;
+	if (room == 0)
+		return;
 	memset(arguments[0], 0, room);
 	memcpy(arguments[0], name, room < sizeof(name) ? room - 1 : sizeof(name));
 }

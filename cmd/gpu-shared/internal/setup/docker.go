@@ -51,9 +51,9 @@ type dockerSettings struct {
 	DataRoot string `json:"data-root"`
 }
 
-// isOurs reports whether the runtime of that name is our wrapper, from this install or another.
-func (s dockerSettings) isOurs(name string) bool {
-	return filepath.Base(s.Runtimes[name].Path) == wrapperProgram
+// nvidiaIsOurs reports whether the runtime named nvidia is our wrapper, from this install or another.
+func (s dockerSettings) nvidiaIsOurs() bool {
+	return filepath.Base(s.Runtimes[nvidiaName].Path) == wrapperProgram
 }
 
 // parseDocker also gives the text in a form that can be edited.
@@ -87,7 +87,7 @@ func (d *docker) settings() (dockerSettings, error) {
 func (d *docker) add(_ context.Context, text []byte, asDefault bool) ([]byte, error) {
 	s, plain, err := parseDocker(text)
 	_, hasNVIDIA := s.Runtimes[nvidiaName]
-	asNVIDIA := s.isOurs(nvidiaName) || !hasNVIDIA && d.lacksToolkit()
+	asNVIDIA := s.nvidiaIsOurs() || !hasNVIDIA && d.lacksToolkit()
 	done := func(s dockerSettings) bool {
 		return s.Runtimes[runtimeName].Path == d.wrapper() && (!asDefault || s.Default == runtimeName) &&
 			(!asNVIDIA || s.Runtimes[nvidiaName].Path == d.wrapper())
@@ -110,13 +110,13 @@ func (d *docker) add(_ context.Context, text []byte, asDefault bool) ([]byte, er
 
 func (*docker) remove(text, original []byte) ([]byte, error) {
 	s, plain, err := parseDocker(text)
-	if _, ours := s.Runtimes[runtimeName]; err != nil || !ours && s.Default != runtimeName && !s.isOurs(nvidiaName) {
+	if _, ours := s.Runtimes[runtimeName]; err != nil || !ours && s.Default != runtimeName && !s.nvidiaIsOurs() {
 		return text, err
 	}
 	was, old, _ := parseDocker(original) // it was read once
 	var errs [4]error
 	plain, errs[0] = sjson.DeleteBytes(plain, dockerRuntime)
-	if s.isOurs(nvidiaName) {
+	if s.nvidiaIsOurs() {
 		plain, errs[1] = sjson.DeleteBytes(plain, dockerNVIDIA)
 	}
 	if len(s.Runtimes) > 0 && len(gjson.GetBytes(plain, dockerRuntimes).Map()) == 0 && !gjson.GetBytes(old, dockerRuntimes).Exists() {

@@ -28,7 +28,7 @@ type dockerState struct {
 }
 
 func (s dockerSettings) state() dockerState {
-	asNVIDIA := s.isOurs(nvidiaName)
+	asNVIDIA := s.nvidiaIsOurs()
 	return dockerState{s.Runtimes[runtimeName].Path, asNVIDIA, s.Default == runtimeName || s.Default == nvidiaName && asNVIDIA}
 }
 
