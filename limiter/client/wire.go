@@ -26,8 +26,8 @@ type Ask struct {
 	// `--gpus 2`. The request's own count comes first.
 	Count int `json:"count,omitempty"`
 	// Exact is what a scheduler chose: the cards, with the cap and compute on
-	// each, or one partition's profile and start. Request then gives only
-	// compute-limit and on-overrun, and the node's defaults give only the latter.
+	// each, or one partition's profile and start. Request then gives no memory,
+	// compute or cards, and of the node's defaults only on-overrun applies.
 	Exact []share.GPU `json:"exact,omitempty"`
 	// Existing asks for the share that the owner has, and never for a new one.
 	Existing bool `json:"existing,omitempty"`

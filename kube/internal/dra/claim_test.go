@@ -65,7 +65,7 @@ func TestClaimBecomesWhatTheSchedulerBooked(t *testing.T) {
 		},
 	} {
 		ask, err := askOf(claimOf(t, "", test.results, test.configs), status, byDRA())
-		want := client.Ask{Owner: share.Owner{Kind: share.KindClaim, ID: "u", Name: "ns/c"}, Exact: test.parts, Request: test.request}
+		want := client.Ask{Owner: share.Owner{Kind: share.KindClaim, ID: "u", Name: "ns/c"}, Namespace: "ns", Exact: test.parts, Request: test.request}
 		if err != nil || !reflect.DeepEqual(ask, want) {
 			t.Errorf("%s: got %+v, %v; want %+v", name, ask, err, want)
 		}
@@ -95,7 +95,7 @@ func TestBadClaimIsRefusedWithItsFix(t *testing.T) {
 		{"", on("a", "padding-cards-0"), "", "does not offer"},
 		{"", "{driver: gpu-shared.io, request: a, device: gpu-0, adminAccess: true}", "", "adminAccess"},
 		{"", "", "", "no device"},
-		{"", one, parameters("FromClaim", "computeLimit: 50"), "compute-limit and on-overrun"},
+		{"", one, parameters("FromClaim", "computeLimit: 50"), "compute-limit, memory-limit, on-overrun, priority"},
 		{"", one, parameters("FromClaim", "memory: 8Gi"), "capacity.requests"},
 		{"", one, parameters("FromClaim", "compute-limit: 0.5"), "ambiguous"},
 		{"", one, parameters("FromClass", "on-overrun: null"), "empty"},
