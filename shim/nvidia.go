@@ -8,6 +8,7 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"unicode"
 
 	"github.com/opencontainers/runtime-spec/specs-go"
 
@@ -52,7 +53,7 @@ func visibleDevices(spec *specs.Spec) string {
 		return ""
 	}
 	// NVIDIA skips empty items, and takes "all" anywhere in the list.
-	names := strings.FieldsFunc(cdiKind.ReplaceAllString(list, ""), func(r rune) bool { return r == ',' })
+	names := strings.FieldsFunc(cdiKind.ReplaceAllString(list, ""), func(r rune) bool { return r == ',' || unicode.IsSpace(r) })
 	if slices.Contains(names, "all") {
 		return "all"
 	}

@@ -287,7 +287,12 @@ def turn(t: Trial) -> None:
     rival.send("keep_busy", 100_000_000)
     time.sleep(0.1)
     # Each launch comes just as the rival has got the card, and so waits for one whole turn.
-    waits = [s - alone for s in timings(lambda: cuda.run(cuda.kernel), 50) if s > alone + 200e-6]
+    # On a busy machine the rival leaves gaps, in which many launches pass without a wait.
+    waits: list[float] = []
+    deadline = time.monotonic() + 5
+    while len(waits) < 30 and time.monotonic() < deadline:
+        took = timings(lambda: cuda.run(cuda.kernel), 10)
+        waits += [s - alone for s in took if s > alone + 200e-6]
     t.need(len(waits) >= 10, "a card on which contexts take turns")
     t.answer(f"a context's turn, with the two switches around it: {spread(waits)}")
     t.expect(statistics.median(waits) < 0.02, "a long kernel keeps the card from other contexts")
