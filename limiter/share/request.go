@@ -12,6 +12,7 @@ import (
 	"strconv"
 	"strings"
 	"time"
+	"unicode"
 	"unicode/utf8"
 )
 
@@ -238,11 +239,14 @@ func parseName(s string) (string, error) {
 	return s, nil
 }
 
-// userPattern takes in what directory servers give, such as alice@example.com and LAB\alice.
-var userPattern = regexp.MustCompile(`^[\pL\pN_][\pL\pN_.@\\$ -]{0,127}$`)
-
+// parseUser takes in what directory servers give, such as alice@example.com and LAB\alice.
+// A regular expression for any script's letters would add 10 ms to the start of each of our programs.
 func parseUser(s string) (string, error) {
-	if !userPattern.MatchString(s) {
+	const inside = `.@\$ -`
+	odd := func(r rune) bool {
+		return !unicode.IsLetter(r) && !unicode.IsNumber(r) && r != '_' && !strings.ContainsRune(inside, r)
+	}
+	if s == "" || utf8.RuneCountInString(s) > 128 || strings.ContainsFunc(s, odd) || strings.ContainsAny(s[:1], inside) {
 		return "", errors.New("not a login name; write one as `id -un` prints it")
 	}
 	return s, nil

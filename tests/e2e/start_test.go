@@ -3,12 +3,32 @@ package e2e
 import (
 	"os"
 	"os/exec"
+	"regexp"
 	"slices"
+	"strconv"
 	"testing"
 	"time"
 
 	"gpu-shared.io/gpu-shared/tests/lab"
 )
+
+// Every container on the node waits for these programs, and so for whatever their packages build as they load.
+func TestWrapperAndHookBuildLittleAsTheyLoad(t *testing.T) {
+	t.Parallel()
+	for _, program := range []string{"gpu-shared-runtime", "gpu-shared-hook"} {
+		cmd := exec.Command(lab.Built(t, "bin/"+program), "--no-such-flag")
+		cmd.Env = []string{"GODEBUG=inittrace=1"}
+		trace, _ := cmd.CombinedOutput()
+		total := 0
+		for _, match := range regexp.MustCompile(`(\d+) bytes,`).FindAllSubmatch(trace, -1) {
+			size, _ := strconv.Atoi(string(match[1]))
+			total += size
+		}
+		if total == 0 || total > 400_000 {
+			t.Errorf("%s allocates %d bytes before main:\n%s", program, total, trace)
+		}
+	}
+}
 
 // BenchmarkContainerStart times `create` and `start`, as an engine calls them, through
 // gpu-shared-runtime and through runc alone. The two take turns, so that they meet the same noise,
