@@ -106,6 +106,20 @@ func TestCeilingCanBeSetOnARunningTenantAndLifted(t *testing.T) {
 	awaitParts(t, node, "the whole card", 200*ms, func(each []float64) bool { return each[0] > 80 }, l)
 }
 
+// Its first kernel looks like one that waits for the next launch, which is therefore let through.
+func TestCeilingHoldsKernelsOfOverASecond(t *testing.T) {
+	t.Parallel()
+	node := lab.StartNode(t, "h100")
+	l := run(t, node, spec{limit: 50, kernel: 1200 * ms})[0]
+	awaitWork(t, node, l, ms)
+	used := func() time.Duration { return node.Sim.Cards()[0].Work[l.pids[0]].GPUTime }
+	lab.Await(t, "the card to fall idle", func() bool {
+		before := used()
+		time.Sleep(300 * ms)
+		return used() == before
+	})
+}
+
 func TestStoppedOrKilledTenantHoldsUpNobody(t *testing.T) {
 	t.Parallel()
 	for _, signal := range []syscall.Signal{syscall.SIGSTOP, syscall.SIGKILL} {

@@ -95,7 +95,7 @@ int64_t batches_pause(const struct stream_timer *timer, int64_t time)
 
 int64_t batches_timeout(const struct stream_timer *timer)
 {
-	return 1000 * MILLISECOND + 2 * timer->estimate;
+	return 1000 * MILLISECOND + 2 * work_from(timer, 0);
 }
 
 static void record(struct stream_timer *timer, CUevent event)

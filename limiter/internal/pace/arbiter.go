@@ -11,6 +11,8 @@ import (
 const (
 	// quantum is how long the tenant that is furthest behind keeps the card.
 	quantum = 20 * time.Millisecond
+	// mostStretch bounds how many times longer a tenant of many processes keeps it.
+	mostStretch = 4
 	// A tenant that asks for less than its share saves up GPU time for a burst:
 	// at most maxCredit, and at most what its share earns in creditSpan.
 	maxCredit  = 250 * time.Millisecond
@@ -65,6 +67,8 @@ type history struct {
 	// competes is set if it has work that its ceiling allows.
 	competes                      bool
 	closedFor, idleFor, activeFor time.Duration
+	// processes is the most that have run at once since it was last idle for a while.
+	processes int
 	// forcedOpen is how much longer its gate stays open because it is stuck.
 	forcedOpen time.Duration
 	// settled means that it is idle and owes nothing, so it could start again as a newcomer.
@@ -124,7 +128,7 @@ func arbitrate(r round, dt time.Duration) round {
 	for i := range r.contenders {
 		c := &r.contenders[i]
 		class, weight := classes.of(c.priority), classes.weight(c)
-		yields := leader != nil && (class.guaranteed || c.outranked) && c.yieldsTo(leader, weight)
+		yields := leader != nil && (class.takesTurns || c.outranked) && c.yieldsTo(leader, weight)
 		c.setGate(c.overLimit || c.rank < top || c.rank == top && yields, dt)
 		c.settled = c.idleFor >= lately && c.quota >= c.fullQuota() && (class.active == 0 || c.vruntime <= -credit(weight))
 	}
@@ -157,7 +161,7 @@ func (r *round) elect(top rank, challenged bool, dt time.Duration) *contender {
 	next := r.furthestBehind(func(c *contender) bool { return c.rank == top })
 	r.left -= dt
 	if next != nil && (leader == nil || !leader.competes || r.left <= 0 || challenged && next.activeFor <= dt) {
-		leader, r.leader, r.left = next, next.id, quantum
+		leader, r.leader, r.left = next, next.id, next.turn()
 	}
 	return leader
 }
@@ -210,6 +214,15 @@ func (c *contender) age(dt time.Duration) {
 	} else {
 		c.idleFor, c.activeFor = c.idleFor+dt, 0
 	}
+	if c.processes = max(c.processes, c.running); c.idleFor >= lately {
+		c.processes = 0
+	}
+}
+
+// turn gives how long the tenant should work at a stretch. Each process reports the end of its
+// work a little late, so a tenant of many would be overcharged if it had to stop as often as others.
+func (c *contender) turn() time.Duration {
+	return quantum * time.Duration(min(max(c.processes/2, 1), mostStretch))
 }
 
 // charge raises the tenant's vruntime by its use, or by least if that is more.
@@ -246,7 +259,7 @@ func (c *contender) spend(dt, added time.Duration) {
 	}
 	c.quota = min(max(c.quota+scale(dt, c.ceiling)-c.used, -maxDebt), c.fullQuota())
 	// It reopens with enough for a stretch of work, since each change of tenant blurs the figures.
-	c.overLimit = c.quota < 0 || c.overLimit && c.quota < min(scale(2*quantum, c.ceiling), c.fullQuota())
+	c.overLimit = c.quota < 0 || c.overLimit && c.quota < min(scale(2*c.turn(), c.ceiling), c.fullQuota())
 }
 
 // yieldsTo reports whether the tenant has to leave the card to a leader of its own rank. One that

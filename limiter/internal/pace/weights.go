@@ -7,8 +7,9 @@ const leastShare = 0.01
 
 // class describes the contenders of one priority. Those that were active lately divide its time.
 type class struct {
-	// guaranteed is set if any has a guarantee. If none has, the card's own turns are fair enough.
-	guaranteed bool
+	// takesTurns is set if any has a guarantee or a ceiling, whose time is measured best while it has
+	// the card to itself. If none has, the card's own turns are fair enough.
+	takesTurns bool
 	// active counts those that were active lately, and unguaranteed those of them with no guarantee.
 	active, unguaranteed int
 	// level is the equal share, which those get whose guarantee is less.
@@ -28,7 +29,7 @@ func classify(contenders []contender) *classes {
 		c := &contenders[i]
 		class := all.of(c.priority)
 		all.lowest, all.highest = min(all.lowest, c.priority), max(all.highest, c.priority)
-		class.guaranteed = class.guaranteed || c.guarantee > 0
+		class.takesTurns = class.takesTurns || c.guarantee > 0 || c.ceiling > 0
 		if c.idleFor < lately {
 			class.active++
 			if c.guarantee == 0 {
