@@ -56,7 +56,7 @@ static bool admit(struct stream_timer *timer, int64_t time, int64_t waited)
 	}
 	if (!may_pass(timer, waited))
 		return false;
-	/* The first batch keeps its end, or a kernel that is only long would never be seen to finish. */
+	/* The first batch keeps its end, or a long kernel would never be seen to finish. */
 	if (timer->count == 1)
 		batches_open(timer, time);
 	else
