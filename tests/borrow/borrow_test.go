@@ -117,7 +117,7 @@ func TestMemoryIsTakenBackGentlyFirstAndFromTheLowestPriority(t *testing.T) {
 	low.Alloc(3 * GiB)
 	large.Alloc(4 * GiB)
 	large.Refused(4 * GiB)
-	lab.CheckHas(t, large.Stderr(), "may borrow up to 12288Mi")
+	lab.AwaitHas(t, large.Stderr, "may borrow up to 12288Mi")
 	lab.CheckHas(t, lab.Output(t, node.CLI("status")), "3.1Gi (limit 12Gi)")
 	lab.CheckHas(t, lab.Output(t, node.CLI("top", "--interval=100ms")), "has borrowed 3.1Gi, and may reach 12Gi")
 

@@ -1,6 +1,7 @@
 package lab
 
 import (
+	"strconv"
 	"strings"
 	"testing"
 )
@@ -20,5 +21,13 @@ func CheckHas(t TB, text string, words ...string) {
 		if !strings.Contains(text, word) {
 			t.Errorf("%q is missing from:\n%s", word, text)
 		}
+	}
+}
+
+// AwaitHas is CheckHas for the output of a process that still runs, which may yet be on its way.
+func AwaitHas(t TB, output func() string, words ...string) {
+	t.Helper()
+	for _, word := range words {
+		Await(t, strconv.Quote(word)+" in the output", func() bool { return strings.Contains(output(), word) })
 	}
 }

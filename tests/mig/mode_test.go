@@ -62,7 +62,7 @@ func TestDaemonEnablesOnlyTheListedCardsThatAreIdle(t *testing.T) {
 	for i, card := range node.Sim.Cards() {
 		equal(t, "MIG on "+card.Name, card.MIG || card.MIGPending, i == 0)
 	}
-	lab.CheckHas(t, node.Daemon.Stderr(), "GPU 1 (H100 80GB HBM3) is in use", "GPU 3 (Tesla T4) has no MIG")
+	lab.AwaitHas(t, node.Daemon.Stderr, "GPU 1 (H100 80GB HBM3) is in use", "GPU 3 (Tesla T4) has no MIG")
 	busy.Alloc(GiB)
 }
 

@@ -39,7 +39,7 @@ func TestDaemonWaitsForTheDriverAndThenServes(t *testing.T) {
 			if _, err := daemon.Status(t.Context()); client.CodeOf(err) != client.CodeNotReady {
 				t.Fatalf("with no driver, the status gives %v", err)
 			}
-			lab.CheckHas(t, node.Daemon.Stderr(), "waiting", "driver")
+			lab.AwaitHas(t, node.Daemon.Stderr, "waiting", "driver")
 
 			hide(node, false)
 			lab.Await(t, "the daemon to serve", func() bool { _, err := daemon.Status(t.Context()); return err == nil })

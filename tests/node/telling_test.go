@@ -31,7 +31,7 @@ func TestDebugLogGivesEachCardsReason(t *testing.T) {
 	node.StartDaemon("--log-level", " DEBUG")
 	run(t, node.Runc(), "tenant", lab.Request{"memory": "10Gi", "devices": "0,1,2"}).Close()
 	node.AwaitEmpty()
-	lab.CheckHas(t, node.Daemon.Stderr(),
+	lab.AwaitHas(t, node.Daemon.Stderr,
 		"not chosen: GPU 0 (Tesla P4) has 7.92Gi free",
 		"other cards suit better (pack is false): GPU 1",
 		`"chosen: GPU 2`,
@@ -64,5 +64,5 @@ func TestConnectionLimitsAreNamedAndSpareThoseWhoMayBook(t *testing.T) {
 	}
 	lab.Fails(t, lab.AsUser(node.CLI("status"), stranger+10), "limit of 2048")
 	lab.Output(t, lab.AsUser(node.Exec(memory("1Gi"), "true"), member, gid))
-	lab.CheckHas(t, node.Daemon.Stderr(), "granted 1Gi")
+	lab.AwaitHas(t, node.Daemon.Stderr, "granted 1Gi")
 }

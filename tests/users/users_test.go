@@ -29,7 +29,7 @@ func TestThreeUsersHaveQuotasTakeTurnsAndStopOnlyTheirOwn(t *testing.T) {
 	s.submit("bob", "b2", "memory=6Gi")
 	carol := s.submit("carol", "c0", "memory=6Gi")
 	s.await("a0 a1 a2 a3 | b0 c0 b1 b2 a4")
-	lab.CheckHas(t, carol.Stderr(), `"c0" is number 2 of 5 in the queue, and waits for 6Gi to be free`)
+	lab.AwaitHas(t, carol.Stderr, `"c0" is number 2 of 5 in the queue, and waits for 6Gi to be free`)
 
 	lab.Fails(t, as("bob", s.CLI("stop", "a0")), "not yours")
 	lab.Fails(t, as("alice", s.CLI("stop", "c0")), "not yours")

@@ -33,7 +33,7 @@ func TestOverrunIsKilledAndExplainedAndItsNeighbourGetsItsWholeCap(t *testing.T)
 	}
 	story := []string{"killed pid " + fmt.Sprint(pid), "greedy", "GPU 0 (RTX 2080 Ti)", "9.3Gi", "cap of 2Gi"}
 	lab.CheckHas(t, rogue.Stderr(), story...)
-	lab.CheckHas(t, node.Daemon.Stderr(), story...)
+	lab.AwaitHas(t, node.Daemon.Stderr, story...)
 	node.KillDaemon()
 	node.StartDaemon()
 	lab.CheckHas(t, lab.Output(t, node.CLI("events")), story...)
