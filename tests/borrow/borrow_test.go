@@ -3,7 +3,6 @@ package borrow
 
 import (
 	"fmt"
-	"strings"
 	"syscall"
 	"testing"
 
@@ -25,19 +24,9 @@ func TestMain(m *testing.M) {
 	m.Run()
 }
 
-// request reads keys such as "memory=1Gi memory-limit=12Gi".
-func request(keys string) lab.Request {
-	r := lab.Request{}
-	for pair := range strings.FieldsSeq(keys) {
-		key, value, _ := strings.Cut(pair, "=")
-		r[key] = value
-	}
-	return r
-}
-
 func start(t lab.TB, node *lab.Node, keys string) *probe.Probe {
 	t.Helper()
-	return probe.Start(t, node.Exec(request(keys))).Context(0)
+	return probe.Start(t, node.Exec(lab.Keys(keys))).Context(0)
 }
 
 func checkKills(t *testing.T, node *lab.Node, names ...string) []client.Event {
@@ -59,7 +48,7 @@ func TestTwelveTenantsEachUseFourGiInTurnWithNoKill(t *testing.T) {
 	runc := node.Runc()
 	var tenants []*probe.Probe
 	for range 12 {
-		tenants = append(tenants, probe.Start(t, runc.Run(lab.Container{Request: request("memory=1Gi memory-limit=12Gi")})).Context(0))
+		tenants = append(tenants, probe.Start(t, runc.Run(lab.Container{Request: lab.Keys("memory=1Gi memory-limit=12Gi")})).Context(0))
 	}
 	for _, p := range tenants {
 		held := p.Alloc(4 * GiB)
@@ -77,14 +66,14 @@ func TestOwnerGetsItsGuaranteeBackOnEveryRouteAndTheVictimIsToldForWhom(t *testi
 		t.Run(route, func(t *testing.T) {
 			t.Parallel()
 			node := lab.StartNode(t, "t4", func(c *simgpu.Config) { c.CgroupLimits = true })
-			borrower := probe.Start(t, node.Runc().Run(lab.Container{Request: request("name=borrower memory=1Gi memory-limit=100%")})).Context(0)
+			borrower := probe.Start(t, node.Runc().Run(lab.Container{Request: lab.Keys("name=borrower memory=1Gi memory-limit=100%")})).Context(0)
 			borrower.Alloc(9 * GiB)
 			if route == "context" {
 				for err := error(nil); err == nil; {
 					_, err = borrower.Do("alloc %d", 16*MiB)
 				}
 			}
-			owner := probe.Start(t, node.Exec(request("name=owner memory=12Gi")))
+			owner := probe.Start(t, node.Exec(lab.Keys("name=owner memory=12Gi")))
 			switch route {
 			case "library-less":
 				owner.Must("driver %s", node.CopyOfDriver())
@@ -170,14 +159,14 @@ func TestWithTheDaemonAwayNobodyBorrowsMoreAndAnOwnerWaitsForIt(t *testing.T) {
 func TestLimitsAreCheckedAndCanBeSet(t *testing.T) {
 	t.Parallel()
 	node := lab.NewNode(t, "t4,a100+mig")
-	lab.Fails(t, node.Exec(request("memory=1Gi memory-limit=2Gi"), "true"), "takes the daemon")
+	lab.Fails(t, node.Exec(lab.Keys("memory=1Gi memory-limit=2Gi"), "true"), "takes the daemon")
 	node.Configure("[defaults]\nmemory-limit = \"4Gi\"\n[max]\nmemory-limit = \"10Gi\"\n[quota]\nmemory-limit = \"15Gi\"")
 	node.StartDaemon()
 	for keys, word := range map[string]string{
 		"memory=4Gi memory-limit=2Gi": "raise memory-limit", "memory=1Gi memory-limit=11Gi": "max.memory-limit",
 		"memory=1Gi memory-limit=2Gi isolation=mig": "a partition cannot serve memory-limit", "memory=1Gi memory-limit=2Gi devices=1": "rules out memory-limit",
 	} {
-		lab.Fails(t, node.Exec(request(keys), "true"), word)
+		lab.Fails(t, node.Exec(lab.Keys(keys), "true"), word)
 	}
 	start(t, node, "memory=6Gi").Refused(6 * GiB)
 	p := start(t, node, "memory=1Gi name=p")

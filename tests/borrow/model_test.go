@@ -50,7 +50,7 @@ func TestOwnersNeverRunOutOrDieWhateverBorrowersAndTheDaemonDo(t *testing.T) {
 		if names = append(names, fmt.Sprint("owner", i)); i >= 2 {
 			keys, names[i] = "gpus=2 memory=1Gi memory-limit=100%", fmt.Sprint("borrower", i)
 		}
-		probe.Start(t, runc.Run(lab.Container{Name: names[i], Request: request(keys + " name=" + names[i])}))
+		probe.Start(t, runc.Run(lab.Container{Name: names[i], Request: lab.Keys(keys + " name=" + names[i])}))
 	}
 	for i, name := range slices.Concat(names[:2], names) {
 		random, p := rand.New(rand.NewPCG(*seed, uint64(i))), join(name)
@@ -124,7 +124,7 @@ func BenchmarkAllocation(b *testing.B) {
 		for range 5 {
 			for name, keys := range map[string]string{"plain": "memory=8Gi", "inside": "memory=8Gi memory-limit=16Gi", "borrowed": "memory=1Gi memory-limit=16Gi"} {
 				var ns float64
-				_, err := fmt.Sscan(lab.Output(b, node.Exec(request(keys), lab.Built(b, "test/cost"), "pair", fmt.Sprint(2*MiB), "1000", "newest")), &ns)
+				_, err := fmt.Sscan(lab.Output(b, node.Exec(lab.Keys(keys), lab.Built(b, "test/cost"), "pair", fmt.Sprint(2*MiB), "1000", "newest")), &ns)
 				if lab.Check(b, err); least[name] == 0 || ns < least[name] {
 					least[name] = ns
 				}

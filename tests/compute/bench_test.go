@@ -252,7 +252,6 @@ func BenchmarkShortKernels(b *testing.B) {
 			}
 			added := 100 * (best(spec{0, 0, 20 * us, options})/best(spec{50, 0, 20 * us, options}) - 1)
 			b.ReportMetric(added, "%-added")
-			b.ReportMetric(added, "x-target") // which is 1%
 		})
 	}
 }

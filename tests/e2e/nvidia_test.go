@@ -50,13 +50,19 @@ func nvidiaCDIDevice(t testing.TB, node *lab.Node, names ...string) func(*specs.
 	return func(spec *specs.Spec) { lab.Check(t, edits.Apply(spec)) }
 }
 
+// startWithNVIDIAHook installs the program that dockerd must find when it starts, if it is to accept --gpus.
+func startWithNVIDIAHook(t *testing.T, models string) *lab.Node {
+	t.Helper()
+	node := lab.NewNode(t, models)
+	lab.WriteFile(t, filepath.Join(node.Install(), "bin/nvidia-container-runtime-hook"), nvidiaHook, 0o755)
+	node.StartDaemon()
+	return node
+}
+
 func TestDockersGPUsFlagChoosesCardsAndKeepsTheCap(t *testing.T) {
 	lab.Slow(t)
 	onEach(t, []string{"20.10", "26"}, func(t *testing.T, version string) {
-		node := lab.NewNode(t, "t4,t4,t4")
-		// dockerd accepts --gpus only if it finds this program when it starts.
-		lab.WriteFile(t, filepath.Join(node.Install(), "bin/nvidia-container-runtime-hook"), nvidiaHook, 0o755)
-		node.StartDaemon()
+		node := startWithNVIDIAHook(t, "t4,t4,t4")
 		docker := node.Docker(version)
 		start := func(gpus string) *probe.Probe {
 			p := probe.Start(t, docker.Run(lab.Container{Request: memory("2Gi"), Flags: []string{"--gpus", gpus}}))
@@ -130,9 +136,7 @@ func TestCtrsGPUsFlagChoosesTheCardAndKeepsTheCap(t *testing.T) {
 func TestDockersCountTakesAnyCardsWithRoom(t *testing.T) {
 	lab.Slow(t)
 	onEach(t, []string{"20.10", "26"}, func(t *testing.T, version string) {
-		node := lab.NewNode(t, "t4,t4,t4")
-		lab.WriteFile(t, filepath.Join(node.Install(), "bin/nvidia-container-runtime-hook"), nvidiaHook, 0o755)
-		node.StartDaemon()
+		node := startWithNVIDIAHook(t, "t4,t4,t4")
 		docker := node.Docker(version)
 		run := func(size, gpus string) *exec.Cmd {
 			return docker.Run(lab.Container{Request: memory(size), Flags: []string{"--gpus", gpus}})

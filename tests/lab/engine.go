@@ -12,6 +12,16 @@ import (
 // Request holds the keys of a request, such as "memory", and their values.
 type Request map[string]string
 
+// Keys reads a request such as "memory=1Gi memory-limit=12Gi".
+func Keys(keys string) Request {
+	r := Request{}
+	for pair := range strings.FieldsSeq(keys) {
+		key, value, _ := strings.Cut(pair, "=")
+		r[key] = value
+	}
+	return r
+}
+
 // Annotations returns the request as KEY=VALUE annotations.
 func (r Request) Annotations() []string {
 	return r.spell(func(key string) string { return "gpu-shared.io/" + key })

@@ -66,12 +66,7 @@ func as(user string, cmd *exec.Cmd) *exec.Cmd {
 
 // exec gives a user's `gpu-shared exec`, with keys such as "memory=4Gi wait=1m".
 func (s server) exec(user, keys string, program ...string) *exec.Cmd {
-	request := lab.Request{}
-	for pair := range strings.FieldsSeq(keys) {
-		key, value, _ := strings.Cut(pair, "=")
-		request[key] = value
-	}
-	return as(user, s.Exec(request, program...))
+	return as(user, s.Exec(lab.Keys(keys), program...))
 }
 
 // submit starts a job that runs until it is stopped, and waits until it runs or is in the queue.
