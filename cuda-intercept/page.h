@@ -73,13 +73,46 @@ struct limits_gpu {
 	struct gate gate;
 };
 
+/*
+ * Parking: limiter/internal/park has the rules. Each process of a tenant that may be parked
+ * has a thread which moves it towards the limiter's order, and reports in its slot.
+ */
+#define ORDER_RUN 0
+#define ORDER_LOCK 1  /* finish all calls and work, and hold new calls back */
+#define ORDER_LEAVE 2 /* move to host memory; the room on the cards is still the tenant's */
+#define ORDER_STAY 3  /* the same, but the room may be another's */
+#define ORDER_MASK 3
+
+#define PROCESS_RUNNING 0
+#define PROCESS_LOCKED 1
+#define PROCESS_PARKED 2
+#define PROCESS_RESTORING 3
+#define PROCESS_BROKEN 4 /* the driver has lost its GPU state, and its calls fail */
+
+/* What a process uses that the driver cannot move. */
+#define OBSTACLE_MANAGED 1
+#define OBSTACLE_SHARED 2
+#define OBSTACLE_GRAPHICS 3
+#define OBSTACLE_CHECKPOINTS 4  /* it makes its own */
+#define OBSTACLE_REFUSED 5      /* unknown, but the driver has refused it before */
+#define OBSTACLE_UNSEEN_CALLS 6 /* it has more of a newer driver's functions than we can follow */
+
+struct parking_report {
+	uint32_t state;
+	uint32_t obstacle;
+	uint32_t refused;  /* the last order that it did not carry out */
+	uint32_t error;    /* the CUresult for that: NOT_READY if it was busy */
+	uint32_t activity; /* rises while it makes calls, and is never reset */
+	uint32_t waiting;  /* how many of its calls are held back */
+};
+
 struct limits_page {
 	uint64_t magic;
 	uint32_t version;
 	uint32_t gpu_count;
 	char share_id[16];  /* ends in a NUL */
 	uint32_t throttled; /* a bit for each GPU on which launches are timed and obey the gate */
-	uint32_t spare_word;
+	uint32_t order;     /* a futex: a serial number << 2 | ORDER_... */
 	uint64_t spare[11];
 	struct limits_gpu gpus[PAGE_MAX_GPUS];
 	uint64_t spare_end[240];
@@ -132,7 +165,8 @@ struct usage_slot {
 	uint32_t pid; /* as the process sees it; 0 in a free slot, and written last */
 	uint32_t spare_word;
 	uint64_t pid_namespace; /* inode of /proc/self/ns/pid, or 0 if unknown */
-	uint64_t spare[6];
+	struct parking_report parking;
+	uint64_t spare[3];
 	struct usage_account accounts[]; /* in the order of limits_page.gpus */
 };
 

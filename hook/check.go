@@ -30,10 +30,15 @@ func check(stdin io.Reader) error {
 	if id == "" {
 		return errors.New("the container's spec has the hook `check` but not the hook `bind`, so it has no share; create the container again")
 	}
-	return mask.DriverLibraries(spec, mask.Host{
-		Libraries: filepath.Join(install.Libexec, "container"),
-		Pages:     filepath.Join(layout.SharesDir(layout.StateDir()), id),
-	})
+	host := mask.Host{Libraries: map[string]string{}, Pages: filepath.Join(layout.SharesDir(layout.StateDir()), id)}
+	for _, name := range layout.Libraries {
+		// Either build holds the cap, so the spec may choose between them.
+		host.Libraries[name] = install.Library("container", name, true)
+		if !slices.ContainsFunc(spec.Mounts, func(m specs.Mount) bool { return m.Source == host.Libraries[name] }) {
+			host.Libraries[name] = install.Library("container", name, false)
+		}
+	}
+	return mask.DriverLibraries(spec, host)
 }
 
 // boundShare gives the id of the share whose edits were applied to a spec last, or "".

@@ -1,7 +1,8 @@
 # The libraries that only `gpu-shared exec` uses, beside cuda-intercept's host/.
 
 REFUSE_LIBS := $(foreach name,libcuda libnvidia-ml,$(LIBEXEC)/refuse/$(name).so.1 $(LIBEXEC)/refuse/$(name).so)
-EXEC_LIBS := $(REFUSE_LIBS) $(LIBEXEC)/exec/libcuda.so.1 $(LIBEXEC)/exec/libnvidia-ml.so.1
+EXEC_LIBS := $(REFUSE_LIBS) $(LIBEXEC)/exec/libcuda.so.1 $(LIBEXEC)/exec/libnvidia-ml.so.1 \
+	$(LIBEXEC)/exec-parking/libcuda.so.1
 
 PRODUCT += $(EXEC_LIBS)
 intercept: $(EXEC_LIBS)

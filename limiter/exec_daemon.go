@@ -106,7 +106,7 @@ func isAway(err error) bool {
 func releaseLost(ctx context.Context, daemon *client.Client, ask client.Ask) (found bool) {
 	status, _ := daemon.Status(ctx) // if this fails, the next grant is refused and says why
 	for _, s := range status.Shares {
-		if s.Owner.Kind == ask.Owner.Kind && s.Owner.ID == ask.Owner.ID && s.State == client.StateRunning {
+		if s.Owner.Kind == ask.Owner.Kind && s.Owner.ID == ask.Owner.ID && s.State != client.StateDraining {
 			found = daemon.Release(ctx, s.ID) == nil
 		}
 	}

@@ -14,6 +14,7 @@ import (
 	"gpu-shared.io/gpu-shared/limiter/internal/inject"
 	"gpu-shared.io/gpu-shared/limiter/internal/supervise"
 	"gpu-shared.io/gpu-shared/limiter/internal/tenant"
+	"gpu-shared.io/gpu-shared/limiter/share"
 )
 
 const libraryPath = "LD_LIBRARY_PATH"
@@ -27,7 +28,7 @@ func (e *execution) start(grant client.Grant, command supervise.Command) (status
 		}
 	}
 	onOwnThread(func() {
-		if command.Env, err = e.enter(grant.Edits.Env); err != nil {
+		if command.Env, err = e.enter(grant); err != nil {
 			status = StatusFailed
 		} else if status, err = e.supervisor.Run(command); err != nil {
 			status, err = cannotRun(command.Args[0], err)
@@ -54,12 +55,12 @@ func onOwnThread(f func()) {
 }
 
 // enter readies the calling thread to start the command, and gives the command's environment.
-func (e *execution) enter(edits []string) ([]string, error) {
+func (e *execution) enter(grant client.Grant) ([]string, error) {
 	env := os.Environ()
-	for _, edit := range edits {
+	for _, edit := range grant.Edits.Env {
 		name, value, _ := strings.Cut(edit, "=")
 		if name == libraryPath {
-			ours, err := e.libraryDirs(value)
+			ours, err := e.libraryDirs(&grant.Share, value)
 			if err != nil {
 				return nil, err
 			}
@@ -74,11 +75,11 @@ func (e *execution) enter(edits []string) ([]string, error) {
 }
 
 // libraryDirs gives what goes first on LD_LIBRARY_PATH, for a share whose folder is dir.
-func (e *execution) libraryDirs(dir string) (string, error) {
+func (e *execution) libraryDirs(s *share.Share, dir string) (string, error) {
 	if !inject.IsExecDir(dir) {
 		return "", fmt.Errorf("the daemon's folder %s cannot be reached from here, so no cap would hold; run this on the host", dir)
 	}
-	masked, err := inject.MaskDriver(dir)
+	masked, err := inject.MaskDriver(s, dir)
 	if !errors.Is(err, inject.ErrNoNamespace) {
 		return masked, err
 	}

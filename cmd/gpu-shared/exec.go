@@ -19,7 +19,7 @@ var execCommand = &cli.Command{
 		"The status is COMMAND's; or 75 if --wait runs out, 125 if exec itself fails, 126 if COMMAND cannot run,\n" +
 		"127 if it is not found.",
 	Flags: append(
-		keyFlags("memory", "memory-limit", "compute", "compute-limit", "gpus", "devices", "isolation", "on-overrun", "containers", "name", "user", "wait", "priority"),
+		keyFlags("memory", "memory-limit", "compute", "compute-limit", "gpus", "devices", "isolation", "on-overrun", "containers", "name", "user", "wait", "priority", "park-after"),
 		&cli.BoolFlag{Name: limiter.AdoptFlag, Hidden: true},
 		&cli.BoolFlag{Name: limiter.ListCardsFlag, Hidden: true},
 	),

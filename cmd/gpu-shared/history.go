@@ -137,10 +137,14 @@ func (h *historyReport) write(w io.Writer) {
 		if r.Limit != 0 {
 			size += fmt.Sprintf(" (borrowed %v, limit %v)", r.Borrowed, r.Limit)
 		}
+		ran := seconds(r.Seconds)
+		if r.Parks > 0 {
+			ran += fmt.Sprintf(" (parked %s with %v, waking %s)", seconds(r.ParkedSeconds), r.HostMemory, seconds(r.WakeSeconds))
+		}
 		if r.End == history.Exited && r.ExitStatus != nil {
 			end = fmt.Sprint(end, " ", *r.ExitStatus)
 		}
-		rows = append(rows, row(r.Ended.Local().Format(time.DateTime), describe.Text(r.User, nameColumns), name, seconds(r.WaitSeconds), seconds(r.Seconds),
+		rows = append(rows, row(r.Ended.Local().Format(time.DateTime), describe.Text(r.User, nameColumns), name, seconds(r.WaitSeconds), ran,
 			size, r.Peak, seconds(r.GPUSeconds), end, text.Cut(text.Line(cmp.Or(r.Image, r.Command)), nameColumns)))
 		if hint := fmt.Sprintf("%s asked for %v and used far less; memory=%v would have been enough.\n", name, r.Cap, r.Enough); r.Enough > 0 && !slices.Contains(hints, hint) {
 			hints = append(hints, hint)

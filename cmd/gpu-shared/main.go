@@ -51,6 +51,8 @@ func newApp() *cli.App {
 			historyCommand,
 			setCommand,
 			stopCommand,
+			parkCommand,
+			resumeCommand,
 			migCommand,
 			doctorCommand,
 			setupCommand,

@@ -23,6 +23,7 @@ var keyUsage = map[string]string{
 	"user":          "`LOGIN` whose quota pays; only root may name another than itself",
 	"wait":          "wait in the queue for up to `TIME`, like 30m or forever, if there is no room",
 	"priority":      "`LEVEL` that decides who goes first, on the GPU and in the queue: low, normal or high",
+	"park-after":    "idle `TIME`, like 5m, after which it may be moved to host memory when its room is needed (experimental)",
 }
 
 func keyFlags(keys ...string) []cli.Flag {

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"fmt"
 	"io"
+	"math"
 	"strings"
 	"time"
 
@@ -39,7 +40,7 @@ func statusText(status client.Status) string {
 	if status.LargestFit > 0 {
 		fit = fmt.Sprintf("The largest request that fits is %v.\n", status.LargestFit)
 	}
-	tables := cardTable(status) + "\n" + shareTable(status) + "\n"
+	tables := cardTable(status) + "\n" + shareTable(status) + "\n" + parkingTable(status)
 	if len(status.Queue) > 0 {
 		tables += "Queue:\n" + text.Table(describe.Queue(status.Queue, time.Now(), nameColumns)) + "\n"
 		fit = strings.Replace(fit, "fits is", "fits, once the queue lets it, is", 1)
@@ -98,6 +99,24 @@ func shareTable(status client.Status) string {
 		}
 	}
 	return text.Table(rows)
+}
+
+func parkingTable(status client.Status) string {
+	rows, notes := [][]string{{"SHARE", "NAME", "STATE", "IDLE", "PARK AFTER", "HOST MEMORY", "PARKS", "LAST WAKE"}}, ""
+	for _, s := range status.Shares {
+		if p := s.Parking; p != nil {
+			name := describe.Name(s.Owner, nameColumns)
+			rows = append(rows, row(s.ID, name, cmp.Or(describe.State(s), string(s.State)), seconds(math.Round(p.IdleSeconds)), seconds(s.ParkAfterSeconds),
+				orDash(p.HostMemory), p.Parks, orDash(time.Duration(p.LastWakeSeconds*float64(time.Second)).Round(time.Millisecond))))
+			if p.Obstacle != "" {
+				notes += fmt.Sprintf("%s (%s) stays on its GPU: %s.\n", name, s.ID, text.Line(p.Obstacle))
+			}
+		}
+	}
+	if len(rows) == 1 {
+		return ""
+	}
+	return fmt.Sprintf("Parking, with %v of %v host memory in use:\n%s%s\n", status.Parking.Used, status.Parking.Limit, text.Table(rows), notes)
 }
 
 func borrowed(g share.GPU, use client.Use) string {

@@ -7,6 +7,7 @@
 #include <fcntl.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 struct share share;
@@ -88,6 +89,11 @@ bool share_open(void)
 
 	pthread_once(&once, map_pages);
 	return share.usage != NULL;
+}
+
+void share_notify(void)
+{
+	utimensat(AT_FDCWD, share.usage_path, NULL, 0);
 }
 
 bool share_find_gpu(const uint8_t uuid[16], unsigned *gpu)

@@ -24,6 +24,9 @@ bool share_open(void);
 /* Finds a GPU's place in the pages. Everywhere else, `gpu` means that place. */
 bool share_find_gpu(const uint8_t uuid[16], unsigned *gpu);
 
+/* Wakes the limiter, if it is watching the usage page. */
+void share_notify(void);
+
 /* The limiter may change a cap at any time. */
 static inline uint64_t share_cap(unsigned gpu)
 {

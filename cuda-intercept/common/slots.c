@@ -101,6 +101,7 @@ static void claim_slot(unsigned index)
 		STORE(account->claim, 0);
 		STORE(account->want, 0);
 	}
+	slot->parking = (struct parking_report){.activity = slot->parking.activity + 1};
 	while (used <= index && !SWAP_IF(share.usage->slots_used, &used, index + 1))
 		;
 	STORE(slot->pid_namespace, pid_namespace());

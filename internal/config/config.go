@@ -38,6 +38,8 @@ type Config struct {
 	Quotas map[string]Quota
 	// Outsiders says what to do about GPU processes that have no share.
 	Outsiders Outsiders
+	// ParkingMemory is the most host memory that parked tenants may hold. 0 turns parking off.
+	ParkingMemory share.Bytes
 	// MetricsAddress is where Prometheus metrics are served, if anywhere.
 	MetricsAddress string
 	// EnableMIG lists the cards that the daemon puts into MIG mode, as in share.ParseDevices.
@@ -56,9 +58,9 @@ type Config struct {
 }
 
 // GivesShares reports whether defaults apply to a container that only asks for a GPU. Those
-// that only order requests, or let them borrow, do not.
+// that only order requests, or let them borrow or be parked, do not.
 func GivesShares(defaults share.Request) bool {
-	defaults.Wait, defaults.Priority, defaults.MemoryLimit = nil, "", share.Memory{}
+	defaults.Wait, defaults.Priority, defaults.MemoryLimit, defaults.ParkAfter = nil, "", share.Memory{}, 0
 	return !defaults.IsZero()
 }
 
@@ -85,6 +87,9 @@ type file struct {
 	Watchdog  struct {
 		Action any `toml:"action"`
 	} `toml:"watchdog"`
+	Parking struct {
+		HostMemory any `toml:"host-memory"`
+	} `toml:"parking"`
 	Metrics struct {
 		Address any `toml:"address"`
 	} `toml:"metrics"`
@@ -148,11 +153,11 @@ func parse(data []byte) (Config, error) {
 	}
 
 	var c Config
-	var errs [12]error
+	var errs [13]error
 	c.Pack, errs[0] = isSecond("placement", f.Placement, "spread", "pack")
 	c.ReportOnly, errs[1] = isSecond("watchdog.action", f.Watchdog.Action, "kill", "report")
 	c.Defaults, errs[2] = request("defaults", f.Defaults,
-		"memory", "memory-limit", "compute", "compute-limit", "gpus", "devices", "isolation", "on-overrun", "wait", "priority")
+		"memory", "memory-limit", "compute", "compute-limit", "gpus", "devices", "isolation", "on-overrun", "wait", "priority", "park-after")
 	c.Max, errs[3] = request("max", f.Max, "memory", "memory-limit", "compute", "gpus", "priority")
 	c.Card, errs[4] = f.card("")
 	c.Cards, errs[5] = cards(f.GPU)
@@ -168,7 +173,22 @@ func parse(data []byte) (Config, error) {
 	c.Schedulers, errs[9] = enforced(f.Schedulers.Enforce)
 	c.Quota, c.Quotas, errs[10] = f.Quota.read()
 	c.Outsiders, errs[11] = f.Outsiders.read()
+	c.ParkingMemory, errs[12] = hostMemory(f.Parking.HostMemory)
 	return c, errors.Join(errs[:]...)
+}
+
+func hostMemory(value any) (share.Bytes, error) {
+	if value == nil || isZero(asText(value)) {
+		return 0, nil
+	}
+	size, err := memory("parking.host-memory", value)
+	if err != nil {
+		return 0, err
+	}
+	if size.Percent != 0 {
+		return 0, errors.New("parking.host-memory: write a size like 64Gi, not a percentage")
+	}
+	return size.Bytes, nil
 }
 
 func address(value any) (string, error) {

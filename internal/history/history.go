@@ -53,6 +53,12 @@ type Record struct {
 	// Limit is its memory-limit, if it had one, and Borrowed the most that it held beyond its cap.
 	Limit    share.Bytes `json:"limit,omitempty"`
 	Borrowed share.Bytes `json:"borrowed,omitempty"`
+	// Of Seconds, it was parked for ParkedSeconds, and its calls waited WakeSeconds for it to be back.
+	// HostMemory is the most that it held there.
+	Parks         int         `json:"parks,omitempty"`
+	ParkedSeconds float64     `json:"parkedSeconds,omitempty"`
+	WakeSeconds   float64     `json:"wakeSeconds,omitempty"`
+	HostMemory    share.Bytes `json:"hostMemory,omitempty"`
 	// Enough is a cap that would have been enough, if the job used far less than it asked for.
 	Enough share.Bytes `json:"enough,omitempty"`
 }

@@ -74,6 +74,15 @@ type Install struct {
 	Libexec string
 }
 
+// Library gives the path of one of Libraries, in the build for a variant such as "container". With
+// parking it is the build that sees every CUDA call, which only a tenant that may be parked pays for.
+func (i Install) Library(variant, name string, parking bool) string {
+	if parking && name == Libraries[0] {
+		variant += "-parking"
+	}
+	return filepath.Join(i.Libexec, variant, name+".1")
+}
+
 // FindInstall looks beside the running program, so that a build tree and a
 // package work alike.
 func FindInstall() (Install, error) {

@@ -108,6 +108,17 @@ func (c *Client) Stop(ctx context.Context, name string) (Stopped, error) {
 	return call[Stopped](ctx, c, "POST", sharePath(name)+"/stop", nil)
 }
 
+// Park moves a tenant that has park-after to host memory, whether or not it is idle. name is as for Stop.
+// It gives the share once that is done, or after 30 s in the state that it has reached.
+func (c *Client) Park(ctx context.Context, name string) (ShareStatus, error) {
+	return call[ShareStatus](ctx, c, "POST", sharePath(name)+"/park", nil)
+}
+
+// Resume brings a parked tenant back as its next CUDA call would. It returns like Park.
+func (c *Client) Resume(ctx context.Context, name string) (ShareStatus, error) {
+	return call[ShareStatus](ctx, c, "POST", sharePath(name)+"/resume", nil)
+}
+
 // SetMIGMode turns MIG on or off on the card that has this index or UUID, and
 // gives the card's state. It never resets a card.
 func (c *Client) SetMIGMode(ctx context.Context, gpu string, enabled bool) (GPUStatus, error) {

@@ -100,8 +100,16 @@ type Status struct {
 	Users []UserStatus `json:"users"`
 	// LargestFit is the most memory that a request for one GPU can get now.
 	LargestFit share.Bytes `json:"largestFit"`
+	// Parking is absent while it is off and no tenant is parked.
+	Parking HostMemory `json:"parking,omitzero"`
 	// Config is the file that the daemon read when it started.
 	Config ConfigFile `json:"config,omitzero"`
+}
+
+// HostMemory is what parked tenants hold of the host's memory, and the most that they may.
+type HostMemory struct {
+	Used  share.Bytes `json:"hostMemory"`
+	Limit share.Bytes `json:"hostMemoryLimit"`
 }
 
 // Waiter is a request in the queue.
@@ -253,11 +261,14 @@ const (
 // State is where a share is in its life. Readers must expect states that they don't know.
 type State string
 
-// The states of a share. Its room is booked in each of them.
+// The states of a share. Its room is booked in each of them, unless it is parked or has ended while it was.
 const (
 	StatePreparing  State = "preparing"  // its pages or its partition are being made
 	StateBooked     State = "booked"     // it waits for its container to be created
 	StateRunning    State = "running"    // its processes are known
+	StateParking    State = "parking"    // they are moving to host memory
+	StateParked     State = "parked"     // they are in host memory
+	StateWaking     State = "waking"     // they are moving back
 	StateDraining   State = "draining"   // they have ended, and the driver still holds their memory
 	StateRestarting State = "restarting" // its room waits for the engine to start the container again
 )
@@ -273,6 +284,33 @@ type ShareStatus struct {
 	Use []Use `json:"use"`
 	// Refusals counts the allocations that the library refused, on the tenant's word.
 	Refusals uint64 `json:"refusals"`
+	// Parking is nil for a share without park-after.
+	Parking *ParkingStatus `json:"parking,omitempty"`
+}
+
+// ParkingStatus is how a tenant with park-after stands.
+type ParkingStatus struct {
+	// IdleSeconds is the time since its last CUDA call, or since the daemon started.
+	IdleSeconds float64 `json:"idleSeconds"`
+	// Obstacle says why it cannot be parked, if it cannot.
+	Obstacle string `json:"obstacle,omitempty"`
+	// HostMemory is what it has booked there.
+	HostMemory share.Bytes `json:"hostMemory"`
+	// WaitingSince is set while it waits to be back on its cards.
+	WaitingSince time.Time `json:"waitingSince,omitzero"`
+	ParkingTotals
+}
+
+// ParkingTotals are over the life of a share. A wake lasts from the call that asks for it until the
+// tenant runs, so it includes the wait for room.
+type ParkingTotals struct {
+	Parks           int     `json:"parks"`
+	ParkedSeconds   float64 `json:"parkedSeconds"`
+	Wakes           int     `json:"wakes"`
+	WakeSeconds     float64 `json:"wakeSeconds"`
+	LastWakeSeconds float64 `json:"lastWakeSeconds"`
+	// PeakHostMemory is the most that it has held there.
+	PeakHostMemory share.Bytes `json:"peakHostMemory"`
 }
 
 // Use is a tenant's use of one card: what NVML reports, and managed memory.
@@ -308,6 +346,8 @@ const (
 	EventWarning   EventKind = "warning"   // a tenant started, but may not work as its user expects
 	EventStop      EventKind = "stop"      // someone stopped a share
 	EventOutsider  EventKind = "outsider"  // a process with no share was found, or killed
+	EventPark      EventKind = "park"      // a tenant has moved to host memory
+	EventWake      EventKind = "wake"      // it is back on its cards
 )
 
 // Event is something that an operator may have to explain.

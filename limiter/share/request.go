@@ -79,6 +79,8 @@ type Request struct {
 	Priority     Priority
 	// MemoryLimit is the most that the tenant may hold by borrowing. Memory is then its guarantee.
 	MemoryLimit Memory
+	// ParkAfter is how long the tenant must be idle before it may be moved to host memory. It may be Forever.
+	ParkAfter time.Duration
 }
 
 // A key reads and writes one field. get gives "" for a field that is not set.
@@ -129,6 +131,7 @@ var otherKeys = []key{
 	newKey("wait", func(r *Request) **time.Duration { return &r.Wait }, parseWait, formatWait),
 	newKey("priority", func(r *Request) *Priority { return &r.Priority },
 		oneOf(PriorityLow, PriorityNormal, PriorityHigh), func(p Priority) string { return string(p) }),
+	newKey("park-after", func(r *Request) *time.Duration { return &r.ParkAfter }, parseParkAfter, func(d time.Duration) string { return formatWait(&d) }),
 }
 
 var keys = slices.Concat(capKeys, otherKeys)

@@ -78,6 +78,8 @@ type Share struct {
 	// User is whose quota pays: a login name, or a pod's namespace.
 	User     string   `json:"user,omitempty"`
 	Priority Priority `json:"priority,omitempty"`
+	// ParkAfterSeconds is how long the tenant must be idle before it may be parked, or 0 if it may not be.
+	ParkAfterSeconds float64 `json:"parkAfterSeconds,omitempty"`
 }
 
 // Partitioned reports whether the share is a MIG partition.
@@ -102,6 +104,9 @@ func (s *Share) Terms() string {
 	}
 	if s.Priority.Rank() != 0 {
 		terms += ", priority " + string(s.Priority)
+	}
+	if s.ParkAfterSeconds != 0 {
+		terms += fmt.Sprint(", park-after ", time.Duration(s.ParkAfterSeconds*float64(time.Second)))
 	}
 	return terms
 }

@@ -158,6 +158,17 @@ func parseWait(s string) (*time.Duration, error) {
 	return &wait, nil
 }
 
+func parseParkAfter(s string) (time.Duration, error) {
+	if strings.EqualFold(s, "never") {
+		return Forever, nil
+	}
+	idle, err := parseWait(s)
+	if err != nil || *idle < time.Second {
+		return 0, errors.New("write a time of 1s or more with the unit s, m or h, like 5m; or never")
+	}
+	return *idle, nil
+}
+
 func formatWait(wait *time.Duration) string {
 	switch {
 	case wait == nil:

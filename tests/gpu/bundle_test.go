@@ -126,7 +126,7 @@ func TestChecksThatNeedNoFrameworkPassOnTheSimulator(t *testing.T) {
 	}
 	for _, groups := range []string{
 		"stand_in reports watchdog contexts processes", "routes stacks", "card driver",
-		"daemon.reads_the_card daemon.room_after_a_death daemon.unlisted_memory borrowing.driver_api compute.green_context compute.stream_order",
+		"daemon.reads_the_card daemon.room_after_a_death daemon.unlisted_memory borrowing.driver_api parking.driver_api compute.green_context compute.stream_order",
 	} {
 		t.Run(groups, func(t *testing.T) {
 			t.Parallel()

@@ -4,6 +4,7 @@ import (
 	"debug/elf"
 	"fmt"
 	"maps"
+	"os"
 	"os/exec"
 	"path/filepath"
 	"regexp"
@@ -107,6 +108,34 @@ func checkResolution(t *testing.T, share *Share, dir, library string) {
 func TestEveryExportOfARealDriverResolvesAndNoOther(t *testing.T) {
 	eachRealDriver(t, func(t *testing.T, dir string, share *Share) {
 		checkResolution(t, share, dir, "libcuda.so.1")
+	})
+}
+
+// Its entries are what wakes a parked tenant, so no name and no look-up may lead past them.
+func TestTheBuildForParkingStandsBeforeEveryExportOfARealDriver(t *testing.T) {
+	eachRealDriver(t, func(t *testing.T, dir string, share *Share) {
+		lab.Check(t, os.Remove(share.path("libcuda.so.1")))
+		lab.Check(t, os.Symlink(lab.Built(t, "libexec/gpu-shared/host-parking/libcuda.so.1"), share.path("libcuda.so.1")))
+		checkResolution(t, share, dir, "libcuda.so.1")
+		c, private, entryAt := callerIn(t, share), share.path("driver/libcuda.so"), map[string]string{"0": "0"}
+		names := exports(t, dir, "libcuda.so.1")
+		for name := range names {
+			address, _ := c.symbol(name, private)
+			entry, file := c.symbol(name)
+			equal(t, "the file of "+name, file, share.path("libcuda.so.1"))
+			entryAt[address] = entry
+		}
+		theirs, _ := c.symbol("cuGetProcAddress_v2", private)
+		for name := range names {
+			name = variant.ReplaceAllString(name, "")
+			answer, _ := c.try(theirs, name, out, 12020, 2, out)
+			got, _ := c.try("cuGetProcAddress_v2", name, out, 12020, 2, out)
+			equal(t, name, fmt.Sprint(append(got, 0)[0]), entryAt[fmt.Sprint(append(answer, 0)[0])])
+		}
+		runtime := compile(t, source("runtime.c"), lab.StaticRuntime(t, "12"), "-ldl", "-pthread", "-lrt")
+		bare := exec.Command(runtime)
+		bare.Env = []string{"LD_LIBRARY_PATH=" + dir}
+		equal(t, "the runtime's result", lab.Output(t, share.Command(runtime)), lab.Output(t, bare))
 	})
 }
 

@@ -30,6 +30,10 @@ type Knobs struct {
 	ListTime, UsedTime time.Duration
 	// MIGTime is how long making or destroying a GPU instance takes.
 	MIGTime time.Duration
+	// A checkpoint takes CheckpointTime and CheckpointPerGiB for each GiB, and a restore RestorePerGiB for each.
+	CheckpointTime, CheckpointPerGiB, RestorePerGiB time.Duration
+	// CheckpointsFail makes each checkpoint fail, and leave its process locked and whole.
+	CheckpointsFail bool
 	// Turn is how long a context may keep the card, and Switch what passing it to another costs.
 	Turn, Switch time.Duration
 	// EventTime is what recording a timed event takes, both of the caller and of the card.
@@ -100,6 +104,7 @@ func defaultKnobs(models []model, instant bool) Knobs {
 		ModuleCost: 2 * MiB, ContextTime: 4 * time.Millisecond, AllocTime: 2 * time.Microsecond,
 		ReturnDelay: 100 * time.Millisecond, Turn: time.Millisecond, Switch: 50 * time.Microsecond,
 		EventTime: eventTime, SamplePeriod: time.Second / 6,
+		CheckpointTime: 300 * time.Millisecond, CheckpointPerGiB: time.Second << 30 / 2_500_000_000, RestorePerGiB: time.Second << 30 / 5_000_000_000,
 	}
 	if instant {
 		k.ContextTime, k.AllocTime, k.EventTime = 0, 0, 0
@@ -157,6 +162,10 @@ func (n *Node) publishKnobs() {
 	storeBool(&shared.forks_keep_memory, k.ForksKeepMemory)
 	store64(&shared.list_ns, uint64(max(k.ListTime, 0)))
 	store64(&shared.used_ns, uint64(max(k.UsedTime, 0)))
+	store64(&shared.checkpoint_ns, uint64(max(k.CheckpointTime, 0)))
+	store64(&shared.checkpoint_gib_ns, uint64(max(k.CheckpointPerGiB, 0)))
+	store64(&shared.restore_gib_ns, uint64(max(k.RestorePerGiB, 0)))
+	storeBool(&shared.checkpoints_fail, k.CheckpointsFail)
 	for i, c := range n.cards {
 		c.publishKnobs(&k.Cards[i])
 	}

@@ -50,7 +50,9 @@ struct knobs {
 	uint64_t context_ns, alloc_ns, turn_ns, switch_ns, event_ns;
 	uint32_t events_skip_turn;
 	uint32_t driver_unloaded, forks_keep_memory;
+	uint32_t checkpoints_fail;
 	uint64_t list_ns, used_ns;
+	uint64_t checkpoint_ns, checkpoint_gib_ns, restore_gib_ns;
 };
 
 /* What one process holds on one card. */

@@ -123,6 +123,11 @@ __attribute__((cold)) static void start(void)
 		    strerror(error));
 }
 
+bool collector_is_idle(void)
+{
+	return LOAD(collector.state) != AWAKE && !any_running();
+}
+
 void collector_wake(void)
 {
 	uint32_t state = LOAD(collector.state);

@@ -5,6 +5,11 @@
 #ifndef GPU_SHARED_COLLECTOR_H
 #define GPU_SHARED_COLLECTOR_H
 
+#include <stdbool.h>
+
+/* Once true, the thread calls the driver no more until the next launch. */
+bool collector_is_idle(void);
+
 /* Must follow whatever marks the process as running, with no timer held. */
 void collector_wake(void);
 

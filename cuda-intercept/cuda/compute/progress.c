@@ -5,9 +5,7 @@
 #include "cuda/memory/account.h"
 #include "page.h"
 
-#include <fcntl.h>
 #include <string.h>
-#include <sys/stat.h>
 
 static struct work {
 	struct lock lock; /* the rest is written under it */
@@ -51,7 +49,7 @@ static void notify(unsigned gpu)
 {
 	ADD(progress_of(gpu)->beat, 1); /* a full barrier */
 	if (LOAD(share.limits->gpus[gpu].notify))
-		utimensat(AT_FDCWD, share.usage_path, NULL, 0);
+		share_notify();
 }
 
 void progress_begin(unsigned gpu, int64_t time)

@@ -144,6 +144,10 @@
 
 /* X(name, parameters...) */
 #define CALLED(X) \
+	X(cuCheckpointProcessCheckpoint, int, CUcheckpointCheckpointArgs *) \
+	X(cuCheckpointProcessLock, int, CUcheckpointLockArgs *) \
+	X(cuCheckpointProcessRestore, int, CUcheckpointRestoreArgs *) \
+	X(cuCheckpointProcessUnlock, int, CUcheckpointUnlockArgs *) \
 	X(cuCtxGetCurrent, CUcontext *) \
 	X(cuCtxGetDevice, CUdevice *) \
 	X(cuCtxGetLimit, size_t *, CUlimit) \

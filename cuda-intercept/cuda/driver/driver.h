@@ -2,7 +2,7 @@
  * Our libcuda.so.1 hooks what allocates, frees, reports or launches.
  *
  * Includes run one way: driver/ loads the real library and names its devices, memory/
- * builds on it, compute/ on both, and the hooks beside those folders on all three.
+ * builds on it, compute/ on both, and parking/ and the hooks beside those folders on all three.
  *
  * Lock order: context mutexes by rising GPU; the pools' mutex; pool accounts' mutexes
  * by rising GPU; any other mutex; any struct lock. A struct lock is never held
@@ -15,7 +15,12 @@
 #include "cuda/driver/calls.h"
 #include "cuda/driver/types.h"
 
+/* In the build for parking, parking/entries.c exports every name, and calls the hooks. */
+#ifdef PARKING
+#define DECLARE(name, ...) CUresult name(__VA_ARGS__) __asm__("hook_" #name);
+#else
 #define DECLARE(name, ...) EXPORT CUresult name(__VA_ARGS__);
+#endif
 #define DECLARE_LAUNCH(name, arguments, ...) DECLARE(name, __VA_ARGS__)
 HOOKED(DECLARE)
 HOOKED_NEWER(DECLARE)

@@ -46,6 +46,11 @@ struct usage_account *account_of(unsigned gpu)
 	return &slot->accounts[gpu];
 }
 
+struct parking_report *account_parking(void)
+{
+	return &slot->parking;
+}
+
 void account_add(unsigned gpu, bool managed, uint64_t bytes)
 {
 	if (managed)

@@ -21,6 +21,7 @@ struct charge {
 bool account_open(void);
 
 struct usage_account *account_of(unsigned gpu);
+struct parking_report *account_parking(void);
 
 void account_add(unsigned gpu, bool managed, uint64_t bytes);
 void account_remove(unsigned gpu, bool managed, uint64_t bytes);

@@ -14,7 +14,7 @@
 static struct {
 	bool started[PAGE_MAX_GPUS];
 	pthread_mutex_t mutex; /* held while a thread may call the driver */
-	bool stopped;          /* guarded by mutex */
+	bool stopped, paused;  /* guarded by mutex */
 } trimmer;
 
 AFTER_FORK(forget_trimmer)
@@ -32,7 +32,7 @@ static void *run(void *started)
 		syscall(SYS_futex, trims, FUTEX_WAIT, seen, NULL);
 		seen = LOAD(*trims);
 		pthread_mutex_lock(&trimmer.mutex);
-		if (!trimmer.stopped)
+		if (!trimmer.stopped && !trimmer.paused)
 			reclaim_idle(gpu);
 		pthread_mutex_unlock(&trimmer.mutex);
 	}
@@ -46,6 +46,13 @@ static void stop(void)
 	pthread_mutex_unlock(&trimmer.mutex);
 }
 
+void trimmer_pause(bool paused)
+{
+	pthread_mutex_lock(&trimmer.mutex);
+	trimmer.paused = paused;
+	pthread_mutex_unlock(&trimmer.mutex);
+}
+
 void trimmer_start(unsigned gpu)
 {
 	if (share_most(gpu) == share_cap(gpu) || LOAD(trimmer.started[gpu]) ||
@@ -56,7 +63,6 @@ void trimmer_start(unsigned gpu)
 
 	if (error)
 		say("cannot start a thread (%s), so this process cannot give borrowed memory back, "
-		    "and "
-		    "may be killed for it. Raise its limit on processes.",
+		    "and may be killed for it. Raise its limit on processes.",
 		    strerror(error));
 }

@@ -25,8 +25,8 @@ import (
 
 // Host says where the host keeps the files that the container must have.
 type Host struct {
-	// Libraries is the folder of our libraries for containers.
-	Libraries string
+	// Libraries has the path of each of ours, by its name in layout.Libraries.
+	Libraries map[string]string
 	// Pages is the share's folder.
 	Pages string
 }
@@ -52,7 +52,7 @@ func DriverLibraries(spec *specs.Spec, host Host) error {
 		if err := root.checkDriver(name, spec.Mounts); err != nil {
 			return err
 		}
-		if err := root.maskLibrary(filepath.Join(host.Libraries, name+".1"), candidates(name, cache, dirs, spec.Process)); err != nil {
+		if err := root.maskLibrary(host.Libraries[name], candidates(name, cache, dirs, spec.Process)); err != nil {
 			return err
 		}
 	}

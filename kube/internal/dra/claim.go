@@ -16,7 +16,7 @@ import (
 	"gpu-shared.io/gpu-shared/limiter/share"
 )
 
-var parameterKeys = []string{"compute-limit", "memory-limit", "on-overrun", "priority"}
+var parameterKeys = []string{"compute-limit", "memory-limit", "on-overrun", "park-after", "priority"}
 
 // askOf gives the share that the scheduler has booked for an allocated claim.
 func askOf(claim *resourceapi.ResourceClaim, status client.Status, settings config.Config) (client.Ask, error) {
@@ -146,7 +146,8 @@ func parametersOf(configs []resourceapi.DeviceAllocationConfiguration) (share.Re
 		}
 		earlier := bySource[c.Source]
 		one, other := r.Or(earlier), earlier.Or(r)
-		if one.ComputeLimit != other.ComputeLimit || one.OnOverrun != other.OnOverrun || one.Priority != other.Priority || one.MemoryLimit != other.MemoryLimit {
+		if one.ComputeLimit != other.ComputeLimit || one.OnOverrun != other.OnOverrun || one.Priority != other.Priority || one.MemoryLimit != other.MemoryLimit ||
+			one.ParkAfter != other.ParkAfter {
 			return r, errors.New("two sets of parameters disagree, but all of a claim's requests form one share; give each parameter one value")
 		}
 		bySource[c.Source] = one

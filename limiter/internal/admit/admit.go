@@ -4,6 +4,7 @@ package admit
 
 import (
 	"fmt"
+	"slices"
 
 	"gpu-shared.io/gpu-shared/internal/config"
 	"gpu-shared.io/gpu-shared/limiter/client"
@@ -29,6 +30,9 @@ type Card struct {
 	Others share.Bytes
 	// Compute is the GPU time that is already guaranteed.
 	Compute share.Percent
+	// Waking and WakingCompute are for the parked tenants that wait to come back, before any request.
+	Waking        share.Bytes
+	WakingCompute share.Percent
 	// Caps are those of its shares, of which Booked is the sum.
 	Caps []share.Bytes
 	// Load is the part of the last seconds in which it ran kernels.
@@ -48,13 +52,23 @@ func (c Card) Free() share.Bytes {
 		largest, _ := mig.Largest(c.Partitions)
 		return largest.Profile.Memory
 	}
-	return max(c.Usable-c.Booked-max(c.Others-c.Reserve, 0), 0)
+	return max(c.balance(), 0)
+}
+
+// balance is below 0 where more is promised than the card has.
+func (c Card) balance() share.Bytes {
+	return c.Usable - c.Booked - c.Waking - max(c.Others-c.Reserve, 0)
+}
+
+// book counts a share as granted. Which partitions are left is known only once its own is made.
+func (c *Card) book(g share.GPU) {
+	c.Booked, c.Compute, c.Caps, c.Partitions = c.Booked+g.Cap, c.Compute+g.Compute, append(slices.Clip(c.Caps), g.Cap), nil
 }
 
 // Guarantees reports whether the card has that much of its time left to promise.
 func (c Card) Guarantees(compute share.Percent) bool {
 	const rounding = 1e-6
-	return c.Compute+compute <= 100+rounding
+	return compute == 0 || c.Compute+c.WakingCompute+compute <= 100+rounding
 }
 
 // Policy is what the node's config says about admission.

@@ -25,6 +25,8 @@ func Change(t *tenant.Tenant, r share.Request, cards []Card, policy Policy) (*te
 		return nil, invalid("Kubernetes has booked %v, and would not know of a change; change the pod's request", owner)
 	case t.Leaving():
 		return nil, invalid("%v has ended; start it again with the new request", owner)
+	case t.Away.State != "":
+		return nil, invalid("%v is %s; run `gpu-shared resume %s` first", owner, t.State, t.Share.ID)
 	case !t.Bound():
 		return nil, invalid("%v is still being created; try again once it runs", owner)
 	}

@@ -170,9 +170,8 @@ func (p *Plan) Next(w *Waiter) ([]share.GPU, client.WaitReason) {
 	p.totals[user] = p.totals[user].With(gpus)
 	for _, g := range gpus {
 		i := slices.IndexFunc(p.cards, func(c Card) bool { return c.UUID == g.UUID })
-		c, kept := &p.cards[i], &p.protections[i]
-		// Which partitions are left is known only once this one is made.
-		c.Booked, c.Compute, c.Caps, c.Partitions = c.Booked+g.Cap, c.Compute+g.Compute, append(slices.Clip(c.Caps), g.Cap), nil
+		kept := &p.protections[i]
+		p.cards[i].book(g)
 		kept.memory, kept.compute = kept.memory-g.Cap, kept.compute-g.Compute
 	}
 	return gpus, ""
@@ -224,11 +223,11 @@ func (p *Plan) protect(w *Waiter) {
 		}
 		kept, part := protection{by: w, compute: 100}, Part(*c, w.Ask.Request)
 		if part.Compute > 0 {
-			kept.compute = 100 - c.Compute - part.Compute
+			kept.compute = 100 - c.Compute - c.WakingCompute - part.Compute
 		}
 		possible := true
 		if c.MIG == nil {
-			kept.memory, possible = leftOver(part.Cap-(c.Usable-c.Booked-max(c.Others-c.Reserve, 0)), c.Caps)
+			kept.memory, possible = leftOver(part.Cap-c.balance(), c.Caps)
 		}
 		if possible { // or else processes with no share keep it off this card in any case
 			p.protections[i] = kept

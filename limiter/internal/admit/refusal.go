@@ -91,7 +91,9 @@ func shortfall(c Card, g share.GPU, policy Policy) string {
 	case c.MIG != nil:
 		return c.Label + " is in MIG mode"
 	case g.Cap <= c.Free() && !c.Guarantees(g.Compute):
-		return fmt.Sprintf("%s has %.4g%% of its time left to guarantee", c.Label, float64(100-c.Compute))
+		return fmt.Sprintf("%s has %.4g%% of its time left to guarantee", c.Label, float64(max(100-c.Compute-c.WakingCompute, 0)))
+	case c.Waking > 0:
+		return fmt.Sprintf("%s has %v free of %v (parked tenants wait for %v)", c.Label, c.Free(), c.Usable, c.Waking)
 	case c.Others > c.Reserve:
 		return fmt.Sprintf("%s has %v free of %v (processes with no share hold %v)", c.Label, c.Free(), c.Usable, c.Others)
 	default:

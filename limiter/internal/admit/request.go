@@ -15,7 +15,7 @@ const maxShares = 1024
 func Complete(ask client.Ask, cards int, policy Policy) (share.Request, error) {
 	defaults := policy.Defaults
 	if len(ask.Exact) > 0 {
-		defaults = share.Request{OnOverrun: defaults.OnOverrun, Priority: defaults.Priority}
+		defaults = share.Request{OnOverrun: defaults.OnOverrun, Priority: defaults.Priority, ParkAfter: defaults.ParkAfter}
 	} else if ask.Request.IsZero() && !config.GivesShares(defaults) && ask.Owner.Kind == share.KindContainer {
 		return share.Request{}, Refuse(client.CodeNoRequest, "%v asks for no share, and this node has no [defaults]", ask.Owner)
 	}
@@ -30,7 +30,10 @@ func Complete(ask client.Ask, cards int, policy Policy) (share.Request, error) {
 		r.Compute, r.Wait, r.Priority = 0, nil, "" // defaults of the node's, which are for shares that the daemon books
 	}
 	if policy.Standalone || ask.Bare || ask.Request.Isolation == share.IsolationMIG {
-		r.MemoryLimit = ask.Request.MemoryLimit // a default is for those that can borrow
+		r.MemoryLimit, r.ParkAfter = ask.Request.MemoryLimit, ask.Request.ParkAfter // a default is for those that can use it
+	}
+	if r.ParkAfter == share.Forever {
+		r.ParkAfter = 0
 	}
 	if InPod(ask) {
 		r.Wait = nil
@@ -40,6 +43,10 @@ func Complete(ask client.Ask, cards int, policy Policy) (share.Request, error) {
 		return r, invalid("wait and priority order this request among others, which takes the daemon; start it, or leave them out")
 	case policy.Standalone && r.MemoryLimit != share.Memory{}:
 		return r, invalid("memory-limit borrows from other tenants, which takes the daemon; start it, or give the whole size as memory")
+	case policy.Standalone && r.ParkAfter != 0:
+		return r, invalid("park-after makes room for other tenants, which takes the daemon; start it, or leave park-after out")
+	case ask.Bare && r.ParkAfter != 0:
+		return r, invalid("%v has no intercept library to wake it; leave park-after out, or run it through gpu-shared-runtime", ask.Owner)
 	case ask.Bare && r.MemoryLimit != share.Memory{}:
 		return r, invalid("%v has no intercept library to borrow through; leave memory-limit out, or run it through gpu-shared-runtime", ask.Owner)
 	case ask.Bare && ask.Request.Priority.Rank() != 0:

@@ -181,7 +181,11 @@ func (c *Card) Room(view watchdog.View, tenants *tenant.Set, soon bool) admit.Ca
 	}
 	users := len(view.Outsiders)
 	for _, t := range tenants.On(room.UUID) {
-		if g := t.Share.GPUs[t.Share.Index(room.UUID)]; !soon || t.State != client.StateDraining || t.Restarts {
+		switch g := t.Share.GPUs[t.Share.Index(room.UUID)]; {
+		case t.State == client.StateParked && !t.Called.IsZero():
+			room.Waking, room.WakingCompute = room.Waking+g.Cap, room.WakingCompute+g.Compute
+		case t.OffCards():
+		case !soon || t.State != client.StateDraining || t.Restarts:
 			room.Booked, room.Caps = room.Booked+g.Cap, append(room.Caps, g.Cap)
 			room.Compute += g.Compute
 			users++
@@ -193,7 +197,9 @@ func (c *Card) Room(view watchdog.View, tenants *tenant.Set, soon bool) admit.Ca
 		if soon {
 			returning = 0
 		}
-		if t := tenants.Get(id); t != nil {
+		if t := tenants.Get(id); t != nil && t.OffCards() {
+			return view.Held[id] + returning
+		} else if t != nil {
 			return max(view.Held[id]+returning-t.Share.Most(room.UUID), 0)
 		}
 		return returning
@@ -231,7 +237,9 @@ func (c *Card) Room(view watchdog.View, tenants *tenant.Set, soon bool) admit.Ca
 
 func booked(tenants *tenant.Set, uuid string) (sum share.Bytes) {
 	for _, t := range tenants.On(uuid) {
-		sum += t.Share.Cap(uuid)
+		if !t.OffCards() {
+			sum += t.Share.Cap(uuid)
+		}
 	}
 	return sum
 }

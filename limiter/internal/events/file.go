@@ -40,7 +40,11 @@ func (j *Journal) write(ctx context.Context, seq uint64, path string, log logrus
 			log.WithError(err).Error("events may not survive a restart")
 		}
 		for _, event := range batch {
-			log.WithField("event", event.Kind).Warn(event.Message)
+			level := logrus.WarnLevel
+			if event.Kind == client.EventPark || event.Kind == client.EventWake {
+				level = logrus.InfoLevel
+			}
+			log.WithField("event", event.Kind).Log(level, event.Message)
 		}
 	}
 }

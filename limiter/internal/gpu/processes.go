@@ -41,6 +41,8 @@ type Listing []Holding
 type Holding struct {
 	PID    int
 	Memory share.Bytes
+	// Compute is false in the lists of graphics and MPS processes.
+	Compute bool
 }
 
 // ByPID gives the memory of each process.
@@ -135,7 +137,7 @@ func (l *Lister) appendLists(dst Listing, read bool) (Listing, error) {
 			if r.UsedGpuMemory == math.MaxUint64 {
 				return nil, BlindError("NVML lists its processes without their memory, as it does under WSL2")
 			}
-			dst = append(dst, Holding{int(r.Pid), share.Bytes(r.UsedGpuMemory)})
+			dst = append(dst, Holding{int(r.Pid), share.Bytes(r.UsedGpuMemory), i == 0})
 		}
 	}
 	return dst, nil

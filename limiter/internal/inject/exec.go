@@ -29,7 +29,7 @@ func (in *Injector) Exec(s *share.Share, dir string, numbers []string) (cdi.Cont
 		return edits, err
 	}
 	for _, name := range layout.Libraries {
-		ours, err := in.library("host", name)
+		ours, err := in.library("host", name, s)
 		if err != nil {
 			return edits, err
 		}
@@ -89,7 +89,7 @@ func RefuseDir() (string, error) {
 	}
 	in, dir := Injector{Install: install}, filepath.Join(install.Libexec, "refuse")
 	for _, name := range layout.Libraries {
-		if _, err := in.library("refuse", name); err != nil {
+		if _, err := in.library("refuse", name, new(share.Share)); err != nil {
 			return "", err
 		}
 	}

@@ -45,7 +45,7 @@ func (in *Injector) ContainerEdits(ctx context.Context, r ledger.Record, dir str
 		return edits, err
 	}
 	for _, name := range layout.Libraries {
-		ours, err := in.library("container", name)
+		ours, err := in.library("container", name, &r.Share)
 		if err != nil {
 			return edits, err
 		}
@@ -134,8 +134,8 @@ func bind(host, container string, options ...string) *cdi.Mount {
 
 // library gives the path of one of our libraries, if it is whole. The loader
 // would pass over a broken one, and go on to the driver's.
-func (in *Injector) library(variant, name string) (string, error) {
-	path := filepath.Join(in.Install.Libexec, variant, name+".1")
+func (in *Injector) library(variant, name string, s *share.Share) (string, error) {
+	path := in.Install.Library(variant, name, s.ParkAfterSeconds != 0)
 	file, err := elf.Open(path)
 	if err == nil {
 		defer file.Close()

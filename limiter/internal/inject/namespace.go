@@ -10,6 +10,7 @@ import (
 
 	"gpu-shared.io/gpu-shared/internal/layout"
 	"gpu-shared.io/gpu-shared/limiter/internal/pages"
+	"gpu-shared.io/gpu-shared/limiter/share"
 )
 
 // execDir is where a command finds its share after MaskDriver. The exec build of the
@@ -22,7 +23,7 @@ var ErrNoNamespace = errors.New("no mount namespace can be made")
 // MaskDriver moves the calling thread, which must never run anything else, to a mount namespace
 // in which our libraries lie over the driver's. A program then gets them by whatever path it
 // opens. dir is a folder that Exec has filled, and the folder to use in its place is given back.
-func MaskDriver(dir string) (string, error) {
+func MaskDriver(s *share.Share, dir string) (string, error) {
 	err := unix.Unshare(unix.CLONE_NEWNS)
 	if err == nil {
 		err = unix.Mount("", "/", "", unix.MS_REC|unix.MS_SLAVE, "")
@@ -33,13 +34,13 @@ func MaskDriver(dir string) (string, error) {
 	if err != nil {
 		return "", fmt.Errorf("%w: %w", ErrNoNamespace, err)
 	}
-	if err := maskDriver(dir); err != nil {
+	if err := maskDriver(s, dir); err != nil {
 		return "", fmt.Errorf("putting the intercept library in the driver's place: %w", err)
 	}
 	return execDir, nil
 }
 
-func maskDriver(dir string) error {
+func maskDriver(s *share.Share, dir string) error {
 	install, err := layout.FindInstall()
 	if err != nil {
 		return err
@@ -59,7 +60,7 @@ func maskDriver(dir string) error {
 		return err
 	}
 	for _, name := range layout.Libraries {
-		ours, err := (&Injector{Install: install}).library("exec", name)
+		ours, err := (&Injector{Install: install}).library("exec", name, s)
 		if err != nil {
 			return err
 		}

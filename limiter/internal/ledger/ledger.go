@@ -17,6 +17,7 @@ import (
 
 	"github.com/google/renameio/v2"
 
+	"gpu-shared.io/gpu-shared/limiter/client"
 	"gpu-shared.io/gpu-shared/limiter/internal/proc"
 	"gpu-shared.io/gpu-shared/limiter/share"
 )
@@ -50,6 +51,49 @@ type Record struct {
 	Waited  time.Duration `json:"waited,omitempty"`
 	// Bindings are the containers that draw on the share.
 	Bindings []Binding `json:"bindings,omitempty"`
+	// Away is set from the start of a park to the end of the wake.
+	Away   Away                 `json:"away,omitzero"`
+	Totals client.ParkingTotals `json:"parkingTotals,omitzero"`
+}
+
+// Away is a tenant's stay in host memory.
+type Away struct {
+	// State is parking, parked or waking. It stays as it was if the tenant ends meanwhile.
+	State client.State `json:"state"`
+	// Since is when it was parked.
+	Since time.Time `json:"since,omitzero"`
+	// Images never changes; a change makes a new slice.
+	Images []Image `json:"images,omitempty"`
+}
+
+// Image is what one process held on one card.
+type Image struct {
+	Process proc.ID     `json:"process"`
+	GPU     string      `json:"gpu"`
+	Size    share.Bytes `json:"size"`
+}
+
+// Size gives the sum of the images from one card, or from all if uuid is empty.
+func (a Away) Size(uuid string) (sum share.Bytes) {
+	for _, image := range a.Images {
+		if uuid == "" || image.GPU == uuid {
+			sum += image.Size
+		}
+	}
+	return sum
+}
+
+// OffCards reports whether the share books nothing on its cards.
+func (r Record) OffCards() bool {
+	return r.Away.State == client.StateParked
+}
+
+// ParkingTotals gives Totals with the present stay counted up to a time.
+func (r Record) ParkingTotals(now time.Time) client.ParkingTotals {
+	if !r.Away.Since.IsZero() {
+		r.Totals.ParkedSeconds += max(now.Sub(r.Away.Since), 0).Seconds()
+	}
+	return r.Totals
 }
 
 // Binding is a container that draws on a share.

@@ -1,6 +1,7 @@
 package lifecycle
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -61,7 +62,7 @@ func (l *Shares) Bind(ctx context.Context, id share.ID, container client.Binding
 		return admit.Refuse(client.CodeInvalid, "nothing would hold the cap of %v: it has no intercept library, the driver has no limits, "+
 			"and the watchdog is blind or only reports; run it through gpu-shared-runtime", e.Share.Owner)
 	}
-	bound := e.In(client.StateRunning)
+	bound := e.In(cmp.Or(e.Away.State, client.StateRunning))
 	bound.Bindings = append(slices.DeleteFunc(bound.Bindings, func(b ledger.Binding) bool { return !b.Cgroup.Exists() }), binding)
 	l.LogOf(&e.Share).WithField("cgroup", binding.Cgroup.Dir).Debugf("binding pid %d", container.PID)
 	return e.Save(bound)

@@ -27,6 +27,8 @@ func (l *Shares) recordOf(t *tenant.Tenant) history.Record {
 		Ended: cmp.Or(t.Ended, time.Now()),
 	}
 	r.Seconds, r.Ended = round(max(r.Ended.Sub(s.Created), 0).Seconds()), r.Ended.UTC().Truncate(time.Second)
+	parking := t.ParkingTotals(cmp.Or(t.Ended, time.Now()))
+	r.Parks, r.ParkedSeconds, r.WakeSeconds, r.HostMemory = parking.Parks, round(parking.ParkedSeconds), round(parking.WakeSeconds), parking.PeakHostMemory
 	var kills uint64
 	for i, use := range l.Cards.Use(s) {
 		r.Cap, r.Peak = max(r.Cap, s.GPUs[i].Cap), max(r.Peak, use.Peak)

@@ -206,7 +206,7 @@ func (l *Shares) advance(e *store.Edit, why string) {
 		l.History.Add(l.recordOf(e.Tenant))
 	}
 	switch {
-	case e.State == client.StateRunning:
+	case e.Live():
 		l.move(e, e.In(client.StateDraining), why)
 	case e.State == client.StateDraining && e.Restarts && l.Store.Tenants().OwnedBy(e.Share.Owner) == e.Tenant:
 		l.move(e, e.In(client.StateRestarting), why)
@@ -250,12 +250,12 @@ func (l *Shares) Release(ctx context.Context, caller admit.Caller, id share.ID, 
 	} else if err != nil {
 		return err
 	}
-	draining := e.State == client.StateDraining || e.State == client.StateRunning && l.gone(ctx, e.Tenant, caller.Process)
+	draining := e.State == client.StateDraining || e.Live() && l.gone(ctx, e.Tenant, caller.Process)
 	if draining {
 		next := e.In(client.StateDraining)
 		next.Restarts, next.ExitStatus = false, cmp.Or(exitStatus, next.ExitStatus)
 		l.move(e, next, "it was released")
-	} else if e.State != client.StateRunning {
+	} else if !e.Live() {
 		l.End(e, "it was released")
 	}
 	e.Close()

@@ -1,6 +1,7 @@
 package lifecycle
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -78,7 +79,7 @@ func recovered(r ledger.Record, boot string) *tenant.Tenant {
 	case !t.Bound():
 		return nil
 	case r.Held() || !t.Gone(proc.ID{}):
-		t.State = client.StateRunning
+		t.State = cmp.Or(r.Away.State, client.StateRunning)
 	case r.Restarts:
 		t.State = client.StateRestarting
 	default:

@@ -32,14 +32,14 @@ func (l *Shares) Stop(ctx context.Context, id share.ID, starting func()) (killed
 	case t.State == client.StateBooked:
 		starting()
 		l.End(e, "it was stopped")
-	case t.State == client.StateRunning:
+	case t.Live():
 		starting()
 		next := t.In(t.State)
 		next.Stopped = true
 		err = e.Move(next)
 	}
 	e.Close()
-	if err != nil || t.State != client.StateRunning {
+	if err != nil || !t.Live() {
 		return false, err
 	}
 

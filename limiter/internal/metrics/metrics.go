@@ -39,6 +39,8 @@ type part struct {
 var nodeSeries = []series[client.Status]{
 	{"largest_fit_bytes", gauge, "The most memory that a request for one GPU can get now.", func(s client.Status) float64 { return float64(s.LargestFit) }},
 	{"shares", gauge, "Shares on the node.", func(s client.Status) float64 { return float64(len(s.Shares)) }},
+	{"parking_host_memory_bytes", gauge, "Host memory that parked tenants have booked.", func(s client.Status) float64 { return float64(s.Parking.Used) }},
+	{"parking_host_memory_limit_bytes", gauge, "The most that they may book.", func(s client.Status) float64 { return float64(s.Parking.Limit) }},
 	{"queue_length", gauge, "Requests that wait for room.", func(s client.Status) float64 { return float64(len(s.Queue)) }},
 	{"queue_longest_wait_seconds", gauge, "How long the oldest request in the queue has waited.", func(s client.Status) (longest float64) {
 		for _, w := range s.Queue {
@@ -88,6 +90,14 @@ var cardSeries = []series[client.GPUStatus]{
 var shareSeries = []series[client.ShareStatus]{
 	{"share_priority", gauge, "-1, 0 or 1 for low, normal or high.", func(s client.ShareStatus) float64 { return float64(s.Priority.Rank()) }},
 	{"share_refusals_total", counter, "Allocations that the library refused, as the tenant itself reports.", func(s client.ShareStatus) float64 { return float64(s.Refusals) }},
+}
+
+var parkingSeries = []series[client.ShareStatus]{
+	{"share_parked", gauge, "1 while the tenant is in host memory, and books nothing on its cards.", func(s client.ShareStatus) float64 { return truth(s.State == client.StateParked) }},
+	{"share_host_memory_bytes", gauge, "Host memory that the share has booked for parking.", func(s client.ShareStatus) float64 { return float64(s.Parking.HostMemory) }},
+	{"share_parks_total", counter, "Times that the tenant was parked.", func(s client.ShareStatus) float64 { return float64(s.Parking.Parks) }},
+	{"share_wakes_total", counter, "Times that it was woken.", func(s client.ShareStatus) float64 { return float64(s.Parking.Wakes) }},
+	{"share_wake_seconds_total", counter, "Time that its wakes took, with the waits for room.", func(s client.ShareStatus) float64 { return s.Parking.WakeSeconds }},
 }
 
 var partSeries = []series[part]{
@@ -148,6 +158,13 @@ func write(w *bufio.Writer, status client.Status) {
 	writeAll(w, shareSeries, func(yield func(client.ShareStatus, []string)) {
 		for i, s := range status.Shares {
 			yield(s, []string{kinds[i], names[i]})
+		}
+	})
+	writeAll(w, parkingSeries, func(yield func(client.ShareStatus, []string)) {
+		for i, s := range status.Shares {
+			if s.Parking != nil {
+				yield(s, []string{kinds[i], names[i]})
+			}
 		}
 	})
 	writeAll(w, []series[bool]{{"share_layer", gauge, "1 if that layer enforces the share's cap.", truth}}, func(yield func(bool, []string)) {

@@ -17,6 +17,25 @@ type named struct {
 	own bool
 }
 
+// stoppable gives the shares that have not ended. A user owns those that the user asked for or pays for.
+func (n *Node) stoppable(caller Caller) (all []named) {
+	for _, t := range n.store.Tenants().All() {
+		if t.State != client.StateDraining {
+			all = append(all, named{t.Share.ID, t.Share.Owner, caller.MayStop(t.UID, t.UserID)})
+		}
+	}
+	return all
+}
+
+// findOwn is find for a verb that only the owner may use.
+func findOwn(all []named, name, verb string) (named, error) {
+	found, err := find(all, name, false)
+	if err == nil && !found.own {
+		err = admit.Refuse(client.CodeForbidden, "%v (%s) is not yours to %s; ask its user, or run this as root", found.owner, found.id, verb)
+	}
+	return found, err
+}
+
 // find gives the one with that id or name, or else with that prefix of an id. With loose,
 // a prefix of a name will do too. The caller's own come first, since users choose like names.
 func find(all []named, name string, loose bool) (named, error) {

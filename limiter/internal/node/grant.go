@@ -38,8 +38,13 @@ type attempt struct {
 	waiting bool
 }
 
+// queues reports whether the request joins the queue if there is no room.
+func (a *attempt) queues() bool {
+	return a.Ask.Request.Wait != nil && *a.Ask.Request.Wait > 0
+}
+
 // Grant books a share and gives the edits that deliver it, or books nothing. It waits for room that the
-// driver is about to free. A request that is in the queue gets CodeQueued after a while, and is then made again.
+// driver is about to free, or that a tenant is leaving for host memory. A request that is in the queue gets CodeQueued after a while, and is then made again.
 func (n *Node) Grant(ctx context.Context, caller Caller, ask client.Ask) (grant client.Grant, err error) {
 	if err := caller.MayAsk(ask); err != nil {
 		return grant, n.recordRefusal(caller, ask.Owner, "", err)
@@ -134,6 +139,7 @@ func (n *Node) book(ctx context.Context, a *attempt, old *store.Edit, mayWait bo
 	n.cards.Sample(ctx)
 	var rooms []admit.Card
 	var gpus []share.GPU
+	var inTheWay *tenant.Set
 	e, err := n.store.Add(old, func(others *tenant.Set) (_ *tenant.Tenant, err error) {
 		if last := others.OwnedBy(ask.Owner); mayWait && last != nil && last.Joint() && !last.Leaving() {
 			return nil, errNotYet // it has just asked twice, and the next try joins that share
@@ -146,10 +152,14 @@ func (n *Node) book(ctx context.Context, a *attempt, old *store.Edit, mayWait bo
 			return nil, errNotYet
 		}
 		if gpus, err = n.place(a, others, rooms, old != nil); err != nil {
+			inTheWay = others
 			return nil, err
 		}
 		return &tenant.Tenant{Pages: new(pages.Pages), Record: a.record(gpus, n.boot)}, nil
 	})
+	if mayWait && !a.queues() && inTheWay != nil && client.CodeOf(err) == client.CodeNoRoom && n.parker.MakeRoomFor(ask, inTheWay) {
+		return nil, errNotYet
+	}
 	if log := n.options.Log; log.IsLevelEnabled(logrus.DebugLevel) && !errors.Is(err, errNotYet) {
 		for _, reason := range admit.Explain(ask, rooms, n.policy, gpus) {
 			log.WithField("owner", ask.Owner.String()).Debug(reason)
@@ -165,7 +175,7 @@ func (n *Node) book(ctx context.Context, a *attempt, old *store.Edit, mayWait bo
 // that has to join the queue in any case does so at once, and its place counts from then.
 func (n *Node) betterSoon(a *attempt, others *tenant.Set, rooms []admit.Card) bool {
 	now, _ := admit.Place(a.Ask, rooms, n.policy)
-	if wait := a.Ask.Request.Wait; now == nil && wait != nil && *wait > 0 {
+	if now == nil && a.queues() {
 		return false
 	}
 	return admit.BetterSoon(a.Ask, now, n.partitions.Rooms(others, true), n.policy)

@@ -23,6 +23,7 @@ import (
 	"gpu-shared.io/gpu-shared/limiter/internal/ledger"
 	"gpu-shared.io/gpu-shared/limiter/internal/lifecycle"
 	"gpu-shared.io/gpu-shared/limiter/internal/outsiders"
+	"gpu-shared.io/gpu-shared/limiter/internal/park"
 	"gpu-shared.io/gpu-shared/limiter/internal/partition"
 	"gpu-shared.io/gpu-shared/limiter/internal/proc"
 	"gpu-shared.io/gpu-shared/limiter/internal/queue"
@@ -69,6 +70,7 @@ type Node struct {
 	partitions *partition.Partitions
 	injector   *inject.Injector
 	queue      *queue.Queue
+	parker     *park.Parker
 	users      users.Directory
 }
 
@@ -92,6 +94,7 @@ func Open(ctx context.Context, options Options) (*Node, error) {
 	n.injector = &inject.Injector{Driver: n.driver, Install: install, StateDir: options.StateDir, Log: options.Log}
 	n.cards, err = cards.New(n.driver, settings, watchdog.Options{
 		Tenants: func() *tenant.Set { return n.store.Tenants() },
+		Park:    func(id share.ID, why string) bool { return n.parker.Evict(id, why) },
 		Report:  n.report, ReportOnly: settings.ReportOnly, Log: options.Log,
 	})
 	if err != nil {
@@ -120,9 +123,14 @@ func Open(ctx context.Context, options Options) (*Node, error) {
 		Tenants: func() *tenant.Set { return n.store.Tenants() },
 		Rooms:   func(tenants *tenant.Set) []admit.Card { return n.partitions.Rooms(tenants, false) },
 	})
-	n.store = store.New(records, func() { n.cards.Wake(); n.queue.Wake() }, live...)
+	n.store = store.New(records, func() { n.cards.Wake(); n.queue.Wake(); n.parker.Wake() }, live...)
 
 	running, stop := context.WithCancel(context.WithoutCancel(ctx))
+	n.parker = park.New(running, park.Options{
+		Store: n.store, Cards: n.cards, Policy: n.policy, Driver: n.driver.Version, HostMemory: settings.ParkingMemory,
+		Rooms:  func(tenants *tenant.Set, soon bool) []admit.Card { return n.partitions.Rooms(tenants, soon) },
+		Queued: n.waitingForRoom, Report: n.report,
+	})
 	n.partitions, err = partition.Open(running, partition.Options{
 		Cards: n.cards, Store: n.store, Ledger: records, Boot: n.boot,
 		Standalone: options.Standalone, Report: options.Events.Add, Log: options.Log,
@@ -143,6 +151,7 @@ func Open(ctx context.Context, options Options) (*Node, error) {
 		return nil, err
 	}
 	go n.queue.Run(running)
+	go n.parker.Run()
 	if policy := settings.Outsiders; policy.Report {
 		policy.Kill = policy.Kill && !settings.ReportOnly
 		go outsiders.Watch{Policy: policy, Cards: n.cards, Tenants: n.store.Tenants, Users: &n.users, Report: options.Events.Add}.Run(running)

@@ -12,6 +12,7 @@ import (
 	"gpu-shared.io/gpu-shared/limiter/internal/cards"
 	"gpu-shared.io/gpu-shared/limiter/internal/ledger"
 	"gpu-shared.io/gpu-shared/limiter/internal/outsiders"
+	"gpu-shared.io/gpu-shared/limiter/internal/park"
 	"gpu-shared.io/gpu-shared/limiter/internal/tenant"
 )
 
@@ -23,7 +24,8 @@ func (n *Node) Status(ctx context.Context) client.Status {
 	n.store.Locked(func(now *tenant.Set) { tenants = now })
 	status := client.Status{
 		Version: layout.Version, Driver: n.driver.Version, Shares: []client.ShareStatus{}, Queue: []client.Waiter{}, Users: []client.UserStatus{},
-		Config: client.ConfigFile{Path: n.options.Config.Path, SHA256: n.options.Config.SHA256},
+		Config:  client.ConfigFile{Path: n.options.Config.Path, SHA256: n.options.Config.SHA256},
+		Parking: client.HostMemory{Used: park.HostMemoryUsed(tenants), Limit: n.options.Config.ParkingMemory},
 	}
 	rooms := n.partitions.Rooms(tenants, false)
 	for i, room := range rooms {
@@ -64,7 +66,7 @@ func (n *Node) Status(ctx context.Context) client.Status {
 }
 
 func (n *Node) shareStatus(t *tenant.Tenant) client.ShareStatus {
-	status := client.ShareStatus{Share: t.Share, State: t.State, Bound: t.Bound(), Layers: []client.Layer{}, Refusals: t.Pages.Refusals()}
+	status := client.ShareStatus{Share: t.Share, State: t.State, Bound: t.Bound(), Layers: []client.Layer{}, Refusals: t.Pages.Refusals(), Parking: n.parker.Status(t)}
 	own := n.cards.Of(&t.Share)
 	status.Use = own.Use(&t.Share)
 	if t.Share.Partitioned() {

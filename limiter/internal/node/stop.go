@@ -11,23 +11,15 @@ import (
 
 // Stop ends the processes of a share, or takes a request out of the queue.
 func (n *Node) Stop(ctx context.Context, caller Caller, name string) (stopped client.Stopped, err error) {
-	var all []named
-	for _, t := range n.store.Tenants().All() {
-		if t.State != client.StateDraining {
-			all = append(all, named{t.Share.ID, t.Share.Owner, caller.MayStop(t.UID, t.UserID)})
-		}
-	}
+	all := n.stoppable(caller)
 	waiting := map[share.ID]func(error){}
 	for _, e := range n.queue.Entries() {
 		all = append(all, named{e.ID, e.Ask.Owner, caller.MayStop(e.UID, e.UserID)})
 		waiting[e.ID] = func(why error) { n.queue.Cancel(e, why) }
 	}
-	found, err := find(all, name, false)
+	found, err := findOwn(all, name, "stop")
 	if err != nil {
 		return stopped, err
-	}
-	if !found.own {
-		return stopped, admit.Refuse(client.CodeForbidden, "%v (%s) is not yours to stop; ask its user, or run this as root", found.owner, found.id)
 	}
 	by, _ := n.users.ByID(ctx, caller.UID) // or else its number will do
 	stopped = client.Stopped{ID: found.id, Owner: found.owner, Queued: waiting[found.id] != nil}

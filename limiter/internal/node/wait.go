@@ -21,6 +21,7 @@ func (n *Node) join(a *attempt, refusal error) error {
 	if err := n.queue.Join(a.entry); err != nil {
 		return err
 	}
+	n.parker.Wake()
 	n.options.Log.WithField("owner", a.Ask.Owner.String()).Debugf("queued, because %v", refusal)
 	return n.pause(a)
 }

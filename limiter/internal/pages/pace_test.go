@@ -26,6 +26,24 @@ func TestPacingLayoutIsThatOfTheLibraryAndOfVersion1(t *testing.T) {
 	})
 }
 
+func TestParkingLayoutIsThatOfTheLibraryAndOfVersion1(t *testing.T) {
+	checkLayout(t, "page.h", map[string][2]uint64{
+		"offsetof(struct limits_page, order)":           {limitsOrder, 36},
+		"offsetof(struct usage_slot, parking.state)":    {slotState, 16},
+		"offsetof(struct usage_slot, parking.obstacle)": {slotObstacle, 20},
+		"offsetof(struct usage_slot, parking.refused)":  {slotRefused, 24},
+		"offsetof(struct usage_slot, parking.error)":    {slotError, 28},
+		"offsetof(struct usage_slot, parking.activity)": {slotActivity, 32},
+		"offsetof(struct usage_slot, parking.waiting)":  {slotWaiting, 36},
+
+		"ORDER_RUN": {uint64(Run), 0}, "ORDER_LOCK": {uint64(Lock), 1}, "ORDER_LEAVE": {uint64(Leave), 2}, "ORDER_STAY": {uint64(Stay), 3},
+		"PROCESS_RUNNING": {uint64(Running), 0}, "PROCESS_LOCKED": {uint64(Locked), 1}, "PROCESS_PARKED": {uint64(Parked), 2},
+		"PROCESS_RESTORING": {uint64(Restoring), 3}, "PROCESS_BROKEN": {uint64(Broken), 4},
+		"OBSTACLE_MANAGED": {uint64(Managed), 1}, "OBSTACLE_SHARED": {uint64(Shared), 2}, "OBSTACLE_GRAPHICS": {uint64(Graphics), 3},
+		"OBSTACLE_CHECKPOINTS": {uint64(Checkpoints), 4}, "OBSTACLE_REFUSED": {uint64(Refused), 5}, "OBSTACLE_UNSEEN_CALLS": {uint64(UnseenCalls), 6},
+	})
+}
+
 func TestProgressOfAScribbledPageIsItsWholeSlots(t *testing.T) {
 	dir := filepath.Join(t.TempDir(), "share")
 	s := &share.Share{ID: "a", GPUs: []share.GPU{{UUID: "GPU-" + strings.Repeat("0", 32)}}}

@@ -101,6 +101,12 @@ func Handler(backend Backend, journal *events.Journal) http.Handler {
 	nodeRoute(mux, backend, "POST /v1/shares/{name}/stop", func(n *node.Node, r *http.Request, caller node.Caller, _ noBody) (any, error) {
 		return n.Stop(r.Context(), caller, r.PathValue("name"))
 	})
+	nodeRoute(mux, backend, "POST /v1/shares/{name}/park", func(n *node.Node, r *http.Request, caller node.Caller, _ noBody) (any, error) {
+		return n.Park(r.Context(), caller, r.PathValue("name"))
+	})
+	nodeRoute(mux, backend, "POST /v1/shares/{name}/resume", func(n *node.Node, r *http.Request, caller node.Caller, _ noBody) (any, error) {
+		return n.Resume(r.Context(), caller, r.PathValue("name"))
+	})
 	nodeRoute(mux, backend, "PUT /v1/gpus/{name}/mig", func(n *node.Node, r *http.Request, caller node.Caller, mode client.MIGMode) (any, error) {
 		return n.SetMIGMode(r.Context(), caller, r.PathValue("name"), mode.Enabled)
 	})

@@ -11,7 +11,10 @@ const ended client.State = "ended"
 var moves = map[client.State][]client.State{
 	client.StatePreparing:  {client.StateBooked, client.StateRunning, ended},
 	client.StateBooked:     {client.StateRunning, ended},
-	client.StateRunning:    {client.StateRunning, client.StateDraining},
+	client.StateRunning:    {client.StateRunning, client.StateParking, client.StateDraining},
+	client.StateParking:    {client.StateParking, client.StateParked, client.StateWaking, client.StateDraining},
+	client.StateParked:     {client.StateParked, client.StateWaking, client.StateDraining},
+	client.StateWaking:     {client.StateWaking, client.StateRunning, client.StateDraining},
 	client.StateDraining:   {client.StateDraining, client.StateRestarting, ended},
 	client.StateRestarting: {ended},
 }

@@ -181,11 +181,25 @@ func (e *Edit) Move(next *tenant.Tenant) error {
 
 // Resize is Save for a record that may book more, if fits finds room for that beside the other shares.
 func (e *Edit) Resize(next *tenant.Tenant, fits func(others *tenant.Set) error) error {
-	was, both := e.Tenant, e.In(e.State)
+	both := e.In(e.State)
 	for i, g := range next.Share.GPUs {
 		old := &both.Share.GPUs[i]
 		old.Cap, old.Compute = max(old.Cap, g.Cap), max(old.Compute, g.Compute)
 	}
+	return e.take(both, next, fits)
+}
+
+// Grow is Resize for a record that gives nothing up.
+func (e *Edit) Grow(next *tenant.Tenant, fits func(others *tenant.Set) error) error {
+	if err := e.mayMove(next.State); err != nil {
+		return err
+	}
+	return e.take(next, next, fits)
+}
+
+// take books all that both does, and then saves next.
+func (e *Edit) take(both, next *tenant.Tenant, fits func(others *tenant.Set) error) error {
+	was := e.Tenant
 	if err := e.publish(both, fits); err != nil {
 		return err
 	}

@@ -21,6 +21,8 @@ type Tenant struct {
 	ledger.Record
 	State client.State
 	Pages *pages.Pages
+	// Called is when it asked to be woken, until it has been.
+	Called time.Time
 	Outcome
 }
 
@@ -33,7 +35,12 @@ type Outcome struct {
 
 // In gives a copy of the tenant in that state, for the caller to change.
 func (t *Tenant) In(state client.State) *Tenant {
-	return &Tenant{Record: t.Clone(), State: state, Pages: t.Pages, Outcome: t.Outcome}
+	return &Tenant{Record: t.Clone(), State: state, Pages: t.Pages, Called: t.Called, Outcome: t.Outcome}
+}
+
+// Live reports whether the tenant runs, on its cards or away from them.
+func (t *Tenant) Live() bool {
+	return t.State == client.StateRunning || t.State == t.Away.State
 }
 
 // Leaving reports whether the tenant's processes have ended for good.

@@ -161,6 +161,9 @@ func (w *Watcher) logSamples(m *meter, suspects []suspect, samples []map[int]sha
 func (w *Watcher) cause(m *meter, verb string, use share.Bytes) string {
 	s := &m.tenant.Share
 	cause := fmt.Sprintf("%v (share %s) %s %v on %v", s.Owner, s.ID, verb, use, w.Card)
+	if m.gpu >= 0 && m.tenant.OffCards() {
+		return cause + " while it was parked, in a process that went around the intercept library"
+	}
 	if m.limit == 0 {
 		return cause + ", which it was not granted"
 	}
@@ -197,8 +200,10 @@ func (w *Watcher) kill(m *meter, p *proc.Process, memory, use share.Bytes, cause
 		return false
 	}
 	fix := "Ask for more memory, or use less"
-	if m.limit == 0 {
+	if m.gpu < 0 {
 		fix = "Use the GPUs that it was given, or ask for that one"
+	} else if m.tenant.OffCards() {
+		fix = "Run such a program without park-after"
 	}
 	event.Message = fmt.Sprintf("killed %s: %s. %s", who, cause, fix)
 	w.options.Report(event)

@@ -20,6 +20,8 @@ const (
 	trimGrace = 100 * time.Millisecond
 	// trustTime is how long a borrower's page may then show memory that no process of it holds.
 	trustTime = time.Second
+	// parkGrace is how long a borrower may take to be parked. A library waits a minute for its memory.
+	parkGrace = 45 * time.Second
 	// recentTime is how long a borrower keeps a lease that it has stopped using.
 	recentTime = time.Second
 )
@@ -45,7 +47,7 @@ func (w *Watcher) lend(now time.Time) {
 	tenants := make([]borrow.Tenant, len(w.granted))
 	for i, m := range w.granted {
 		tenants[i] = w.standing(m, now)
-		l.asking = l.asking || tenants[i].Want > 0 || tenants[i].Claim > 0 && tenants[i].Lease < m.guarantee
+		l.asking = l.asking || tenants[i].Want > 0 && m.tenant.Away.State == "" || tenants[i].Claim > 0 && tenants[i].Lease < m.guarantee
 	}
 	card := w.capacity()
 	targets, short, plain := borrow.Leases(card, tenants)
@@ -85,7 +87,10 @@ func (w *Watcher) lend(now time.Time) {
 			m.pages.AskToTrim(m.gpu)
 		}
 	}
-	if now.Sub(l.shortSince) >= trimGrace {
+	if waited := now.Sub(l.shortSince); waited >= trimGrace {
+		if waited < parkGrace && w.options.Park != nil {
+			w.parkBorrowers(card, tenants)
+		}
 		w.takeBack(card, tenants)
 	}
 }
@@ -136,6 +141,15 @@ func (w *Watcher) standing(m *meter, now time.Time) borrow.Tenant {
 	if t.Held = max(listed, min(charged, m.limit)); !w.lending.shortSince.IsZero() && now.Sub(w.lending.shortSince) > trustTime {
 		t.Held = min(t.Held, max(killable, m.guarantee))
 	}
+	// A tenant that is to wake asks for its image as a library asks for an allocation. It takes no loan back to borrow.
+	switch image := min(m.tenant.Away.Size(w.Card.UUID), m.limit); {
+	case m.tenant.State != client.StateWaking || m.pages.Order().Step() != pages.Stay:
+		t.Held = max(t.Held, image)
+	case image <= m.guarantee:
+		t.Held, t.Claim = listed, image
+	default:
+		t.Held, t.Want = listed, image
+	}
 	if held := min(t.Held+t.Want, t.Lease); held >= m.recent || now.Sub(m.recentAt) > recentTime {
 		m.recent, m.recentAt = held, now
 	}
@@ -144,6 +158,27 @@ func (w *Watcher) standing(m *meter, now time.Time) borrow.Tenant {
 		t.Waits, t.Claim = true, m.guarantee
 	}
 	return t
+}
+
+// parkBorrowers has those parked that allow it, until the owners' claims can be met. It counts their memory as back.
+func (w *Watcher) parkBorrowers(card borrow.Card, tenants []borrow.Tenant) {
+	candidates, why := slices.Clone(tenants), "it had borrowed, and "+w.claimant(tenants)
+	for i, m := range w.granted {
+		if m.tenant.State == client.StateParking {
+			tenants[i].Held = 0
+		}
+		if m.tenant.State == client.StateParking || m.tenant.Share.ParkAfterSeconds == 0 {
+			candidates[i].Held = 0
+		}
+	}
+	for i := borrow.Victim(candidates); i >= 0; i = borrow.Victim(candidates) {
+		if _, short, _ := borrow.Leases(card, tenants); short == 0 {
+			return
+		}
+		if candidates[i].Held = 0; w.options.Park(w.granted[i].tenant.Share.ID, why) {
+			tenants[i].Held = 0
+		}
+	}
 }
 
 // takeBack kills borrowers' processes until the owners' claims can be met.

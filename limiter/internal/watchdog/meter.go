@@ -47,7 +47,9 @@ type meter struct {
 
 func (m *meter) follow(t *tenant.Tenant, uuid string) {
 	limit := t.Share.Most(uuid)
-	m.guarantee = t.Share.Cap(uuid)
+	if m.guarantee = t.Share.Cap(uuid); t.OffCards() {
+		limit, m.guarantee = 0, 0
+	}
 	m.overrun.shrunk = m.overrun.shrunk || limit < m.limit
 	m.tenant, m.pages, m.gpu, m.limit = t, t.Pages, t.Share.Index(uuid), limit
 }
@@ -116,6 +118,9 @@ func (m *meter) group() {
 func (m *meter) reckon(costs *contextCosts) {
 	m.group()
 	m.sample.Unseen = m.sample.Unseen[:0]
+	if m.tenant.Away.State != "" {
+		return // it comes back with what it had, and may allocate before the next sample
+	}
 	for i, after := range m.after {
 		if j, ok := findSlot(m.before, after.Slot); ok {
 			m.measure(m.before[j], after, m.owners[i], costs)

@@ -163,7 +163,7 @@ func (w *Watcher) read(lists func(gpu.Listing) (gpu.Listing, error), listing gpu
 	if err != nil {
 		return nil, err
 	}
-	r := reading{byPID: listing.ByPID()}
+	r := reading{listing: listing, byPID: listing.ByPID()}
 	if known {
 		r.minGap, r.maxGap = min(w.used, after), max(w.used, after)
 		for _, memory := range r.byPID {
@@ -238,13 +238,16 @@ func (w *Watcher) follow(tenants *tenant.Set, now time.Time) {
 			m.active = false
 			delete(w.meters, id)
 		case t != m.tenant:
+			w.last.settled = w.last.settled && t.State == m.tenant.State // what has woken is to be measured
 			m.follow(t, w.Card.UUID)
 			w.activate(m, now)
 		}
 	}
 	w.active = slices.DeleteFunc(w.active, func(m *meter) bool { return !m.active })
 	for _, t := range tenants.On(w.Card.UUID) {
-		w.granted = append(w.granted, w.meterOf(t.Share.ID))
+		if !t.OffCards() {
+			w.granted = append(w.granted, w.meterOf(t.Share.ID))
+		}
 	}
 }
 

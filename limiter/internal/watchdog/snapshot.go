@@ -50,7 +50,8 @@ func (m *member) live() bool {
 
 // reading is what NVML said of a card in one sample.
 type reading struct {
-	byPID map[int]share.Bytes
+	listing gpu.Listing
+	byPID   map[int]share.Bytes
 	// The card's used memory less the sum of byPID lies between these. They differ
 	// if it moved while the processes were listed, and are 0 if it is not known.
 	minGap, maxGap share.Bytes

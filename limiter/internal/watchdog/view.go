@@ -41,10 +41,20 @@ type View struct {
 	// Held is what NVML lists for each share's live processes, so it leaves out managed memory.
 	Held map[share.ID]share.Bytes
 	// Bypassed has the shares with a process that uses the card without the library.
-	Bypassed  map[share.ID]bool
+	Bypassed map[share.ID]bool
+	// Members has the live processes of the shares that may be parked.
+	Members   map[share.ID][]Member
 	Outsiders []client.Process
 	// Identities has those of the Outsiders that still run, by pid.
 	Identities map[int]Identity
+}
+
+// Member is a process of a tenant.
+type Member struct {
+	proc.ID
+	Memory share.Bytes
+	// OnlyCompute is false if it also draws, or is a client of MPS.
+	OnlyCompute bool
 }
 
 // Identity is who a process is.
@@ -110,6 +120,7 @@ func (w *Watcher) renewView() {
 		Used: w.used, MIG: w.layout, ContextCost: w.costs.typical, Kills: w.kills,
 		Shares: map[share.ID]client.Use{}, Returning: map[share.ID]share.Bytes{},
 		Held: map[share.ID]share.Bytes{}, Bypassed: map[share.ID]bool{}, Identities: map[int]Identity{},
+		Members: map[share.ID][]Member{},
 	}
 	if w.unable == nil && w.last.blind == nil {
 		w.describeShares(&view)
@@ -139,6 +150,10 @@ func (w *Watcher) describeShares(view *View) {
 				use.Processes++
 				view.Held[id] += p.memory
 				view.Bypassed[id] = view.Bypassed[id] || p.slot < 0 && m.gpu >= 0 && !m.pages.Lost()
+			}
+			if p.live() && m.tenant.Share.ParkAfterSeconds != 0 {
+				other := slices.ContainsFunc(w.last.listing, func(h gpu.Holding) bool { return h.PID == p.id.PID && !h.Compute })
+				view.Members[id] = append(view.Members[id], Member{p.id, p.memory, !other})
 			}
 		}
 		if use != (client.Use{}) {

@@ -33,6 +33,9 @@ type Options struct {
 	Tenants func() *tenant.Set
 	// Report records an event. It must not block.
 	Report func(client.Event)
+	// Park has a borrower parked, for a reason that names the tenant in need. It reports whether
+	// that is under way, and must not block. It may be nil.
+	Park func(id share.ID, why string) bool
 	// ReportOnly records overruns and kills nothing.
 	ReportOnly bool
 	// Log gets, at debug level, each sample that led to a kill. It may be nil.

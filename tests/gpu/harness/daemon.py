@@ -17,9 +17,11 @@ from harness.trial import Trial, eventually
 class Daemon:
     """It runs until the check ends, or until stop."""
 
-    def __init__(self, t: Trial) -> None:
+    def __init__(self, t: Trial, config: str = "") -> None:
         self.uuid = t.card.uuid
-        self.process = subprocess.Popen([PROGRAM, "daemon"])
+        file = t.folder / "daemon.toml"
+        file.write_text(Path(os.environ["GPU_SHARED_CONFIG"]).read_text() + "\n" + config)
+        self.process = subprocess.Popen([PROGRAM, "--config", str(file), "daemon"])
         t.cleanup.callback(self.stop)
         if not eventually(self.answers, 20):
             raise RuntimeError("the daemon did not start")

@@ -1,5 +1,5 @@
 /*
- * churn THREADS CALLS SEED: makes that many mixed calls on each thread, double frees
+ * churn THREADS CALLS SEED [unmanaged]: makes that many mixed calls on each thread, double frees
  * among them, and frees all that it took. It writes "ready" when it has a context and
  * "done REFUSALS" at the end, and then lives until its input is closed.
  */
@@ -18,6 +18,8 @@ CUresult cuMemAddressReserve(CUdeviceptr *, size_t, size_t, CUdeviceptr, unsigne
 CUresult cuStreamCreate(CUstream *, unsigned);
 
 enum { MAX_THREADS = 64, PLACES = 8, BLOCK = 2 << 20, LARGEST = 8 * BLOCK };
+static int unmanaged;
+
 enum route { NONE, PLAIN, SMALL, MANAGED, PITCHED, ASYNC, ARRAY, MAPPED, ROUTES };
 
 struct place {
@@ -111,6 +113,8 @@ static void step(struct place *place, CUstream stream, unsigned *seed)
 		return;
 	}
 	place->route = PLAIN + rand_r(seed) % (ROUTES - PLAIN);
+	if (unmanaged && place->route == MANAGED)
+		place->route = PLAIN;
 	place->bytes = (size_t)BLOCK * (1 + rand_r(seed) % (LARGEST / BLOCK));
 	pthread_rwlock_rdlock(&allocating);
 	CUresult result = allocate(place, stream);
@@ -146,10 +150,11 @@ int main(int argc, char **argv)
 {
 	pthread_t threads[MAX_THREADS];
 	unsigned seeds[MAX_THREADS];
-	unsigned long count = argc == 4 ? strtoul(argv[1], NULL, 0) : 0;
+	unsigned long count = argc >= 4 ? strtoul(argv[1], NULL, 0) : 0;
 
 	if (!count || count > MAX_THREADS)
-		errx(2, "usage: churn THREADS CALLS SEED");
+		errx(2, "usage: churn THREADS CALLS SEED [unmanaged]");
+	unmanaged = argc > 4;
 	calls = strtoul(argv[2], NULL, 0);
 	(void)setvbuf(stdout, NULL, _IOLBF, 0);
 	MUST(cuInit(0));

@@ -210,6 +210,59 @@ static int do_free(const char *pointer)
 	return 0;
 }
 
+/* A page of a seeded pattern starts every 16 MiB of a buffer, and the rest is zeros. */
+enum { MARK = 4096, STRIDE = 16 << 20 };
+
+static struct {
+	u64 pointer, size, seed;
+} marked;
+
+static const u64 *mark_at(u64 offset)
+{
+	static u64 page[MARK / sizeof(u64)];
+
+	for (size_t i = 0; i < MARK / sizeof(u64); i++)
+		page[i] = (marked.seed + offset + i + 1) * 0x9e3779b97f4a7c15ULL;
+	return page;
+}
+
+static int do_mark(const char *size)
+{
+	marked.size = number(size) / STRIDE * STRIDE;
+	TRY(cuda, cuMemAlloc_v2, &marked.pointer, (size_t)marked.size);
+	marked.seed = marked.pointer ^ (u64)getpid();
+	for (u64 at = 0; at < marked.size; at += STRIDE)
+		TRY(cuda, cuMemcpyHtoD_v2, marked.pointer + at, mark_at(at), (size_t)MARK);
+	VALUES("%llu", marked.pointer);
+	return 0;
+}
+
+/* It copies through an address from cuGetProcAddress, as the CUDA runtime does. */
+static int do_check(const char *all)
+{
+	static char got[STRIDE], want[STRIDE];
+	static entry_point *copy;
+	size_t size = *all ? STRIDE : MARK;
+
+	if (!copy)
+		TRY(cuda, cuGetProcAddress_v2, "cuMemcpyDtoH", &copy, 12000, 0ULL, NULL);
+	for (u64 at = 0; at < marked.size; at += STRIDE) {
+		int result = copy(got, marked.pointer + at, size);
+
+		memcpy(want, mark_at(at), MARK);
+		if (result || memcmp(got, want, size) != 0)
+			return result ? result : EILSEQ;
+	}
+	return 0;
+}
+
+static int do_call(const char *name)
+{
+	u64 out[16] = {0};
+
+	return find(&cuda, name)(out, marked.pointer);
+}
+
 static int do_fill(const char *unused)
 {
 	size_t spare = 0, total = 0;
@@ -243,9 +296,14 @@ static int do_load(const char *size)
 	return launch(*size ? image : "any", 0);
 }
 
+static int do_queue(const char *nanoseconds)
+{
+	return launch("code=0", number(nanoseconds));
+}
+
 static int do_spin(const char *nanoseconds)
 {
-	int result = launch("code=0", number(nanoseconds));
+	int result = do_queue(nanoseconds);
 
 	if (result == 0)
 		TRY(cuda, cuStreamSynchronize, NULL);
@@ -320,6 +378,10 @@ static const struct {
     {"pool", do_pool},       /* SIZE: allocate from a pool and free, so that the pool keeps it */
     {"pinned", do_pinned},   /* SIZE: allocate pinned host memory */
     {"free", do_free},       /* POINTER */
+    {"mark", do_mark},       /* SIZE: allocate, and write a pattern -> pointer */
+    {"check", do_check},     /* [all]: compare the pattern's pages, or every byte */
+    {"call", do_call},       /* NAME: call it with room for a result, and mark's pointer */
+    {"queue", do_queue},     /* NANOSECONDS: spin, with no wait for the kernel */
     {"fill", do_fill},       /* allocate all that is reported free -> size, pointer */
     {"load", do_load},       /* [SIZE]: run a kernel of a new module, whose code takes that */
     {"spin", do_spin},       /* NANOSECONDS: run a simulated kernel of that length to its end */

@@ -40,6 +40,7 @@ CUresult context_start(struct context *context, struct device *device)
 	context->legacy = (struct stream){.object.context = context};
 	context->barrier = 0;
 	context->id = ++last_id;
+	LIST_INSERT_HEAD(&active_contexts, context, active);
 	return CUDA_SUCCESS;
 }
 
@@ -51,6 +52,7 @@ void context_stop(struct context *context)
 	if (!context->id)
 		return;
 	context->id = 0;
+	LIST_REMOVE(context, active);
 	queue_close(context);
 	for (struct object *object; (object = LIST_FIRST(&context->objects));) {
 		if (object_is(object, KIND_MODULE)) {

@@ -39,8 +39,20 @@ static inline void driver_leave(const int *guard UNUSED)
 	pthread_mutex_unlock(&driver_lock);
 }
 
+/* Between cuCheckpointProcessLock and Unlock, every other call waits. */
+extern bool calls_locked;
+void checkpoint_await_unlock(void);
+
+/* Set once the process has lent or borrowed memory, which no checkpoint can then hold. */
+extern bool memory_is_shared;
+
 /* Holds the lock until the function returns. */
 #define ENTER()                                                                                    \
+	ENTER_EVEN_IF_LOCKED();                                                                    \
+	if (__builtin_expect(calls_locked, 0))                                                     \
+	checkpoint_await_unlock()
+
+#define ENTER_EVEN_IF_LOCKED()                                                                     \
 	REQUIRE(LOAD(driver_ready), NOT_INITIALIZED);                                              \
 	__attribute__((cleanup(driver_leave))) const int guard UNUSED =                            \
 	    pthread_mutex_lock(&driver_lock)
@@ -202,7 +214,10 @@ struct context {
 	struct stream legacy;
 	uint64_t barrier; /* a mark: the legacy stream's last op, which blocking streams wait for */
 	struct queue queue;
+	LIST_ENTRY(context) active;
 };
+
+extern LIST_HEAD(contexts, context) active_contexts;
 
 /* A green context works in its device's primary context. At most one thread may have it current. */
 struct green {

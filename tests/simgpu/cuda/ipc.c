@@ -55,6 +55,7 @@ static CUresult lend(CUipcMemHandle *out, CUdeviceptr address, enum heap_kind ki
 	ticket.offset = allocation->address - span->base;
 	ticket.size = allocation->size;
 	*out = ticket.handle;
+	memory_is_shared = true;
 	return CUDA_SUCCESS;
 }
 
@@ -86,6 +87,7 @@ static CUresult borrow(CUdeviceptr *out, union ticket ticket, struct device *dev
 		allocation->size = ticket.size;
 	}
 	allocation->refs++;
+	memory_is_shared = true;
 	*out = allocation->address;
 	return CUDA_SUCCESS;
 }

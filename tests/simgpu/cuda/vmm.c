@@ -109,6 +109,7 @@ API cuMemExportToShareableHandle(int *out, CUmemGenericAllocationHandle handle, 
 {
 	ENTER_PHYSICAL(out && !flags && type == HANDLE_POSIX_FD &&
 	               handle->prop.handle_types & type);
+	memory_is_shared = true;
 	if (handle->token < 0) {
 		struct device *payer = handle->device ? handle->device : &devices[0];
 		struct message export = {.verb = ASK_EXPORT,
@@ -133,6 +134,7 @@ API cuMemImportFromShareableHandle(CUmemGenericAllocationHandle *out, intptr_t f
 	struct message found = {.verb = ASK_IMPORT, .words = {link_inode((int)fd, "")}};
 
 	REQUIRE(device_ask(NULL, &found, NULL) == GRANTED, INVALID_VALUE);
+	memory_is_shared = true;
 
 	CUmemAllocationProp prop = {ALLOCATION_PINNED, type, .location.type = (int)found.words[3]};
 

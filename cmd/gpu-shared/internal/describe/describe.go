@@ -81,6 +81,8 @@ func State(s client.ShareStatus) string {
 		return "not started"
 	case s.State == client.StateRunning:
 		return ""
+	case s.State == client.StateParked && s.Parking != nil && !s.Parking.WaitingSince.IsZero():
+		return "parked, waits for room"
 	default:
 		return string(s.State)
 	}

@@ -55,6 +55,9 @@ type frame struct {
 func (f frame) draw(before, now sample) []string {
 	s := now.status
 	f.line(bold, "%s  driver %s  shares %d  waiting %d  largest fit %v", now.at.Format(time.TimeOnly), s.Driver, len(s.Shares), len(s.Queue), s.LargestFit)
+	if s.Parking != (client.HostMemory{}) {
+		f.line(dim, "parked tenants hold %v of %v host memory", s.Parking.Used, s.Parking.Limit)
+	}
 	earlier := map[share.ID]client.ShareStatus{}
 	for _, old := range before.status.Shares {
 		earlier[old.ID] = old
@@ -143,6 +146,11 @@ func (f *frame) card(g client.GPUStatus, tenants []tenant) {
 		f.row(name, t.use.Memory, t.part.Cap, tail)
 		if t.part.Limit != 0 {
 			f.line(dim, "    has borrowed %v, and may reach %v", t.use.Borrowed, t.part.Limit)
+		}
+		if p := t.Parking; p != nil && p.HostMemory > 0 {
+			f.line(dim, "    holds %v of host memory", p.HostMemory)
+		} else if p != nil && p.Wakes > 0 {
+			f.line(dim, "    last woke in %.2fs", p.LastWakeSeconds)
 		}
 	}
 	for _, p := range g.Outsiders {

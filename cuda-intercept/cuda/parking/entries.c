@@ -1,0 +1,169 @@
+/*
+ * The exports of the build for tenants that may be parked. Any call must be able to wake the
+ * tenant, so each name of the driver has an entry here, which counts the call as under way
+ * and passes it to our hook or to the driver. Other tenants load a build without this folder.
+ *
+ * An entry does not know its parameters. It passes on all the registers and stack words that
+ * any call of the driver's could use, which is sound in the x86-64 and AArch64 conventions:
+ * the caller owns the stack words, and the callee ignores those that it does not take.
+ */
+#include "cuda/parking/checkpoint.h"
+#include "cuda/parking/inflight.h"
+#include "page.h"
+
+/* UNHOOKED(X), which the build makes from unhooked.txt. */
+#include <unhooked.h>
+
+#include <string.h>
+
+/* clang-format off */
+#define FEW_PARAMETERS long a, long b, long c, long d, long e, long f
+#define FEW_ARGUMENTS a, b, c, d, e, f
+#define HOOK_PARAMETERS FEW_PARAMETERS, long g, long h, long i, long j, long k
+#define HOOK_ARGUMENTS FEW_ARGUMENTS, g, h, i, j, k
+/* The most are the 16 of cuTensorMapEncodeIm2colWide, and two floats. */
+#define ALL_PARAMETERS HOOK_PARAMETERS, long l, long m, long n, long o, long p, long q, long r, double x, double y
+#define ALL_ARGUMENTS HOOK_ARGUMENTS, l, m, n, o, p, q, r, x, y
+
+#define TWELFTH(a, b, c, d, e, f, g, h, i, j, k, l, ...) l
+#define COUNT_ARGUMENTS(...) TWELFTH(__VA_ARGS__, 11, 10, 9, 8, 7, 6, 5, 4, 3, 2, 1, 0)
+
+/* For the names of a newer driver, which a program can only have from cuGetProcAddress. */
+#define SPARES_4(X, name) X(name##0) X(name##1) X(name##2) X(name##3)
+#define SPARES_16(X, name) SPARES_4(X, name##0) SPARES_4(X, name##1) SPARES_4(X, name##2) SPARES_4(X, name##3)
+#define SPARES_64(X, name) SPARES_16(X, name##0) SPARES_16(X, name##1) SPARES_16(X, name##2) SPARES_16(X, name##3)
+#define SPARES(X) SPARES_64(X, spare0) SPARES_64(X, spare1) SPARES_64(X, spare2) SPARES_64(X, spare3)
+
+#define EVERY_HOOK(X) HOOKED(X) HOOKED_NEWER(X) LAUNCHES(X)
+#define INDEX(name, ...) INDEX_##name,
+enum { EVERY_HOOK(INDEX) UNHOOKED(INDEX) SPARES(INDEX) ENTRIES, NAMED = INDEX_spare0000 };
+/* clang-format on */
+
+static struct target {
+	function call;
+	uint32_t obstacle; /* what its success means for parking */
+} targets[ENTRIES];
+
+static const struct {
+	const char *prefix;
+	uint32_t obstacle;
+} obstacles[] = {
+    {"cuLibraryGetManaged", OBSTACLE_MANAGED},
+    {"cuIpc", OBSTACLE_SHARED},
+    {"cuImportExternal", OBSTACLE_SHARED},
+    {"cuMemExport", OBSTACLE_SHARED},
+    {"cuMemGetHandleForAddressRange", OBSTACLE_SHARED},
+    {"cuMemImport", OBSTACLE_SHARED},
+    {"cuMemPoolExport", OBSTACLE_SHARED},
+    {"cuMemPoolImport", OBSTACLE_SHARED},
+    {"cuMulticastAddDevice", OBSTACLE_SHARED},
+    {"cuMulticastCreate", OBSTACLE_SHARED},
+    {"cuEGLStream", OBSTACLE_GRAPHICS},
+    {"cuGL", OBSTACLE_GRAPHICS},
+    {"cuGraphics", OBSTACLE_GRAPHICS},
+    {"cuVDPAU", OBSTACLE_GRAPHICS},
+    {"cuCheckpointProcessLock", OBSTACLE_CHECKPOINTS},
+};
+
+static void swap_for_entry(function *address);
+
+#define PASS(target, call)                                                                         \
+	struct caller *self;                                                                       \
+	CUresult result;                                                                           \
+	while (!(self = inflight_enter()))                                                         \
+		if ((result = checkpoint_await()) != CUDA_SUCCESS)                                 \
+			return result;                                                             \
+	result = (call);                                                                           \
+	if (__builtin_expect((target)->obstacle, 0) && result == CUDA_SUCCESS)                     \
+		checkpoint_rule_out((target)->obstacle);                                           \
+	inflight_leave(self)
+
+/* A hook's parameters are known, so no stack word is copied for one that takes none. */
+__attribute__((always_inline)) static inline CUresult pass_to_hook(unsigned index, unsigned count,
+                                                                   HOOK_PARAMETERS)
+{
+	const struct target *target = &targets[index];
+
+	PASS(target, count <= 6 ? ((CUresult(*)(FEW_PARAMETERS))target->call)(FEW_ARGUMENTS)
+	                        : ((CUresult(*)(HOOK_PARAMETERS))target->call)(HOOK_ARGUMENTS));
+	if ((index == INDEX_cuGetProcAddress || index == INDEX_cuGetProcAddress_v2) &&
+	    result == CUDA_SUCCESS)
+		swap_for_entry((function *)b); /* NOLINT(performance-no-int-to-ptr) */
+	return result;
+}
+
+/* Set just before pass_to_driver, so that the jump there moves no argument. */
+static PER_THREAD const struct target *chosen;
+
+__attribute__((noinline)) static CUresult pass_to_driver(ALL_PARAMETERS)
+{
+	const struct target *target = chosen;
+
+	PASS(target, ((CUresult(*)(ALL_PARAMETERS))target->call)(ALL_ARGUMENTS));
+	return result;
+}
+
+#define HOOK_ENTRY(name, ...)                                                                      \
+	EXPORT CUresult entry_##name(HOOK_PARAMETERS) __asm__(#name);                              \
+	CUresult entry_##name(HOOK_PARAMETERS)                                                     \
+	{                                                                                          \
+		return pass_to_hook(INDEX_##name, COUNT_ARGUMENTS(__VA_ARGS__), HOOK_ARGUMENTS);   \
+	}
+#define LAUNCH_ENTRY(name, arguments, ...) HOOK_ENTRY(name, __VA_ARGS__)
+#define DRIVER_ENTRY(name)                                                                         \
+	CUresult entry_##name(ALL_PARAMETERS)                                                      \
+	{                                                                                          \
+		chosen = &targets[INDEX_##name];                                                   \
+		return pass_to_driver(ALL_ARGUMENTS);                                              \
+	}
+#define NAMED_ENTRY(name)                                                                          \
+	EXPORT CUresult entry_##name(ALL_PARAMETERS) __asm__(#name);                               \
+	DRIVER_ENTRY(name)
+#define SPARE_ENTRY(name) static DRIVER_ENTRY(name)
+
+HOOKED(HOOK_ENTRY)
+HOOKED_NEWER(HOOK_ENTRY)
+LAUNCHES(LAUNCH_ENTRY)
+UNHOOKED(NAMED_ENTRY)
+SPARES(SPARE_ENTRY)
+
+#define BIND(name, ...) {#name, &targets[INDEX_##name].call, (function)entry_##name},
+static const struct binding bindings[] = {EVERY_HOOK(BIND) UNHOOKED(BIND) SPARES(BIND)};
+
+#define HOOK_OF(name, ...) (function)(name),
+static const function hooks[] = {EVERY_HOOK(HOOK_OF)};
+
+static CUresult missing(void)
+{
+	return CUDA_ERROR_NOT_SUPPORTED;
+}
+
+__attribute__((constructor)) static void bind_entries(void)
+{
+	loader_bind("driver/libcuda.so", bindings, NAMED, (function)missing);
+	for (size_t i = 0; i < COUNT_OF(hooks); i++)
+		if (targets[i].call != (function)missing)
+			targets[i].call = hooks[i];
+	for (size_t j = 0; j < COUNT_OF(obstacles); j++) {
+		size_t length = strlen(obstacles[j].prefix);
+
+		for (size_t i = 0; i < NAMED; i++)
+			if (strncmp(bindings[i].name, obstacles[j].prefix, length) == 0)
+				targets[i].obstacle = obstacles[j].obstacle;
+	}
+}
+
+static void swap_for_entry(function *address)
+{
+	for (size_t i = 0; i < ENTRIES && *address; i++) {
+		function known = LOAD(targets[i].call);
+
+		if (known == *address ||
+		    (!known && (SWAP_IF(targets[i].call, &known, *address) || known == *address))) {
+			*address = bindings[i].hook;
+			return;
+		}
+	}
+	if (*address)
+		checkpoint_rule_out(OBSTACLE_UNSEEN_CALLS);
+}
