@@ -5,7 +5,7 @@
  *
  * An entry does not know its parameters. It passes on all the registers and stack words that
  * any call of the driver's could use, which is sound in the x86-64 and AArch64 conventions:
- * the caller owns the stack words, and the callee ignores those that it does not take.
+ * the caller clears the stack words away, and the callee ignores those that it does not take.
  */
 #include "cuda/parking/checkpoint.h"
 #include "cuda/parking/inflight.h"
@@ -24,6 +24,7 @@
 /* The most are the 16 of cuTensorMapEncodeIm2colWide, and two floats. */
 #define ALL_PARAMETERS HOOK_PARAMETERS, long l, long m, long n, long o, long p, long q, long r, double x, double y
 #define ALL_ARGUMENTS HOOK_ARGUMENTS, l, m, n, o, p, q, r, x, y
+#define NO_MORE 0, 0, 0, 0, 0, 0, 0, 0, 0
 
 #define TWELFTH(a, b, c, d, e, f, g, h, i, j, k, l, ...) l
 #define COUNT_ARGUMENTS(...) TWELFTH(__VA_ARGS__, 11, 10, 9, 8, 7, 6, 5, 4, 3, 2, 1, 0)
@@ -67,39 +68,51 @@ static const struct {
 
 static void swap_for_entry(function *address);
 
-#define PASS(target, call)                                                                         \
-	struct caller *self;                                                                       \
-	CUresult result;                                                                           \
-	while (!(self = inflight_enter()))                                                         \
-		if ((result = checkpoint_await()) != CUDA_SUCCESS)                                 \
-			return result;                                                             \
-	result = (call);                                                                           \
-	if (__builtin_expect((target)->obstacle, 0) && result == CUDA_SUCCESS)                     \
-		checkpoint_rule_out((target)->obstacle);                                           \
-	inflight_leave(self)
-
-/* A hook's parameters are known, so no stack word is copied for one that takes none. */
-__attribute__((always_inline)) static inline CUresult pass_to_hook(unsigned index, unsigned count,
-                                                                   HOOK_PARAMETERS)
+/*
+ * With its extra parameter no entry can reach this by a tail call, which would write to stack
+ * words that the entry's caller may never have set aside.
+ */
+__attribute__((noinline)) static CUresult pass(ALL_PARAMETERS, const struct target *target)
 {
-	const struct target *target = &targets[index];
+	struct caller *self;
+	CUresult result;
 
-	PASS(target, count <= 6 ? ((CUresult(*)(FEW_PARAMETERS))target->call)(FEW_ARGUMENTS)
-	                        : ((CUresult(*)(HOOK_PARAMETERS))target->call)(HOOK_ARGUMENTS));
-	if ((index == INDEX_cuGetProcAddress || index == INDEX_cuGetProcAddress_v2) &&
+	while (!(self = inflight_enter()))
+		if ((result = checkpoint_await()) != CUDA_SUCCESS)
+			return result;
+	result = ((CUresult(*)(ALL_PARAMETERS))target->call)(ALL_ARGUMENTS);
+	if (target->obstacle && result == CUDA_SUCCESS)
+		checkpoint_rule_out(target->obstacle);
+	inflight_leave(self);
+	if ((target == &targets[INDEX_cuGetProcAddress] ||
+	     target == &targets[INDEX_cuGetProcAddress_v2]) &&
 	    result == CUDA_SUCCESS)
 		swap_for_entry((function *)b); /* NOLINT(performance-no-int-to-ptr) */
 	return result;
 }
 
-/* Set just before pass_to_driver, so that the jump there moves no argument. */
-static PER_THREAD const struct target *chosen;
+#define HOOK_OF(name, ...) (function)(name),
+static const function hooks[] = {EVERY_HOOK(HOOK_OF)};
 
-__attribute__((noinline)) static CUresult pass_to_driver(ALL_PARAMETERS)
+/* Launches and allocations go straight to their hooks, with only the arguments that those take. */
+__attribute__((always_inline)) static inline CUresult pass_quickly(unsigned index, unsigned count,
+                                                                   HOOK_PARAMETERS)
 {
-	const struct target *target = chosen;
+	const struct target *target = &targets[index];
+	bool plain = index != INDEX_cuGetProcAddress && index != INDEX_cuGetProcAddress_v2 &&
+	             index != INDEX_cuMemImportFromShareableHandle;
+	struct caller *self = plain ? inflight_enter() : NULL;
 
-	PASS(target, ((CUresult(*)(ALL_PARAMETERS))target->call)(ALL_ARGUMENTS));
+	if (!self) {
+		if (count <= 6)
+			return pass(FEW_ARGUMENTS, 0, 0, 0, 0, 0, NO_MORE, target);
+		return pass(HOOK_ARGUMENTS, NO_MORE, target);
+	}
+
+	CUresult result = count <= 6 ? ((CUresult(*)(FEW_PARAMETERS))target->call)(FEW_ARGUMENTS)
+	                             : ((CUresult(*)(HOOK_PARAMETERS))target->call)(HOOK_ARGUMENTS);
+
+	inflight_leave(self);
 	return result;
 }
 
@@ -107,14 +120,13 @@ __attribute__((noinline)) static CUresult pass_to_driver(ALL_PARAMETERS)
 	EXPORT CUresult entry_##name(HOOK_PARAMETERS) __asm__(#name);                              \
 	CUresult entry_##name(HOOK_PARAMETERS)                                                     \
 	{                                                                                          \
-		return pass_to_hook(INDEX_##name, COUNT_ARGUMENTS(__VA_ARGS__), HOOK_ARGUMENTS);   \
+		return pass_quickly(INDEX_##name, COUNT_ARGUMENTS(__VA_ARGS__), HOOK_ARGUMENTS);   \
 	}
 #define LAUNCH_ENTRY(name, arguments, ...) HOOK_ENTRY(name, __VA_ARGS__)
 #define DRIVER_ENTRY(name)                                                                         \
 	CUresult entry_##name(ALL_PARAMETERS)                                                      \
 	{                                                                                          \
-		chosen = &targets[INDEX_##name];                                                   \
-		return pass_to_driver(ALL_ARGUMENTS);                                              \
+		return pass(ALL_ARGUMENTS, &targets[INDEX_##name]);                                \
 	}
 #define NAMED_ENTRY(name)                                                                          \
 	EXPORT CUresult entry_##name(ALL_PARAMETERS) __asm__(#name);                               \
@@ -130,9 +142,6 @@ SPARES(SPARE_ENTRY)
 #define BIND(name, ...) {#name, &targets[INDEX_##name].call, (function)entry_##name},
 static const struct binding bindings[] = {EVERY_HOOK(BIND) UNHOOKED(BIND) SPARES(BIND)};
 
-#define HOOK_OF(name, ...) (function)(name),
-static const function hooks[] = {EVERY_HOOK(HOOK_OF)};
-
 static CUresult missing(void)
 {
 	return CUDA_ERROR_NOT_SUPPORTED;
@@ -141,9 +150,11 @@ static CUresult missing(void)
 __attribute__((constructor)) static void bind_entries(void)
 {
 	loader_bind("driver/libcuda.so", bindings, NAMED, (function)missing);
+	/* What lies in the driver's place may be this library, which must not call itself. */
+	if (targets[INDEX_cuInit].call == (function)missing)
+		inflight_set_barrier(BARRIER_BROKEN);
 	for (size_t i = 0; i < COUNT_OF(hooks); i++)
-		if (targets[i].call != (function)missing)
-			targets[i].call = hooks[i];
+		targets[i].call = hooks[i];
 	for (size_t j = 0; j < COUNT_OF(obstacles); j++) {
 		size_t length = strlen(obstacles[j].prefix);
 

@@ -118,7 +118,7 @@ func roomForClaims(g client.GPUStatus, shares []client.ShareStatus) (share.Bytes
 	time := share.Percent(100)
 	for _, s := range shares {
 		switch i := s.Index(g.UUID); {
-		case i < 0:
+		case i < 0 || s.State == client.StateParked:
 		case sweep.Holds(s, share.KindClaim):
 			claimed += s.GPUs[i].Cap
 		default:
@@ -197,6 +197,7 @@ func cardName(g client.GPUStatus) string {
 }
 
 func partitionName(g client.GPUStatus, profile string, start int) string {
+	profile = strings.ReplaceAll(profile, "-", "-no-") // 1g.24gb-me is another profile than 1g.24gb+me
 	return fmt.Sprintf("%s-%s-%d", cardName(g), notInName.ReplaceAllString(strings.ToLower(profile), "-"), start)
 }
 
