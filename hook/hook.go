@@ -76,15 +76,18 @@ func bind(ctx context.Context, id share.ID, stdin io.Reader) error {
 	if err != nil {
 		return err
 	}
-	return bindContainer(ctx, id, state)
+	if shim.InPod(state.Annotations) {
+		return bindInPod(ctx, id, state)
+	}
+	return bindContainer(ctx, id, state, "")
 }
 
 // bindContainer waits for a restarting daemon, which keeps the share. To bind twice does no harm.
-func bindContainer(ctx context.Context, id share.ID, state specs.State) (err error) {
+func bindContainer(ctx context.Context, id share.ID, state specs.State, terminationLog string) (err error) {
 	logrus.Debugf("binding share %q to container %.12q, whose first process is %d", id, state.ID, state.Pid)
 	daemon := client.New(layout.StateDir())
 	retry.For(ctx, 45*time.Second, 50*time.Millisecond, func() bool {
-		err = daemon.Bind(ctx, id, client.Binding{PID: state.Pid, Container: state.ID})
+		err = daemon.Bind(ctx, id, client.Binding{PID: state.Pid, Container: state.ID, TerminationLog: terminationLog})
 		return shim.Answered(err)
 	})
 	return err

@@ -4,6 +4,8 @@ package kube
 import (
 	"context"
 	"fmt"
+	"os"
+	"path/filepath"
 
 	"github.com/sirupsen/logrus"
 	"golang.org/x/sync/errgroup"
@@ -11,11 +13,16 @@ import (
 	"k8s.io/client-go/tools/clientcmd"
 
 	"gpu-shared.io/gpu-shared/internal/config"
+	"gpu-shared.io/gpu-shared/internal/layout"
 	"gpu-shared.io/gpu-shared/kube/internal/allocator"
 	"gpu-shared.io/gpu-shared/kube/internal/cluster"
+	"gpu-shared.io/gpu-shared/kube/internal/dra"
+	"gpu-shared.io/gpu-shared/kube/internal/host"
+	"gpu-shared.io/gpu-shared/kube/internal/nri"
 	"gpu-shared.io/gpu-shared/kube/internal/plugin"
 	"gpu-shared.io/gpu-shared/kube/internal/report"
 	"gpu-shared.io/gpu-shared/limiter/client"
+	"gpu-shared.io/gpu-shared/shim"
 )
 
 // Options say where the node's things are.
@@ -28,7 +35,12 @@ type Options struct {
 	KubeletDir string
 	PluginDir  string
 	CDIDir     string
-	Log        logrus.FieldLogger
+	// NRISocket is the runtime's, and HTTPAddress is for probes and metrics. Each is empty if it is not used.
+	NRISocket   string
+	HTTPAddress string
+	// Evict lets a pod that finds no room have pods of lower priority evicted.
+	Evict bool
+	Log   logrus.FieldLogger
 }
 
 // Run serves kubelet until ctx ends. The shares that it has booked outlive it.
@@ -49,9 +61,38 @@ func Run(ctx context.Context, o Options) error {
 		return err
 	}
 	daemon := client.New(o.StateDir)
-	allocations := allocator.New(allocator.Options{Config: settings, Node: node, Daemon: daemon, PluginDir: o.PluginDir, CDIDir: o.CDIDir, Log: o.Log})
+	allocations := allocator.New(allocator.Options{
+		Config: settings, Node: node, Daemon: daemon, PluginDir: o.PluginDir, CDIDir: o.CDIDir, AnyClass: o.NRISocket != "", Evict: o.Evict, Log: o.Log,
+	})
+	if err := os.MkdirAll(o.StateDir, 0o755); err != nil {
+		return err
+	}
+
+	// In an upgrade the new pod starts beside the old one. Both serve NRI, so that no container passes
+	// unseen, and the second finds the first one's edits. All else waits for the old one to end.
+	ready := node.Synced
+	if o.NRISocket != "" {
+		plugin := &nri.Plugin{Socket: o.NRISocket, Node: shim.Node{Config: o.Config, StateDir: o.StateDir}, Cluster: node, Log: o.Log}
+		if err := plugin.Start(watching); err != nil {
+			return err
+		}
+		ready = func() bool { return node.Synced() && plugin.Connected() }
+	} else {
+		_ = os.Remove(layout.NRILock(o.StateDir)) // if it is there, doctor expects the plugin
+	}
+	if o.HTTPAddress != "" {
+		if err := serveHTTP(watching, o.HTTPAddress, layout.Socket(o.StateDir), ready); err != nil {
+			return err
+		}
+	}
+	lock, err := host.AwaitLock(ctx, filepath.Join(o.StateDir, "kubelet.lock"), o.Log)
+	if err != nil {
+		return err
+	}
+	defer lock.Close()
 
 	parts, ctx := errgroup.WithContext(ctx)
+	go allocations.ShowWaiting(ctx)
 	go report.Labels(ctx, settings, node, daemon, o.Log)
 	go report.Events(ctx, node, daemon)
 	// Also where nothing is offered now, as pods may be left from when it was.
@@ -68,10 +109,26 @@ func Run(ctx context.Context, o Options) error {
 		}
 		parts.Go(func() error { return p.Run(ctx) })
 	}
-	if settings.Offers(config.OfferDRA) {
-		parts.Go(func() error { return runDRA(ctx, o, settings, api, node, daemon) })
-	}
+	parts.Go(func() error {
+		claims := dra.Options{
+			NodeName: o.NodeName, KubeletDir: o.KubeletDir, CDIDir: o.CDIDir,
+			Config: settings, API: api, Daemon: daemon, Log: o.Log, LivePod: node.LivePod, NamesClaim: node.NamesClaim,
+		}
+		if !dra.Needed(ctx, claims) {
+			return nil
+		}
+		return dra.Run(ctx, claims)
+	})
 	return parts.Wait()
+}
+
+// Unlabel takes our labels off every node of the cluster.
+func Unlabel(ctx context.Context, kubeconfig string) error {
+	api, err := connect(kubeconfig)
+	if err != nil {
+		return err
+	}
+	return report.Unlabel(ctx, api.CoreV1().Nodes())
 }
 
 func connect(kubeconfig string) (kubernetes.Interface, error) {

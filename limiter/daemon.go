@@ -78,8 +78,17 @@ func Serve(ctx context.Context, paths Paths, log *logrus.Logger) error {
 	defer os.Remove(socket)
 	go tellSystemd(ctx, client.New(options.StateDir), log)
 
+	install, err := layout.FindInstall()
+	if err != nil {
+		return err
+	}
+	routes, scrapes := server.Handler(starting.get, options.Events), metrics.Handler(starting.status, log)
+	routes.Handle("GET /metrics", scrapes)
+	server.AddCommands(routes, filepath.Join(install.Bin, "gpu-shared"),
+		"--config", options.Config.Path, "--state-dir", options.StateDir, "--driver-root", options.DriverRoot)
+
 	tasks, ctx := errgroup.WithContext(ctx)
-	tasks.Go(func() error { return server.Serve(ctx, listener, starting.get, options.Events) })
+	tasks.Go(func() error { return server.Serve(ctx, listener, routes, options.Events) })
 	tasks.Go(func() error {
 		n, err := starting.await(ctx)
 		if n == nil {
@@ -91,7 +100,7 @@ func Serve(ctx context.Context, paths Paths, log *logrus.Logger) error {
 		}
 		log.WithFields(logrus.Fields{"socket": socket, "driver": status.Driver, "shares": len(status.Shares)}).Info("ready")
 		if address := options.Config.MetricsAddress; address != "" {
-			go metrics.Serve(ctx, address, func() client.Status { return n.Status(ctx) }, log)
+			go metrics.Serve(ctx, address, scrapes, log)
 		}
 		return nil
 	})
@@ -111,6 +120,14 @@ func (s *startingNode) get() (*node.Node, error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	return s.node, s.missing
+}
+
+func (s *startingNode) status(ctx context.Context) (client.Status, error) {
+	n, err := s.get()
+	if err != nil {
+		return client.Status{}, err
+	}
+	return n.Status(ctx), nil
 }
 
 // try opens the node if the driver is there. It gives only an error that waiting would not mend.
@@ -169,7 +186,7 @@ func lockStateDir(dir string) (*os.File, error) {
 	if err := os.MkdirAll(dir, 0o755); err != nil {
 		return nil, fmt.Errorf("%w; run the daemon as root, or give --state-dir", err)
 	}
-	lock, err := os.OpenFile(filepath.Join(dir, "daemon.lock"), os.O_RDWR|os.O_CREATE|unix.O_NOFOLLOW, 0o600)
+	lock, err := os.OpenFile(layout.DaemonLock(dir), os.O_RDWR|os.O_CREATE|unix.O_NOFOLLOW, 0o600)
 	if err != nil {
 		return nil, fmt.Errorf("%w; run the daemon as root, or give --state-dir", err)
 	}

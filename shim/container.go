@@ -23,18 +23,28 @@ type container struct {
 	pod      *pod // nil outside Kubernetes
 	docker   docker.Record
 	detached bool
+	node     Node
 	daemon   *client.Client
 }
 
+// Node says where the node's config and state are.
+type Node struct {
+	Config, StateDir string
+}
+
 func newContainer(spec *specs.Spec, id string) *container {
-	daemon := client.New(layout.StateDir())
+	return Node{layout.Config(), layout.StateDir()}.container(spec, id)
+}
+
+func (n Node) container(spec *specs.Spec, id string) *container {
+	daemon := client.New(n.StateDir)
 	// A warning goes to the container's stderr too, which nobody reads until it has started, so there is only one.
 	level := logrus.WarnLevel
 	daemon.OnWait = func(message string) {
 		logrus.StandardLogger().Log(level, message)
 		level = logrus.InfoLevel
 	}
-	return &container{spec: spec, id: id, pod: podOf(spec), docker: docker.Find(spec, id), daemon: daemon}
+	return &container{spec: spec, id: id, pod: podOf(spec), docker: docker.Find(spec, id), node: n, daemon: daemon}
 }
 
 // book gives the container's share, or nil if it is to run as it would without us.
@@ -65,7 +75,7 @@ func (c *container) bookOwn(ctx context.Context) (*client.Grant, error) {
 	}
 	ask := client.Ask{Owner: c.owner(), Request: request, Minors: givenMinors(c.spec), Detached: c.detached, Restarts: c.docker.HasRestartPolicy()}
 	visible := visibleDevices(c.spec)
-	if request.IsZero() && visible == "" && len(ask.Minors) == 0 {
+	if visible == "" && len(ask.Minors) == 0 && (request.IsZero() || c.pod != nil && !c.wantsShare(request)) {
 		return c.unchanged("it has no request and asks for no GPU")
 	}
 	var unreadable error
@@ -73,7 +83,7 @@ func (c *container) bookOwn(ctx context.Context) (*client.Grant, error) {
 		ask.Visible, unreadable = share.ParseDevices(visible)
 	}
 
-	external, err := c.externalLimit(ask)
+	external, err := c.externalLimit(ask, unreadable != nil)
 	if err != nil {
 		return nil, err
 	}
@@ -111,7 +121,7 @@ func (c *container) grantDefaults(ctx context.Context, ask client.Ask) (*client.
 	case client.CodeOf(err) == client.CodeNoRequest:
 		return c.unchanged("it has no request, and the node has no [defaults]")
 	case !Answered(err):
-		if !HasDefaults() {
+		if !hasDefaults(c.node.Config) {
 			return c.unchanged("it has no request, and the config has no [defaults]")
 		}
 		return c.grant(ctx, ask)
@@ -122,7 +132,11 @@ func (c *container) grantDefaults(ctx context.Context, ask client.Ask) (*client.
 
 // HasDefaults reports whether the config has defaults. If it cannot be read, the daemon is left to decide.
 func HasDefaults() bool {
-	c, err := config.Load(layout.Config())
+	return hasDefaults(layout.Config())
+}
+
+func hasDefaults(path string) bool {
+	c, err := config.Load(path)
 	return err != nil || config.GivesShares(c.Defaults)
 }
 

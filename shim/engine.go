@@ -48,6 +48,11 @@ func podOf(spec *specs.Spec) *pod {
 	return nil
 }
 
+// InPod reports whether a container with those annotations is in a Kubernetes pod.
+func InPod(annotations map[string]string) bool {
+	return podOf(&specs.Spec{Annotations: annotations}) != nil
+}
+
 // IsSandbox reports whether the container only holds the namespaces of a pod, in Kubernetes or in Podman.
 func IsSandbox(spec *specs.Spec) bool {
 	return cmp.Or(spec.Annotations[containerd+"container-type"], spec.Annotations[crio+"ContainerType"]) == "sandbox"
@@ -66,7 +71,9 @@ func (c *container) owner() share.Owner {
 func (c *container) describe(ask *client.Ask) {
 	a := c.spec.Annotations
 	if c.pod != nil {
-		ask.Namespace = cmp.Or(c.pod.namespace, "default")
+		if ask.Namespace, ask.Pod = cmp.Or(c.pod.namespace, "default"), c.pod.name; ask.Owner.Kind == share.KindContainer {
+			ask.Container = c.pod.container
+		}
 	}
 	if ask.Owner.Kind == share.KindContainer {
 		ask.Command = text.Command(c.spec.Process.Args)

@@ -18,7 +18,11 @@ import (
 
 // This file knows the other ways in which a spec can ask for a GPU, or be given one.
 
-const visibleVariable = "NVIDIA_VISIBLE_DEVICES"
+const (
+	visibleVariable = "NVIDIA_VISIBLE_DEVICES"
+	// listFolder has a mount for each card, where a device plugin lists them as volume mounts.
+	listFolder = "/var/run/nvidia-container-devices"
+)
 
 var (
 	cardNode = regexp.MustCompile(`^/dev/nvidia(\d+)$`)
@@ -48,6 +52,15 @@ func visibleDevices(spec *specs.Spec) string {
 				}
 			}
 		}
+	}
+	var mounted []string
+	for _, m := range spec.Mounts {
+		if dir, name := filepath.Split(filepath.Clean(m.Destination)); dir == listFolder+"/" {
+			mounted = append(mounted, name)
+		}
+	}
+	if len(mounted) > 0 {
+		list = strings.Join(mounted, ",")
 	}
 	if strings.EqualFold(list, "void") || strings.EqualFold(list, "none") {
 		return ""
@@ -97,7 +110,7 @@ func removeGPUs(spec *specs.Spec) {
 	spec.Mounts = slices.DeleteFunc(spec.Mounts, func(m specs.Mount) bool {
 		path := filepath.Clean(m.Destination)
 		// A client of the host's MPS server would hold its memory under that server's pid.
-		return gpuNode.MatchString(path) || filepath.Base(path) == "nvidia-mps" || slices.ContainsFunc(layout.Libraries, func(name string) bool {
+		return gpuNode.MatchString(path) || filepath.Dir(path) == listFolder || filepath.Base(path) == "nvidia-mps" || slices.ContainsFunc(layout.Libraries, func(name string) bool {
 			return strings.HasPrefix(filepath.Base(path), name)
 		})
 	})

@@ -37,13 +37,15 @@ func (c *container) bookInPod(ctx context.Context) (*client.Grant, error) {
 	if podRequest.IsZero() && own.IsZero() && visibleDevices(c.spec) == "" && len(givenMinors(c.spec)) == 0 {
 		return c.unchanged("neither it nor its pod has a request, and it asks for no GPU")
 	}
-	settings, err := config.Load(layout.Config())
+	settings, err := config.Load(c.node.Config)
 	switch {
 	case err != nil:
 		return nil, err
 	case settings.KubeletAllocates():
 		return c.joinAllocation(ctx, settings, podRequest, own)
-	case podRequest.IsZero():
+	case c.pod.isSandbox && !c.wantsShare(podRequest):
+		return c.unchanged("its annotations only apply to containers that ask for a GPU themselves")
+	case !c.wantsShare(podRequest):
 		return c.bookOwn(ctx)
 	case c.pod.isSandbox:
 		return c.bookPodShare(ctx, podRequest)
@@ -55,15 +57,21 @@ func (c *container) bookInPod(ctx context.Context) (*client.Grant, error) {
 	}
 }
 
+// wantsShare is false of a request in a pod that only says how a GPU is to be used, as a pipeline
+// puts on all its steps, unless the node's defaults make a share of it.
+func (c *container) wantsShare(r share.Request) bool {
+	return allocation.AsksForGPU(r) || !r.IsZero() && hasDefaults(c.node.Config)
+}
+
 // joinAllocation serves a container to which kubelet gave no GPU, on a node where only kubelet
 // gives them. The container may use its pod's allocation, but never books a new share.
 func (c *container) joinAllocation(ctx context.Context, settings config.Config, podRequest, own share.Request) (*client.Grant, error) {
 	switch {
 	case c.pod.isSandbox:
-		return nil, allocation.Admit(ctx, layout.StateDir(), c.pod.uid)
+		return nil, allocation.Admit(ctx, c.node.StateDir, c.pod.uid)
 	case slices.Contains(podRequest.Containers, c.pod.container):
 		return c.grant(ctx, client.Ask{Owner: allocation.Joint(c.pod.uid), Existing: true})
-	case podRequest.IsZero() && !own.IsZero():
+	case podRequest.IsZero() && allocation.AsksForGPU(own):
 		return nil, allocation.Missing(settings, own)
 	default:
 		return c.unchanged("only kubelet gives GPUs on this node, and it gave this container none")

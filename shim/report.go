@@ -9,9 +9,7 @@ import (
 	"github.com/opencontainers/runtime-spec/specs-go"
 	"github.com/sirupsen/logrus"
 
-	"gpu-shared.io/gpu-shared/internal/layout"
 	"gpu-shared.io/gpu-shared/limiter/client"
-	"gpu-shared.io/gpu-shared/limiter/share"
 )
 
 // Refused records as an event why a container did not start, unless the daemon
@@ -25,22 +23,27 @@ func Refused(ctx context.Context, spec *specs.Spec, id string, why error) {
 
 func (c *container) refused(ctx context.Context, why error) {
 	if !Answered(why) && !errors.Is(why, context.DeadlineExceeded) {
-		notify(ctx, client.EventRefused, c.owner(), why.Error())
+		c.notify(ctx, client.EventRefused, why.Error())
 	}
+}
+
+// Warn records that a container may not work as its user expects.
+func Warn(ctx context.Context, spec *specs.Spec, id, message string) {
+	newContainer(spec, id).warn(ctx, message)
 }
 
 // warn tells the container's user, and the node's operator, that it may not work as expected.
 func (c *container) warn(ctx context.Context, message string) {
 	logrus.Warn(message)
-	notify(ctx, client.EventWarning, c.owner(), message)
+	c.notify(ctx, client.EventWarning, message)
 }
 
 // notify tries once, and briefly: the engine shows the message in any case.
-func notify(ctx context.Context, kind client.EventKind, owner share.Owner, message string) {
+func (c *container) notify(ctx context.Context, kind client.EventKind, message string) {
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), time.Second)
 	defer cancel()
-	notice := client.Notice{Kind: kind, Owner: owner, Message: fmt.Sprintf("%.1000s", message)}
-	if err := client.New(layout.StateDir()).Notify(ctx, notice); err != nil {
+	notice := client.Notice{Kind: kind, Owner: c.owner(), Message: fmt.Sprintf("%.1000s", message)}
+	if err := c.daemon.Notify(ctx, notice); err != nil {
 		logrus.Debugf("no event was recorded: %v", err)
 	}
 }

@@ -7,7 +7,6 @@ import (
 
 	"gpu-shared.io/gpu-shared/internal/config"
 	"gpu-shared.io/gpu-shared/internal/devices"
-	"gpu-shared.io/gpu-shared/internal/layout"
 	"gpu-shared.io/gpu-shared/internal/schedulers"
 	"gpu-shared.io/gpu-shared/limiter/client"
 	"gpu-shared.io/gpu-shared/limiter/share"
@@ -15,10 +14,12 @@ import (
 
 // externalLimit gives the limits that another scheduler set for the GPUs that a
 // container was given, if the config says to enforce them.
-func (c *container) externalLimit(ask client.Ask) (share.Request, error) {
+func (c *container) externalLimit(ask client.Ask, unreadable bool) (share.Request, error) {
 	given := schedulers.Container{Annotations: c.spec.Annotations, Env: c.spec.Process.Env, Cards: len(ask.Minors)}
 	if devices.Explicit(ask.Visible) {
 		given.Cards = len(ask.Visible)
+	} else if unreadable {
+		given.Cards = max(given.Cards, 1) // it was given some
 	}
 	if c.pod != nil {
 		given.Name = c.pod.container
@@ -26,7 +27,7 @@ func (c *container) externalLimit(ask client.Ask) (share.Request, error) {
 	if !schedulers.Given(given) {
 		return share.Request{}, nil
 	}
-	settings, err := config.Load(layout.Config())
+	settings, err := config.Load(c.node.Config)
 	if err != nil {
 		return share.Request{}, err
 	}

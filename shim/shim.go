@@ -17,7 +17,6 @@ import (
 
 	"gpu-shared.io/gpu-shared/internal/layout"
 	"gpu-shared.io/gpu-shared/internal/toolkit"
-	"gpu-shared.io/gpu-shared/limiter/client"
 	"gpu-shared.io/gpu-shared/shim/internal/jsonmerge"
 )
 
@@ -67,6 +66,28 @@ func editSpec(ctx context.Context, original []byte, id string, detached bool) (e
 	}
 	c := newContainer(&spec, id)
 	c.detached = detached
+	before, err := json.Marshal(&spec)
+	if err != nil {
+		return nil, nil, err
+	}
+	changed, undo, err := c.edit(ctx)
+	if !changed {
+		return nil, undo, err
+	}
+	after, err := json.Marshal(&spec)
+	if err == nil {
+		edited, err = jsonmerge.Merge(original, before, after)
+	}
+	if err != nil {
+		undo()
+		c.refused(ctx, err)
+		return nil, nil, fmt.Errorf("editing the container's spec: %w", err)
+	}
+	return edited, undo, nil
+}
+
+// edit books the container's share, and puts it in the spec.
+func (c *container) edit(ctx context.Context) (changed bool, undo func(), err error) {
 	defer func() {
 		if err != nil {
 			c.refused(ctx, err)
@@ -74,43 +95,28 @@ func editSpec(ctx context.Context, original []byte, id string, detached bool) (e
 	}()
 	grant, err := c.book(ctx)
 	if err != nil || grant == nil {
-		return nil, func() {}, err
+		return false, func() {}, err
 	}
+	spec := c.spec
 	for _, message := range driverWarnings(spec.Process.Env, grant) {
 		c.warn(ctx, message)
 	}
-	logrus.Debugf("container %.12q gets share %q of %v: %s", id, grant.Share.ID, grant.Share.Owner, grant.Share.Terms())
+	logrus.Debugf("container %.12q gets share %q of %v: %s", c.id, grant.Share.ID, grant.Share.Owner, grant.Share.Terms())
 	undo = func() {
-		if grant.Share.ID != "" && grant.Share.Owner.ID == id { // a pod's share stays for its other containers
+		if grant.Share.ID != "" && grant.Share.Owner.ID == c.id { // a pod's share stays for its other containers
 			_ = c.daemon.Release(context.WithoutCancel(ctx), grant.Share.ID) // or else it expires
 		}
 	}
-	if edited, err = apply(original, &spec, grant); err != nil {
-		undo()
-		return nil, nil, fmt.Errorf("editing the container's spec: %w", err)
-	}
-	return edited, undo, nil
-}
-
-func apply(original []byte, spec *specs.Spec, grant *client.Grant) ([]byte, error) {
-	before, err := json.Marshal(spec)
-	if err != nil {
-		return nil, err
-	}
-	logged := logEdits(spec)
+	defer logEdits(spec)()
 	removeGPUs(spec)
 	if list, stale := renumber(toolkit.Variable(spec.Process.Env, cudaVisibleVariable), cardsOf(grant)); stale {
 		spec.Process.Env = append(unset(spec.Process.Env, cudaVisibleVariable), cudaVisibleVariable+"="+list)
 	}
 	if err := (&cdi.ContainerEdits{ContainerEdits: &grant.Edits}).Apply(spec); err != nil {
-		return nil, err
+		undo()
+		return false, func() {}, fmt.Errorf("editing the container's spec: %w", err)
 	}
-	logged()
-	after, err := json.Marshal(spec)
-	if err != nil {
-		return nil, err
-	}
-	return jsonmerge.Merge(original, before, after)
+	return true, undo, nil
 }
 
 // replace writes a file whole. It does not sync: no bundle is used again after a crash of the machine.

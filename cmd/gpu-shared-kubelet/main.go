@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"os"
 	"os/signal"
+	"path/filepath"
 
 	"github.com/sirupsen/logrus"
 	"github.com/urfave/cli/v2"
@@ -18,11 +19,19 @@ import (
 
 func main() {
 	ctx, stop := signal.NotifyContext(context.Background(), unix.SIGTERM, unix.SIGINT)
-	err := newApp().RunContext(ctx, os.Args)
-	if stop(); err != nil && !errors.Is(err, context.Canceled) {
-		fmt.Fprintln(os.Stderr, "gpu-shared-kubelet:", err)
-		os.Exit(1)
+	var status int
+	var err error
+	name := filepath.Base(os.Args[0])
+	if name == "gpu-shared" {
+		status, err = runAsCommand(ctx, os.Args[1:])
+	} else {
+		err = newApp().RunContext(ctx, os.Args)
 	}
+	if stop(); err != nil && !errors.Is(err, context.Canceled) {
+		fmt.Fprintf(os.Stderr, "%s: %v\n", name, err)
+		status = 1
+	}
+	os.Exit(status)
 }
 
 func newApp() *cli.App {
@@ -41,8 +50,14 @@ func newApp() *cli.App {
 			&cli.StringFlag{Name: "kubelet-dir", Usage: "kubelet's --root-dir, `DIR`", Value: "/var/lib/kubelet", Destination: &o.KubeletDir},
 			&cli.StringFlag{Name: "plugin-dir", Usage: "find kubelet's device-plugin socket in `DIR`", Value: "/var/lib/kubelet/device-plugins", Destination: &o.PluginDir},
 			&cli.StringFlag{Name: "cdi-dir", Usage: "write CDI devices to `DIR`", Value: "/var/run/cdi", Destination: &o.CDIDir},
+			&cli.StringFlag{Name: "nri-socket", Usage: "be an NRI plugin of the runtime at `SOCKET`, usually /var/run/nri/nri.sock", Destination: &o.NRISocket},
+			&cli.StringFlag{Name: "http-address", Usage: "serve /metrics, /healthz and /readyz at `ADDRESS`, like :9835", Destination: &o.HTTPAddress},
+			&cli.BoolFlag{Name: "evict", Usage: "evict pods of lower priority for one that finds no room on a GPU", Destination: &o.Evict},
 		},
-		Commands:        []*cli.Command{hostCommand(log)},
+		Commands: []*cli.Command{hostCommand(log), {
+			Name: "unlabel", Usage: "take gpu-shared's labels off every node", HideHelpCommand: true,
+			Action: func(c *cli.Context) error { return kube.Unlabel(c.Context, o.Kubeconfig) },
+		}},
 		HideHelpCommand: true,
 		OnUsageError: func(_ *cli.Context, err error, _ bool) error {
 			return fmt.Errorf("%w; see `gpu-shared-kubelet --help`", err)
@@ -63,12 +78,17 @@ func hostCommand(log logrus.FieldLogger) *cli.Command {
 		Usage:     "from a privileged pod, install gpu-shared and the config on the node, and run its daemon",
 		ArgsUsage: "[-- ARGUMENTS OF gpu-shared setup]",
 		Flags: []cli.Flag{
-			&cli.StringFlag{Name: "prefix", Usage: "install under the node's `DIR`", Value: "/opt/gpu-shared", Destination: &o.Prefix},
+			&cli.StringFlag{Name: "prefix", Usage: "install under the node's `DIR`", Value: "/opt/gpu-shared", EnvVars: []string{prefixVariable}, Destination: &o.Prefix},
 			&cli.StringFlag{Name: "driver-root", Usage: "wait for NVIDIA's driver under `DIR`, and not in the usual places", Destination: &o.DriverRoot},
+			&cli.BoolFlag{Name: "is-ready", Usage: "only check that the config is valid, and that a daemon serves"},
+			&cli.BoolFlag{Name: "is-alive", Usage: "only check that the daemon has not hung"},
 		},
 		HideHelpCommand: true,
 		Action: func(c *cli.Context) error {
 			o.Config, o.Setup = c.String("config"), c.Args().Slice()
+			if c.Bool("is-ready") || c.Bool("is-alive") {
+				return kube.ProbeHost(c.Context, o.Config, c.Bool("is-ready"))
+			}
 			return kube.Host(c.Context, o)
 		},
 	}

@@ -8,6 +8,7 @@ import (
 
 // call is what we need of runc's command line. Checking it is left to runc.
 type call struct {
+	root      string
 	log       string
 	logFormat string
 	logLevel  string
@@ -32,7 +33,7 @@ var valueFlags = []string{
 func parseCall(args []string) call {
 	var c call
 	wanted := map[string]*string{
-		"log": &c.log, "log-format": &c.logFormat, "bundle": &c.bundle, "b": &c.bundle, "config": &c.config, "f": &c.config,
+		"root": &c.root, "log": &c.log, "log-format": &c.logFormat, "bundle": &c.bundle, "b": &c.bundle, "config": &c.config, "f": &c.config,
 	}
 	flagsEnded := false
 	for i := 0; i < len(args); i++ {

@@ -18,7 +18,11 @@ import (
 	"gpu-shared.io/gpu-shared/shim"
 )
 
-const usualPath = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+const (
+	usualPath = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+	// crioFolder is where CRI-O's own packages put their runtimes.
+	crioFolder = "/usr/libexec/crio/"
+)
 
 func main() {
 	call := parseCall(os.Args[1:])
@@ -30,7 +34,7 @@ func main() {
 
 // run returns only if it fails.
 func run(call call) error {
-	runtime, err := findRuntime()
+	runtime, err := findRuntime(call.root)
 	if call.config != "" && call.config != "config.json" {
 		err = fmt.Errorf("--config %q: only the bundle's config.json can be given a share; rename the file, and leave --config out", call.config)
 	}
@@ -51,14 +55,19 @@ func run(call call) error {
 	return fmt.Errorf("running %s: %w", runtime, syscall.Exec(runtime, args, os.Environ()))
 }
 
-func findRuntime() (string, error) {
+func findRuntime(root string) (string, error) {
 	if os.Getenv("PATH") == "" {
 		if err := os.Setenv("PATH", enginePath()); err != nil {
 			return "", err
 		}
 	}
 	// crun has runc's command line, and is all that Fedora and RHEL install.
-	for _, name := range []string{"runc", "crun"} {
+	names := []string{"runc", "crun", crioFolder + "crun", crioFolder + "runc"}
+	// CRI-O keeps each runtime's state under its name.
+	if name := filepath.Base(root); name == "runc" || name == "crun" {
+		names = append([]string{crioFolder + name, name}, names...)
+	}
+	for _, name := range names {
 		if path, err := exec.LookPath(name); err == nil {
 			return path, nil
 		}

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"fmt"
 	"io"
 	"strings"
@@ -9,6 +10,7 @@ import (
 
 	"gpu-shared.io/gpu-shared/cmd/gpu-shared/internal/doctor"
 	"gpu-shared.io/gpu-shared/internal/text"
+	"gpu-shared.io/gpu-shared/limiter/client"
 )
 
 var doctorCommand = &cli.Command{
@@ -24,7 +26,13 @@ var doctorCommand = &cli.Command{
 		if c.Bool("trial") {
 			return doctor.Allocate()
 		}
-		report, err := doctor.Examine(c.Context, paths(c), []string{"doctor", "--trial"})
+		where := paths(c)
+		if !c.IsSet("driver-root") {
+			if status, err := client.New(where.StateDir).Status(c.Context); err == nil {
+				where.DriverRoot = cmp.Or(status.DriverRoot, where.DriverRoot)
+			}
+		}
+		report, err := doctor.Examine(c.Context, where, []string{"doctor", "--trial"})
 		if err != nil {
 			return err
 		}

@@ -29,6 +29,9 @@ const maxFileSize = 1 << 20
 type Config struct {
 	// Pack fills the fullest card that fits, where the default takes the emptiest.
 	Pack bool
+	// SpreadPods means that the config names that default. Otherwise pods are packed, as Kubernetes
+	// counts only a node's total, and would send a large pod where no card has room.
+	SpreadPods bool
 	// ReportOnly makes the watchdog record overruns and kill nothing.
 	ReportOnly bool
 	Defaults   share.Request
@@ -155,6 +158,7 @@ func parse(data []byte) (Config, error) {
 	var c Config
 	var errs [13]error
 	c.Pack, errs[0] = isSecond("placement", f.Placement, "spread", "pack")
+	c.SpreadPods = f.Placement != nil && !c.Pack
 	c.ReportOnly, errs[1] = isSecond("watchdog.action", f.Watchdog.Action, "kill", "report")
 	c.Defaults, errs[2] = request("defaults", f.Defaults,
 		"memory", "memory-limit", "compute", "compute-limit", "gpus", "devices", "isolation", "on-overrun", "wait", "priority", "park-after")

@@ -30,6 +30,13 @@ const Group = "gpu-shared"
 // HookProgram is the file name of our OCI hook.
 const HookProgram = "gpu-shared-hook"
 
+// NRIPlugin is the name by which a runtime can require our NRI plugin.
+const NRIPlugin = "gpu-shared"
+
+// ReadVariable is set for the hook of a share that kubelet allocated. It lists the container's GPU_SHARED_
+// variables that went into that share, so that the hook can warn of the others.
+const ReadVariable = "GPU_SHARED_VARIABLES_READ"
+
 // RestartGrace is how long a container's room stays booked for its engine to start
 // it again. Docker waits up to a minute between the starts of one that keeps crashing.
 const RestartGrace = 75 * time.Second
@@ -53,6 +60,16 @@ func StateDir() string {
 // Socket gives the path of the daemon's socket.
 func Socket(stateDir string) string {
 	return filepath.Join(stateDir, "daemon.sock")
+}
+
+// DaemonLock gives the file that the daemon keeps locked while it runs.
+func DaemonLock(stateDir string) string {
+	return filepath.Join(stateDir, "daemon.lock")
+}
+
+// NRILock gives a file that exists on a node that uses our NRI plugin, and has a shared lock while that is connected.
+func NRILock(stateDir string) string {
+	return filepath.Join(stateDir, "nri.lock")
 }
 
 // SharesDir gives the folder that holds a folder of pages for each share, named by its id.

@@ -16,6 +16,7 @@ const (
 	volcanoIndex     = "volcano.sh/gpu-index"
 	hamiMemory       = "CUDA_DEVICE_MEMORY_LIMIT"
 	hamiCompute      = "CUDA_DEVICE_SM_LIMIT"
+	hamiSwitch       = "GPU_CORE_UTILIZATION_POLICY"
 	kaiPortion       = "GPU_PORTION"
 	kaiMemory        = "gpu-memory"
 	kaiFraction      = "gpu-fraction"
@@ -70,7 +71,7 @@ func readHAMi(c Container) (r share.Request, err error) {
 		r.Memory.Bytes = min(cmp.Or(r.Memory.Bytes, limit.Bytes), limit.Bytes)
 	}
 	r.Memory = cmp.Or(r.Memory, wholeCard)
-	if percent := c.variable(hamiCompute); !noLimit.MatchString(percent) && percent != "100" {
+	if percent := c.variable(hamiCompute); !noLimit.MatchString(percent) && percent != "100" && !strings.EqualFold(c.variable(hamiSwitch), "disable") {
 		err = set(&r, "compute-limit", hamiCompute, percent+"%")
 	}
 	return r, err

@@ -50,8 +50,11 @@ func (c *Client) Grant(ctx context.Context, ask Ask) (Grant, error) {
 		grant, err := call[Grant](ctx, c, "POST", "/v1/shares", ask)
 		refusal, answered := errors.AsType[*Error](err)
 		switch {
-		case answered && strings.Contains(refusal.Message, "json: unknown field") && ask.Command+ask.Image+ask.Namespace+ask.PriorityClass != "":
-			// During an upgrade. A daemon that does not know these has no history or quota to use them for.
+		case isTooNew(err) && ask.Pod+ask.Container != "":
+			ask.Pod, ask.Container = "", ""
+			continue
+		case isTooNew(err) && ask.Command+ask.Image+ask.Namespace+ask.PriorityClass != "":
+			// A daemon that does not know these has no history or quota to use them for.
 			ask.Command, ask.Image, ask.Namespace, ask.PriorityClass = "", "", "", ""
 			continue
 		case answered && refusal.Waiter != nil:
@@ -77,10 +80,30 @@ func (c *Client) Grant(ctx context.Context, ask Ask) (Grant, error) {
 	}
 }
 
+// isTooNew reports whether the daemon is older than a field that it was sent, as during an upgrade.
+func isTooNew(err error) bool {
+	return CodeOf(err) == CodeInvalid && strings.Contains(err.Error(), "json: unknown field")
+}
+
 // Bind ties a share to a container that has been created but not started.
 func (c *Client) Bind(ctx context.Context, id share.ID, binding Binding) error {
 	_, err := call[struct{}](ctx, c, "POST", sharePath(string(id))+"/bindings", binding)
+	if isTooNew(err) && binding.TerminationLog != "" {
+		binding.TerminationLog = ""
+		return c.Bind(ctx, id, binding)
+	}
 	return err
+}
+
+// ShowWaitingPods has the status list pods that wait for a card, for the next 10 s.
+func (c *Client) ShowWaitingPods(ctx context.Context, pods []Waiter) error {
+	_, err := call[struct{}](ctx, c, "PUT", "/v1/waiting-pods", &pods)
+	return err
+}
+
+// Command has the daemon run one of gpu-shared's commands that only report, such as doctor, on its node.
+func (c *Client) Command(ctx context.Context, args []string) (Output, error) {
+	return call[Output](ctx, c, "POST", "/v1/commands", &args)
 }
 
 // Set changes the share that has this id or name, or a unique prefix of its id

@@ -45,6 +45,9 @@ type Ask struct {
 	// Namespace is set for a pod, a container in one, an allotment or a claim. It is then
 	// the user, and the request does not wait, as Kubernetes has a queue of its own.
 	Namespace string `json:"namespace,omitempty"`
+	// Pod and Container are the names in that namespace, for the status and the metrics.
+	Pod       string `json:"pod,omitempty"`
+	Container string `json:"container,omitempty"`
 	// PriorityClass is the pod's, which the node's config may give a priority.
 	PriorityClass string `json:"priorityClass,omitempty"`
 	// Command and Image are for the history, which keeps their first 256 bytes.
@@ -66,6 +69,15 @@ type Binding struct {
 	PID int `json:"pid"`
 	// Container is the runtime's id for it.
 	Container string `json:"container,omitempty"`
+	// TerminationLog is the host's file from which kubelet takes the container's termination message.
+	TerminationLog string `json:"terminationLog,omitempty"`
+}
+
+// Output is what a command printed, and its exit status.
+type Output struct {
+	Stdout string `json:"stdout"`
+	Stderr string `json:"stderr"`
+	Status int    `json:"status"`
 }
 
 // Change alters a share while its tenant runs.
@@ -90,11 +102,13 @@ type Notice struct {
 
 // Status is the state of a node.
 type Status struct {
-	Version string        `json:"version"`
-	Driver  string        `json:"driver"`
-	GPUs    []GPUStatus   `json:"gpus"`
-	Shares  []ShareStatus `json:"shares"`
-	// Queue is the requests that wait for room, the next first.
+	Version string `json:"version"`
+	Driver  string `json:"driver"`
+	// DriverRoot is the folder under which the daemon found the driver.
+	DriverRoot string        `json:"driverRoot,omitempty"`
+	GPUs       []GPUStatus   `json:"gpus"`
+	Shares     []ShareStatus `json:"shares"`
+	// Queue is the requests that wait for room, the next first, and then the pods that do.
 	Queue []Waiter `json:"queue"`
 	// Users are those that have a share or wait for one, by name.
 	Users []UserStatus `json:"users"`
@@ -395,6 +409,8 @@ type Error struct {
 	Message string `json:"message"`
 	// Waiter is set with CodeQueued.
 	Waiter *Waiter `json:"waiter,omitempty"`
+	// Reason is WaitQuota if a pod gets CodeNoRoom, and room alone would not help it.
+	Reason WaitReason `json:"reason,omitempty"`
 }
 
 func (e *Error) Error() string {

@@ -80,6 +80,14 @@ type Share struct {
 	Priority Priority `json:"priority,omitempty"`
 	// ParkAfterSeconds is how long the tenant must be idle before it may be parked, or 0 if it may not be.
 	ParkAfterSeconds float64 `json:"parkAfterSeconds,omitempty"`
+	Pod              Pod     `json:"pod,omitzero"`
+}
+
+// Pod is where Kubernetes runs a tenant. Container is empty if several may draw on the share.
+type Pod struct {
+	Namespace string `json:"namespace"`
+	Name      string `json:"name,omitempty"`
+	Container string `json:"container,omitempty"`
 }
 
 // Partitioned reports whether the share is a MIG partition.

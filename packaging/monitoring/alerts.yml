@@ -47,7 +47,7 @@ groups:
         labels: { severity: info }
         annotations:
           summary: "{{ $labels.name }} on {{ $labels.instance }} keeps being refused memory"
-          description: "Raise its cap with `gpu-shared set {{ $labels.share }} --memory SIZE`."
+          description: "{{ if $labels.namespace }}Raise the GPU limit or claim of pod {{ $labels.namespace }}/{{ $labels.pod }}, and create it again.{{ else }}Raise its cap with `gpu-shared set {{ $labels.share }} --memory SIZE`.{{ end }}"
 
       - alert: GPUSharedCardOverbooked
         expr: gpu_shared_card_memory_booked_bytes + gpu_shared_card_memory_others_bytes > gpu_shared_card_memory_total_bytes

@@ -9,24 +9,6 @@ import (
 	"gpu-shared.io/gpu-shared/tests/lab"
 )
 
-func TestPodThatFitsTheNodeButNoCardWaitsAndSaysWhy(t *testing.T) {
-	t.Parallel()
-	s := withPlugin(t, "t4,t4", offerMemory, memoryGiB, 30)
-	s.create(newPod("a", container("main", idle).limit(memoryGiB, 10)), newPod("b", container("main", idle).limit(memoryGiB, 10)))
-	s.awaitRunning("a", "b")
-	s.create(newPod("late", container("main", reportGPUs).limit(memoryGiB, 8)))
-	s.awaitEvent("late", "WaitingForGPU", "no GPU has 8Gi free", "GPU 0", "GPU 1")
-	s.expectPending("late")
-	s.remove("a")
-	s.expect("late", "main=8192")
-
-	s.create(newPod("huge", container("main", reportGPUs).limit(memoryGiB, 16)))
-	s.awaitEvent("huge", "the largest here holds 15", "gpu-shared.io/gpus")
-	s.expectPending("huge")
-	s.remove("b", "huge")
-	s.awaitClean()
-}
-
 func TestInitContainersTakeTurnsAtACard(t *testing.T) {
 	t.Parallel()
 	s := withPlugin(t, "t4", offerMemory, memoryGiB, 15)

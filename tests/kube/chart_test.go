@@ -18,42 +18,119 @@ import (
 
 var chart = lab.Source("packaging/helm/gpu-shared")
 
-// The chart uses a node's usual paths, and owns the RuntimeClass, so this runs alone.
-func TestChartSetsUpANodeThatHasNoPackage(t *testing.T) {
-	const driverRoot, prefix = "/run/nvidia/driver", "/opt/gpu-shared"
+const driverRoot, prefix = "/run/nvidia/driver", "/opt/gpu-shared"
+
+// chartNode has the chart's image, and no driver yet. The chart uses a node's usual paths, and owns the RuntimeClass, so its tests run alone.
+func chartNode(t *testing.T, options lab.KubeOptions) *site {
+	t.Helper()
 	cluster, node := newCluster(t), newNode(t, "t4")
 	lab.Check(t, os.Remove(node.ConfigFile()))
 	lab.Check(t, os.Symlink("/etc/gpu-shared/config.toml", node.ConfigFile()))
 	lab.Check(t, os.Symlink("/run/gpu-shared", node.StateDir()))
-	s := newSite(t, cluster, cluster.Join(node, lab.KubeOptions{KubeletDir: "/var/lib/kubelet"}))
+	options.KubeletDir = "/var/lib/kubelet"
+	s := newSite(t, cluster, cluster.Join(node, options))
 	image := filepath.Join(lab.TempDir(t), "image.tar")
 	lab.Output(t, exec.Command(lab.Source("packaging/helm/image"), lab.Built(t, "."), runtime.GOARCH, "localhost/gpu-shared:local", image))
 	lab.Output(t, s.Ctr("images", "import", "--local", image))
 	lab.Output(t, cluster.Kubectl("label", "node", s.Name, "nvidia.com/gpu.present=true"))
-
-	engineConfig := filepath.Join(filepath.Dir(s.CRISocket), "containerd.toml")
-	lab.Output(t, cluster.Helm("install", "gpus", chart, "--take-ownership", "--set", "install.enabled=true,install.restartEngine=false,dra.enabled=true",
-		"--set-string", "install.engineConfig="+engineConfig, "--set-literal", "config="+offerQuarters))
 	t.Cleanup(func() {
 		if t.Failed() {
 			logs, _ := cluster.Kubectl("logs", "--prefix", "--selector=app.kubernetes.io/name=gpu-shared").CombinedOutput()
 			t.Logf("%s", logs)
 		}
 		lab.Output(t, cluster.Helm("uninstall", "gpus"))
-		lab.Check(t, os.RemoveAll("/etc/gpu-shared"))
+		for name := range s.node().Labels {
+			if strings.HasPrefix(name, "gpu-shared.io/") {
+				t.Errorf("the label %s is left", name)
+			}
+		}
+		lab.Await(t, "the daemon to end", func() bool { return len(lab.Running("gpu-shared")) == 0 })
+		lab.Output(t, exec.Command("rm", "-rf", "/etc/gpu-shared", prefix))
+		_ = unix.Unmount(driverRoot, unix.MNT_DETACH) // a test may have failed before it had one
 	})
-	lab.Await(t, "the installer to wait for the driver", func() bool {
-		log, _ := cluster.Kubectl("logs", "daemonset/gpus-host").Output() // there may be no pod yet
-		return strings.Contains(string(log), "waiting for NVIDIA's driver")
+	return s
+}
+
+// loadDriver does as the GPU Operator does.
+func (s *site) loadDriver() {
+	s.t.Helper()
+	lab.Check(s.t, os.MkdirAll(driverRoot, 0o755))
+	lab.Check(s.t, unix.Mount(s.Sim.Root(), driverRoot, "", unix.MS_BIND|unix.MS_REC, ""))
+}
+
+func (s *site) awaitLog(words string) {
+	s.t.Helper()
+	lab.Await(s.t, "a pod of the chart to log "+words, func() bool {
+		log, _ := s.cluster.Kubectl("logs", "--selector=app.kubernetes.io/component=host").Output() // there may be no pod yet
+		return strings.Contains(string(log), words)
 	})
+}
+
+func (s *site) awaitRollout() {
+	s.t.Helper()
+	for _, name := range []string{"gpus-host", "gpus"} {
+		lab.Output(s.t, s.cluster.Kubectl("rollout", "status", "--timeout=90s", "daemonset/"+name))
+	}
+}
+
+func TestChartAloneCapsPodsAndNoBadConfigReplacesItsDaemon(t *testing.T) {
+	s := chartNode(t, lab.KubeOptions{NoHandler: true, NRISocket: "/var/run/nri/nri.sock"})
+	s.loadDriver()
+	lab.Output(t, s.cluster.Helm("install", "gpus", chart, "--take-ownership", "--set=install.enabled=true,nri.enabled=true,settings.max.memory=12Gi"))
+	s.awaitRollout()
+	s.create(annotated(newPod("pod", container("main", idle)), "gpu-shared.io/memory=5Gi"))
+	s.awaitRunning("pod")
+	p := s.probe("pod", "main")
+	p.Alloc(4 * lab.GiB)
+	p.Refused(1 * lab.GiB)
+	for _, set := range []string{"daemonset/gpus", "daemonset/gpus-host"} {
+		lab.CheckHas(t, lab.Output(t, s.cluster.Kubectl("exec", set, "--", "gpu-shared", "status")), "Tesla T4", "5Gi")
+		lab.CheckHas(t, lab.Output(t, s.cluster.Kubectl("exec", set, "--", "gpu-shared", "doctor")),
+			"the plugin is connected", "containerd does not require the plugin", "required_plugins", "CUDA gave")
+	}
+	plugin := lab.Output(t, s.cluster.Kubectl("get", "pod", "--selector=app.kubernetes.io/component=kubelet", "--output=jsonpath={.items[0].metadata.name}"))
+	lab.CheckHas(t, lab.Output(t, s.cluster.Kubectl("get", "--raw", fmt.Sprintf("/api/v1/namespaces/%s/pods/%s:9835/proxy/metrics", s.cluster.Namespace, plugin))), `pod="pod"`)
+
+	// Each value is valid, so Helm cannot tell.
+	daemon := lab.Running("gpu-shared")
+	lab.Output(t, s.cluster.Helm("upgrade", "gpus", chart, "--reuse-values", "--set=settings.kubernetes.slices=4"))
+	s.awaitLog("have no effect unless a card has offer")
+	s.create(annotated(newPod("meanwhile", container("main", reportGPUs)), "gpu-shared.io/memory=1Gi"))
+	s.expect("meanwhile", "main=1024")
+	if now := lab.Running("gpu-shared"); len(now) != 1 || !slices.Equal(now, daemon) {
+		t.Errorf("the daemon was %v, and is %v", daemon, now)
+	}
+	lab.Output(t, s.cluster.Helm("upgrade", "gpus", chart, "--reuse-values", "--set=settings.kubernetes.offer=slices"))
+	s.awaitAllocatable(nvidiaGPU, 4)
+	s.create(annotated(newPod("slice", container("main", reportGPUs).limit(nvidiaGPU, 1)), "gpu-shared.io/memory=1Gi"))
+	s.expect("slice", "main=1024")
+	p.Refused(1 * lab.GiB)
+	p.Close()
+	s.remove("pod")
+	s.AwaitShares(0)
+
+	// The GPU Operator upgrades the driver.
+	lab.Output(t, s.cluster.Kubectl("label", "node", s.Name, "nvidia.com/gpu.deploy.client=paused-for-driver-upgrade"))
+	lab.Await(t, "the daemon to leave", func() bool { return len(lab.Running("gpu-shared")) == 0 })
+	lab.Check(t, unix.Unmount(driverRoot, 0))
+	lab.Output(t, s.cluster.Kubectl("label", "--overwrite", "node", s.Name, "nvidia.com/gpu.deploy.client=true"))
+	s.awaitLog("waiting for NVIDIA's driver")
+	s.loadDriver()
+	s.create(newPod("after", container("main", reportGPUs).limit(nvidiaGPU, 1).env("GPU_SHARED_MEMORY=2Gi")))
+	s.expect("after", "main=2048")
+}
+
+func TestChartSetsUpANodeThatHasNoPackage(t *testing.T) {
+	s := chartNode(t, lab.KubeOptions{})
+	cluster, engineConfig := s.cluster, filepath.Join(filepath.Dir(s.CRISocket), "containerd.toml")
+	lab.Output(t, cluster.Helm("install", "gpus", chart, "--take-ownership", "--set", "install.enabled=true,install.restartEngine=false,dra.enabled=true",
+		"--set-string", "install.engineConfig="+engineConfig, "--set-literal", "config="+offerQuarters))
+	s.awaitLog("waiting for NVIDIA's driver")
 	if _, err := os.Stat(prefix); err == nil {
 		t.Errorf("a node with no driver got %s", prefix)
 	}
-
-	// As the GPU Operator does.
-	lab.Check(t, os.MkdirAll(driverRoot, 0o755))
-	lab.Check(t, unix.Mount(node.Sim.Root(), driverRoot, "", unix.MS_BIND|unix.MS_REC, ""))
-	t.Cleanup(func() { lab.Check(t, unix.Unmount(driverRoot, unix.MNT_DETACH)) })
+	lab.Fails(t, cluster.Kubectl("exec", "daemonset/gpus-host", "--", "gpu-shared", "status"), "once the node has NVIDIA's driver")
+	s.loadDriver()
 	s.awaitAllocatable(nvidiaGPU, 4)
 	s.Containerd.Restart(t)
 
@@ -73,9 +150,7 @@ func TestChartSetsUpANodeThatHasNoPackage(t *testing.T) {
 		t.Errorf("the pod does not run under the installed shim")
 	}
 
-	s.create(newPod("greedy", container("main", fmt.Sprintf(
-		`probe "driver /.gpu-shared/driver/libcuda.so" "context 0" "alloc %d" wait`, 6*lab.GiB,
-	)).limit(nvidiaGPU, 1)))
+	s.create(newPod("greedy", container("main", overrun).limit(nvidiaGPU, 1)))
 	s.awaitEvent("greedy", "GPUMemoryKill")
 	s.remove("pod")
 	s.AwaitShares(0)
@@ -90,6 +165,12 @@ func TestChartSetsUpANodeThatHasNoPackage(t *testing.T) {
 	lab.Fails(t, as("another", "label", "node", s.Name, "gpu-shared.io/count=9", "--overwrite"), "only its own node")
 	lab.Fails(t, as(s.Name, "label", "node", s.Name, "team=mine"), "only its own labels")
 	lab.Fails(t, as(s.Name, "taint", "node", s.Name, "mine=true:NoSchedule"), "only its own labels")
+	for _, status := range []string{`{"allocatable":{"cpu":"0"}}`, `{"capacity":{"pods":"1"}}`, `{"conditions":[]}`} {
+		lab.Fails(t, as(s.Name, "patch", "node", s.Name, "--subresource=status", "--type=merge", `--patch={"status":`+status+"}"), "only its own labels")
+	}
+	forged := as(s.Name, "create", "--filename=-")
+	forged.Stdin = strings.NewReader(fmt.Sprintf("{apiVersion: v1, kind: Event, metadata: {name: forged}, involvedObject: {namespace: %s}, source: {component: kubelet, host: %s}}", cluster.Namespace, s.Name))
+	lab.Fails(t, forged, "only in its own name")
 	lab.Fails(t, as(s.Name, "get", "secrets"), "forbidden")
 }
 
@@ -119,4 +200,15 @@ func TestChartIsPrivilegedOnlyToInstallAndRefusesSlips(t *testing.T) {
 	lab.Output(t, check)
 	lab.Fails(t, cluster.Helm("template", "plain", chart, "--set=instal.enabled=true"), "instal")
 	lab.Fails(t, cluster.Helm("template", "plain", chart, "--set=config=x"), "install.enabled=true")
+	installing := func(flag string) *exec.Cmd {
+		return cluster.Helm("template", "plain", chart, "--set=install.enabled=true", flag)
+	}
+	for flag, words := range map[string]string{
+		"--set=settings.kubernetes.ofer=dra": "ofer", "--set=settings.kubernetes.offer=slice": "offer", "--set=settings.max.memory=4Gx": "memory",
+		"--set-literal=config=[kubernets]\noffer = 'dra'\n": "config",
+	} {
+		lab.Fails(t, installing(flag), words)
+	}
+	lab.Output(t, installing("--set-literal=config=\ufeff# [notes]\r\n\r\n [ Max ]\r\nmemory = '4Gi'\r\n[gpu.0]"))
+	lab.CheckHas(t, lab.Output(t, installing("--set=metrics.podMonitor.enabled=true,evict.enabled=true")), "kind: PodMonitor", "pods/eviction", "--evict")
 }

@@ -95,18 +95,18 @@ func coreAPI(t *testing.T, kubeconfig string) typed.CoreV1Interface {
 }
 
 // withPlugin gives a node on which kubelet offers so many of a resource.
-func withPlugin(t *testing.T, models, config, resource string, count int64) *site {
+func withPlugin(t *testing.T, models, config, resource string, count int64, flags ...string) *site {
 	t.Helper()
 	s := join(t, newNode(t, models), config, lab.KubeOptions{})
-	s.startPlugin()
+	s.startPlugin(flags...)
 	s.awaitAllocatable(resource, count)
 	return s
 }
 
-func (s *site) startPlugin() {
+func (s *site) startPlugin(flags ...string) {
 	s.t.Helper()
-	s.plugin = lab.Start(s.t, s.Command(s.Program("gpu-shared-kubelet"), "--node-name", s.Name, "--kubeconfig", s.cluster.Kubeconfig,
-		"--kubelet-dir", s.KubeletDir, "--plugin-dir", s.KubeletDir+"/device-plugins", "--cdi-dir", s.CDIDir()))
+	s.plugin = lab.Start(s.t, s.Command(s.Program("gpu-shared-kubelet"), append(flags, "--node-name", s.Name, "--kubeconfig", s.cluster.Kubeconfig,
+		"--kubelet-dir", s.KubeletDir, "--plugin-dir", s.KubeletDir+"/device-plugins", "--cdi-dir", s.CDIDir())...))
 }
 
 func (s *site) stopPlugin() {

@@ -21,6 +21,9 @@ const (
 		{ ls /dev/nvidia* /.gpu-shared 2>/dev/null; echo none; }; } >/dev/termination-log`
 )
 
+// overrun goes around the intercept library for 6Gi, so that only the watchdog is left.
+var overrun = fmt.Sprintf(`probe "driver /.gpu-shared/driver/libcuda.so" "context 0" "alloc %d" wait`, 6*lab.GiB)
+
 // box is a container that runs a script.
 type box struct {
 	core.Container

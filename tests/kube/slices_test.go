@@ -64,11 +64,10 @@ func TestOverrunIsKilledAndShownWhileItsNeighbourFinishes(t *testing.T) {
 	neighbour := s.probe("neighbour", "main")
 	held := neighbour.Alloc(3 * lab.GiB)
 
-	// It goes around the intercept library, so that only the watchdog is left.
-	greedy := fmt.Sprintf(`probe "driver /.gpu-shared/driver/libcuda.so" "context 0" "alloc %d" wait`, 6*lab.GiB)
-	s.create(newPod("greedy", container("main", greedy).limit(nvidiaGPU, 1)))
-	if ended := s.awaitPhase("greedy", core.PodFailed).Status.ContainerStatuses[0].State.Terminated; ended.ExitCode != 137 {
-		t.Errorf("it ended with %+v, want a kill", ended)
+	s.create(step("greedy", container("main", overrun).limit(nvidiaGPU, 1)))
+	pod := s.awaitPhase("greedy", core.PodFailed)
+	if said := lastWords(pod); pod.Status.ContainerStatuses[0].State.Terminated.ExitCode != 137 || !strings.HasPrefix(said["main"], "GPUMemoryKill: ") || said["wait"] != "" {
+		t.Errorf("its containers said %q, want a kill of main with the reason", said)
 	}
 	s.awaitEvent("greedy", "GPUMemoryKill")
 	if described := lab.Output(t, s.cluster.Kubectl("describe", "pod", "greedy")); !strings.Contains(described, "container main: ") {

@@ -25,6 +25,12 @@ const (
 type KubeOptions struct {
 	// DefaultRuntime makes our handler, gpu-shared, the default in place of runc.
 	DefaultRuntime bool
+	// NoHandler leaves our handler out.
+	NoHandler bool
+	// NRISocket turns NRI on, as it is by default. Only one node at a time can have /var/run/nri/nri.sock.
+	NRISocket string
+	// RequirePlugin makes containerd refuse containers while our NRI plugin is away.
+	RequirePlugin bool
 	// PodAnnotations are the patterns of those that reach our handler, besides gpu-shared.io/*.
 	PodAnnotations []string
 	// KubeletDir is a new folder by default. Only one node at a time can have /var/lib/kubelet.
@@ -98,7 +104,6 @@ func (k *KubeNode) Ctr(args ...string) *exec.Cmd {
 const criConfig = `version = 3
 root = "%[1]s/data"
 state = "%[1]s/run"
-disabled_plugins = ["io.containerd.nri.v1.nri"]
 [grpc]
 address = "%[1]s/containerd.sock"
 [debug]
@@ -119,10 +124,21 @@ default_runtime_name = %[4]q
 [plugins."io.containerd.cri.v1.runtime".containerd.runtimes.runc]
 runtime_type = "io.containerd.runc.v2"
 options = {SystemdCgroup = false}
-[plugins."io.containerd.cri.v1.runtime".containerd.runtimes.gpu-shared]
+[plugins."io.containerd.nri.v1.nri"]
+disable = %[5]t
+socket_path = %[6]q
+`
+
+const validatorConfig = `[plugins."io.containerd.nri.v1.nri".default_validator]
+enable = true
+required_plugins = ["gpu-shared"]
+tolerate_missing_plugins_annotation = "gpu-shared-optional.noderesource.dev"
+`
+
+const handlerConfig = `[plugins."io.containerd.cri.v1.runtime".containerd.runtimes.gpu-shared]
 runtime_type = "io.containerd.runc.v2"
-runtime_path = %[5]q
-pod_annotations = %[6]s
+runtime_path = %q
+pod_annotations = %s
 options = {SystemdCgroup = false}
 `
 
@@ -137,8 +153,14 @@ func (k *KubeNode) containerd(options KubeOptions) *Part {
 		runtime = "gpu-shared"
 	}
 	config, tool := k.dir+"/containerd.toml", Tool(t, "containerd-2")
-	WriteFile(t, config, fmt.Sprintf(criConfig, k.dir, k.CDIDir(), Tool(t, "cni", "usr/lib/cni"), runtime,
-		k.Program("containerd-shim-gpu-shared-v2"), toJSON(t, append([]string{"gpu-shared.io/*"}, options.PodAnnotations...))), 0o644)
+	text := fmt.Sprintf(criConfig, k.dir, k.CDIDir(), Tool(t, "cni", "usr/lib/cni"), runtime, options.NRISocket == "", options.NRISocket)
+	if options.RequirePlugin {
+		text += validatorConfig
+	}
+	if !options.NoHandler {
+		text += fmt.Sprintf(handlerConfig, k.Program("containerd-shim-gpu-shared-v2"), toJSON(t, append([]string{"gpu-shared.io/*"}, options.PodAnnotations...)))
+	}
+	WriteFile(t, config, text, 0o644)
 	WriteFile(t, k.dir+"/cni/lab.conflist", fmt.Sprintf(cniConfig, k.number, k.dir), 0o644)
 	Check(t, os.MkdirAll(k.CDIDir(), 0o755))
 	path := k.enginePath(tool)

@@ -37,7 +37,7 @@ const (
 
 	featureGates = "--feature-gates=DRAConsumableCapacity=true,DRAPartitionableDevices=true"
 	controllers  = "serviceaccount,root-ca-cert-publisher,resource-claim-controller,garbagecollector," +
-		"clusterrole-aggregation,daemonset,deployment,replicaset,job"
+		"clusterrole-aggregation,daemonset,deployment,replicaset,job,disruption"
 )
 
 const kubeconfigText = `apiVersion: v1

@@ -9,12 +9,14 @@
 package allocator
 
 import (
+	"cmp"
 	"context"
 	"crypto/rand"
 	"errors"
 	"fmt"
 	"slices"
 	"strings"
+	"sync/atomic"
 	"time"
 
 	"github.com/sirupsen/logrus"
@@ -34,6 +36,8 @@ const (
 	// after any failure leaves the pod alone for 10 s or more.
 	waitFor    = 20 * time.Second
 	retryEvery = 200 * time.Millisecond
+	// evictEvery gives the last eviction time to show in the pods that we watch.
+	evictEvery = 2 * time.Second
 )
 
 // ErrUnknown means that kubelet's checkpoint names no live pod for a call.
@@ -46,7 +50,11 @@ type Options struct {
 	Daemon    *client.Client
 	PluginDir string
 	CDIDir    string
-	Log       logrus.FieldLogger
+	// AnyClass means that annotations take effect under any runtime class, as they do with NRI.
+	AnyClass bool
+	// Evict lets a pod that finds no room have pods of lower priority evicted.
+	Evict bool
+	Log   logrus.FieldLogger
 }
 
 // Allocator books and releases the shares of a node's allocations.
@@ -55,6 +63,7 @@ type Allocator struct {
 	devices cdispec.Devices
 	sweeper *sweep.Sweeper
 	waiting queue
+	cards   atomic.Pointer[[]client.GPUStatus]
 }
 
 // New gives an allocator, whose Sweep must be run.
@@ -137,7 +146,7 @@ func (a *Allocator) jobFor(uid string, entries []entry) (j job, err error) {
 	if j.pod = a.Node.LivePod(uid); j.pod == nil {
 		return j, ErrUnknown
 	}
-	j.plan, err = planFor(j.pod, uid, entries)
+	j.plan, err = planFor(j.pod, uid, entries, a.AnyClass)
 	return j, err
 }
 
@@ -195,32 +204,48 @@ func (a *Allocator) attempt(ctx context.Context, find func([]entry) (job, error)
 			}
 		}
 	}
-	grant, err := a.book(ctx, client.Ask{Owner: j.due.owner, Request: request, Namespace: j.pod.Namespace, PriorityClass: j.pod.Spec.PriorityClassName}, status.GPUs)
+	ask := client.Ask{Owner: j.due.owner, Request: request, Namespace: j.pod.Namespace, Pod: j.pod.Name, PriorityClass: j.pod.Spec.PriorityClassName}
+	if len(j.annotations.Containers) == 0 {
+		ask.Container = j.due.container
+	}
+	grant, err := a.book(ctx, a.waiting.get(ask, j.pod, time.Now()), status)
 	for _, device := range j.due.devices {
 		if err == nil {
-			err = a.devices.Write(device, grant.Edits)
+			err = a.devices.Write(device, grant.Edits, j.due.variables)
 		}
 	}
 	return j, err
 }
 
-// book avoids the cards that an earlier pod is waiting for, if the others have room.
-func (a *Allocator) book(ctx context.Context, ask client.Ask, cards []client.GPUStatus) (grant client.Grant, err error) {
-	aside, awaited := ask, a.waiting.awaited(ask.Owner, cards, time.Now())
-	aside.Request.Devices = nil
-	for _, card := range cards {
-		if slices.Contains(ask.Request.Devices, card.UUID) && !slices.Contains(awaited, card.UUID) && card.Free >= ask.Request.Memory.Of(card.Usable) {
-			aside.Request.Devices = append(aside.Request.Devices, card.UUID)
-		}
+// book takes a pod's turn.
+func (a *Allocator) book(ctx context.Context, w waiter, status client.Status) (grant client.Grant, err error) {
+	on := func(cards []string) (client.Grant, error) {
+		ask := w.Ask
+		ask.Request.Devices = cards
+		return a.Daemon.Grant(ctx, ask)
 	}
-	tryAside := len(awaited) > 0 && len(aside.Request.Devices) >= ask.Request.GPUs
-	if tryAside {
-		grant, err = a.Daemon.Grant(ctx, aside)
+	t := turnOf(w, a.line(), status.GPUs)
+	if slices.ContainsFunc(status.Shares, func(s client.ShareStatus) bool {
+		return sweep.Holds(s, share.KindAllotment) && s.Owner.ID == w.Owner.ID
+	}) {
+		t.allowed = w.Request.Devices // it only asks for the share that it has
 	}
-	if !tryAside || err != nil {
-		grant, err = a.Daemon.Grant(ctx, ask)
+	if len(t.preferred) >= w.Request.GPUs {
+		grant, err = on(t.preferred)
 	}
-	a.waiting.note(ask, client.CodeOf(err) == client.CodeNoRoom, time.Now())
+	if len(t.allowed) < w.Request.GPUs {
+		err = &client.Error{Code: client.CodeNoRoom, Reason: client.WaitTurn, Message: "the free room is kept for a pod that goes first"}
+	} else if len(t.preferred) < w.Request.GPUs || err != nil {
+		grant, err = on(t.allowed)
+	}
+	w.reason = ""
+	if refusal, ok := errors.AsType[*client.Error](err); ok && refusal.Code == client.CodeNoRoom {
+		w.reason = cmp.Or(refusal.Reason, client.WaitRoom)
+	}
+	if a.Evict && w.reason != "" && w.reason != client.WaitQuota && time.Since(w.planned) > evictEvery {
+		w.nominated, w.planned = a.evictFor(ctx, w, t.cards, status.Shares), time.Now()
+	}
+	a.waiting.note(w, time.Now())
 	return grant, err
 }
 

@@ -3,6 +3,7 @@ package allocator
 import (
 	"fmt"
 	"reflect"
+	"regexp"
 	"slices"
 	"strings"
 
@@ -25,6 +26,8 @@ type deviceAllocation struct {
 	devices []string
 	// podRequest is what the pod's annotations and the containers' variables ask for.
 	podRequest share.Request
+	// variables names those that podRequest was read from.
+	variables []string
 	// container is the last one to use it.
 	container string
 }
@@ -44,7 +47,7 @@ func (alloc deviceAllocation) overlaps(other deviceAllocation) bool {
 // plan is what a pod is to get.
 type plan struct {
 	allocations []deviceAllocation
-	// annotations is zero unless the pod has our runtime class.
+	// annotations is zero unless they take effect.
 	annotations share.Request
 	// notes say what the pod asked for and does not get.
 	notes []string
@@ -55,12 +58,12 @@ func underClass(pod *core.Pod) bool {
 }
 
 // planFor matches a pod with what kubelet allocated to it, as uid.
-func planFor(pod *core.Pod, uid string, entries []entry) (p plan, err error) {
+func planFor(pod *core.Pod, uid string, entries []entry, anyClass bool) (p plan, err error) {
 	asked, err := share.Parse(pod.Annotations, nil)
-	switch {
-	case underClass(pod) && err != nil:
+	switch heeded := anyClass || underClass(pod); {
+	case heeded && err != nil:
 		return p, err
-	case underClass(pod):
+	case heeded:
 		p.annotations = asked
 	case err != nil || !asked.IsZero():
 		p.notes = append(p.notes, "the pod's gpu-shared.io annotations are ignored; add `runtimeClassName: "+runtimeClass+"` to its spec")
@@ -89,13 +92,38 @@ func planFor(pod *core.Pod, uid string, entries []entry) (p plan, err error) {
 	return p, p.checkJoint(containers)
 }
 
-func (p *plan) add(c core.Container, e entry) error {
-	var env []string
+var reference = regexp.MustCompile(`\$\$|\$\([^)]*\)`)
+
+// knownEnv gives the variables whose values the pod's spec tells, with $(NAME) expanded as kubelet does it.
+// To read the others would take the right to read every ConfigMap and Secret. The hook warns of those.
+func knownEnv(c core.Container) (env []string) {
+	values := map[string]string{}
 	for _, variable := range c.Env {
-		if variable.ValueFrom == nil {
-			env = append(env, variable.Name+"="+variable.Value)
-		} else if strings.HasPrefix(variable.Name, "GPU_SHARED_") {
-			p.notes = append(p.notes, fmt.Sprintf("variable %.64q of container %q is ignored, because it uses valueFrom; give it a literal value", variable.Name, c.Name))
+		known := variable.ValueFrom == nil
+		value := reference.ReplaceAllStringFunc(variable.Value, func(match string) string {
+			if match == "$$" {
+				return "$"
+			}
+			earlier, found := values[match[2:len(match)-1]]
+			known = known && found
+			return earlier
+		})
+		if values[variable.Name] = value; !known {
+			delete(values, variable.Name)
+		}
+	}
+	for name, value := range values {
+		env = append(env, name+"="+value)
+	}
+	return env
+}
+
+func (p *plan) add(c core.Container, e entry) error {
+	env := knownEnv(c)
+	var names []string
+	for _, entry := range env {
+		if name, _, _ := strings.Cut(entry, "="); strings.HasPrefix(name, "GPU_SHARED_") {
+			names = append(names, name)
 		}
 	}
 	variables, err := share.Parse(nil, env)
@@ -107,7 +135,7 @@ func (p *plan) add(c core.Container, e entry) error {
 
 	i := slices.IndexFunc(p.allocations, func(alloc deviceAllocation) bool { return alloc.is(e.resource, e.units) })
 	if i < 0 {
-		p.allocations = append(p.allocations, deviceAllocation{resource: e.resource, units: e.units, devices: []string{e.device}, podRequest: podRequest, container: c.Name})
+		p.allocations = append(p.allocations, deviceAllocation{resource: e.resource, units: e.units, devices: []string{e.device}, podRequest: podRequest, variables: names, container: c.Name})
 		return nil
 	}
 	alloc := &p.allocations[i]

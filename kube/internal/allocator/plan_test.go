@@ -3,10 +3,8 @@ package allocator
 import (
 	"fmt"
 	"reflect"
-	"slices"
 	"strings"
 	"testing"
-	"time"
 
 	core "k8s.io/api/core/v1"
 	"sigs.k8s.io/yaml"
@@ -33,7 +31,9 @@ func TestPlanGivesEachSetOfUnitsOneShare(t *testing.T) {
 		"a variable":           {"", "containers: [{name: a, env: [{name: GPU_SHARED_MEMORY, value: 2Gi}]}]", []entry{has("a", "0")}, "u/a [a] 2Gi; "},
 		"one limit for two":    {"gpu-shared.io/containers: b", class + two, []entry{has("a", "0")}, "u [a] 0; "},
 		"no runtime class":     {"gpu-shared.io/memory: 1Gi", two, []entry{has("a", "0")}, "u/a [a] 0; the pod's gpu-shared.io annotations are ignored"},
-		"valueFrom":            {"", "containers: [{name: a, env: [{name: GPU_SHARED_MEMORY, valueFrom: {}}]}]", []entry{has("a", "0")}, `u/a [a] 0; variable "GPU_SHARED_MEMORY"`},
+		"valueFrom":            {"", "containers: [{name: a, env: [{name: GPU_SHARED_MEMORY, valueFrom: {}}]}]", []entry{has("a", "0")}, "u/a [a] 0; "},
+		"a reference":          {"", "containers: [{name: a, env: [{name: SIZE, value: '3'}, {name: GPU_SHARED_MEMORY, value: '$(SIZE)Gi'}]}]", []entry{has("a", "0")}, "u/a [a] 3Gi; "},
+		"an unknown reference": {"", "containers: [{name: a, env: [{name: GPU_SHARED_MEMORY, value: '$(SIZE)'}]}]", []entry{has("a", "0")}, "u/a [a] 0; "},
 		"an unknown container": {"gpu-shared.io/containers: c", class + two, []entry{has("a", "0")}, `gpu-shared.io/containers names "c"`},
 		"two limits to share":  {"gpu-shared.io/containers: b", class + two, []entry{has("a", "0"), has("b", "1")}, "gpu-shared.io/containers shares one GPU limit"},
 		"two resources":        {"", two, []entry{has("a", "0"), has("a", "1")}, `container "a" has limits on both`},
@@ -47,7 +47,7 @@ func TestPlanGivesEachSetOfUnitsOneShare(t *testing.T) {
 		if err := yaml.UnmarshalStrict(fmt.Appendf(nil, "{metadata: {annotations: {%s}}, spec: {%s}}", test.annotations, test.spec), pod); err != nil {
 			t.Fatal(err)
 		}
-		p, err := planFor(pod, "u", test.entries)
+		p, err := planFor(pod, "u", test.entries, false)
 		got := ""
 		for _, alloc := range p.allocations {
 			got += fmt.Sprintf("%s %v %v; ", alloc.owner.ID, alloc.devices, alloc.podRequest.Memory)
@@ -111,23 +111,4 @@ func TestPodRequestLowersItsLimitAndNeverRaisesIt(t *testing.T) {
 			t.Errorf("%+v: it said %q", test, said)
 		}
 	}
-}
-
-func TestLaterPodsAvoidTheCardThatTheFirstIsNearestToFitting(t *testing.T) {
-	var q queue
-	now, cards, small := time.Now(), cardsWith(2, 7, 9), share.Owner{ID: "small"}
-	large := client.Ask{Owner: share.Owner{ID: "large"}, Request: share.Request{GPUs: 1, Devices: []string{"GPU-0", "GPU-1"}}}
-	check := func(when string, asker share.Owner, at time.Time, want ...string) {
-		t.Helper()
-		if got := q.awaited(asker, cards, at); !slices.Equal(got, want) {
-			t.Errorf("%s, %s avoids %v, want %v", when, asker.ID, got, want)
-		}
-	}
-	q.note(large, true, now)
-	check("while it waits", small, now, "GPU-1")
-	check("while it waits", large.Owner, now)
-	check("once it has stopped asking", small, now.Add(2*forgetAfter))
-	q.note(large, true, now)
-	q.note(large, false, now)
-	check("once it has started", small, now)
 }

@@ -48,7 +48,7 @@ func requestFor(settings config.Config, alloc deviceAllocation, all []client.GPU
 	}
 	if each > most {
 		return r, nil, fmt.Errorf("the limit %s needs %d on one GPU, and the largest here holds %d; ask for less, or split it with "+
-			"the annotation gpu-shared.io/gpus and `runtimeClassName: %s`", limit, each, most, runtimeClass)
+			"GPU_SHARED_GPUS under the container's `env` (not envFrom or valueFrom), or the annotation gpu-shared.io/gpus", limit, each, most)
 	}
 
 	// part is the most of a card's time that it may be guaranteed, so that the parts on a card add up.

@@ -48,10 +48,13 @@ func (a *Allocator) admit(ctx context.Context, uid string) error {
 		switch {
 		case err != nil:
 			return j, err
-		case !underClass(j.pod):
+		case !a.AnyClass && !underClass(j.pod):
 			return j, fmt.Errorf("gpu-shared.io annotations take effect only with `runtimeClassName: %s`; add that, or remove them", runtimeClass)
-		case len(j.allocations) == 0:
+		case len(j.allocations) == 0 && allocation.AsksForGPU(j.annotations):
 			return j, allocation.Missing(a.Config, j.annotations)
+		case len(j.allocations) == 0 && len(j.pod.Spec.ResourceClaims) > 0:
+			j.notes = append(j.notes, "the pod's gpu-shared.io annotations do not apply to its claims; give those parameters instead")
+		case len(j.allocations) == 0: // a step with no GPU, in a pipeline that annotates them all
 		case len(j.annotations.Containers) > 0:
 			j.due = &j.allocations[0]
 		}

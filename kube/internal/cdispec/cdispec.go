@@ -8,11 +8,14 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 
 	"github.com/google/renameio/v2"
 	"tags.cncf.io/container-device-interface/pkg/parser"
 	cdi "tags.cncf.io/container-device-interface/specs-go"
+
+	"gpu-shared.io/gpu-shared/internal/layout"
 )
 
 const (
@@ -39,11 +42,18 @@ func (d Devices) path(name string) (string, error) {
 	return filepath.Join(d.Dir, d.prefix()+name+suffix), parser.ValidateDeviceName(name)
 }
 
-// Write makes or replaces a device. An engine never sees half of it.
-func (d Devices) Write(name string, edits cdi.ContainerEdits) error {
+// Write makes or replaces a device. An engine never sees half of it. variables names those of the container's that went into the share.
+func (d Devices) Write(name string, edits cdi.ContainerEdits, variables []string) error {
 	path, err := d.path(name)
 	if err != nil {
 		return err
+	}
+	edits.Hooks = slices.Clone(edits.Hooks)
+	for i, h := range edits.Hooks {
+		if h.HookName == "createRuntime" && filepath.Base(h.Path) == layout.HookProgram {
+			edits.Hooks[i] = new(*h)
+			edits.Hooks[i].Env = append(slices.Clip(h.Env), layout.ReadVariable+"="+strings.Join(variables, ","))
+		}
 	}
 	spec := cdi.Spec{Kind: vendor + "/" + d.Class, Devices: []cdi.Device{{Name: name, ContainerEdits: edits}}}
 	// The oldest version that will do, for the sake of old engines.

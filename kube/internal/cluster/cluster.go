@@ -6,11 +6,13 @@ import (
 	"crypto/sha256"
 	"encoding/json"
 	"fmt"
+	"slices"
 	"strconv"
 	"time"
 
 	"github.com/sirupsen/logrus"
 	core "k8s.io/api/core/v1"
+	policy "k8s.io/api/policy/v1"
 	"k8s.io/apimachinery/pkg/api/errors"
 	meta "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/fields"
@@ -91,6 +93,46 @@ func (n *Node) LivePod(uid string) *core.Pod {
 		return pod
 	}
 	return nil
+}
+
+// Current gives a pod as it now stands, or nil if it will run nothing more.
+func (n *Node) Current(pod *core.Pod) *core.Pod {
+	return n.LivePod(kubeletUID(pod))
+}
+
+// NamesClaim reports whether a pod that may still run here has a claim. Until Synced, one may.
+func (n *Node) NamesClaim(namespace, name string) bool {
+	is := func(claim *string) bool { return claim != nil && *claim == name }
+	return !n.Synced() || slices.ContainsFunc(n.Pods(), func(pod *core.Pod) bool {
+		return pod.Namespace == namespace && n.Current(pod) != nil &&
+			(slices.ContainsFunc(pod.Spec.ResourceClaims, func(c core.PodResourceClaim) bool { return is(c.ResourceClaimName) }) ||
+				slices.ContainsFunc(pod.Status.ResourceClaimStatuses, func(c core.PodResourceClaimStatus) bool { return is(c.ResourceClaimName) }))
+	})
+}
+
+// ListPods asks the API server, so it has every pod that kubelet has been told of.
+func (n *Node) ListPods(ctx context.Context) ([]core.Pod, error) {
+	list, err := n.api.Pods(meta.NamespaceAll).List(ctx, meta.ListOptions{FieldSelector: fields.OneTermEqualSelector("spec.nodeName", n.Name).String()})
+	if err != nil {
+		return nil, err
+	}
+	return list.Items, nil
+}
+
+// Evict fails if the pod's disruption budget does not allow that.
+func (n *Node) Evict(ctx context.Context, pod *core.Pod, dryRun bool) error {
+	eviction := &policy.Eviction{
+		TypeMeta:      meta.TypeMeta{APIVersion: "policy/v1", Kind: "Eviction"},
+		ObjectMeta:    meta.ObjectMeta{Namespace: pod.Namespace, Name: pod.Name},
+		DeleteOptions: meta.NewPreconditionDeleteOptions(string(pod.UID)),
+	}
+	if dryRun {
+		eviction.DeleteOptions.DryRun = []string{meta.DryRunAll}
+	}
+	ctx, cancel := context.WithTimeout(ctx, timeout)
+	defer cancel()
+	// The client would wait out a refusal, and try again.
+	return n.api.RESTClient().Post().Namespace(pod.Namespace).Resource("pods").Name(pod.Name).SubResource("eviction").MaxRetries(0).Body(eviction).Do(ctx).Error()
 }
 
 // Get reads the node's own object.

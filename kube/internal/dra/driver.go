@@ -11,6 +11,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"slices"
 	"time"
 
 	"github.com/sirupsen/logrus"
@@ -20,6 +21,7 @@ import (
 	"k8s.io/dynamic-resource-allocation/kubeletplugin"
 
 	"gpu-shared.io/gpu-shared/internal/config"
+	"gpu-shared.io/gpu-shared/internal/retry"
 	"gpu-shared.io/gpu-shared/kube/internal/cdispec"
 	"gpu-shared.io/gpu-shared/kube/internal/sweep"
 	"gpu-shared.io/gpu-shared/limiter/client"
@@ -47,6 +49,8 @@ type Options struct {
 	Log        logrus.FieldLogger
 	// LivePod gives one of the node's pods by its UID, or nil. It is used only if the config has priority classes.
 	LivePod func(uid string) *core.Pod
+	// NamesClaim reports whether a pod that may still run on the node has that claim.
+	NamesClaim func(namespace, name string) bool
 }
 
 type driver struct {
@@ -54,6 +58,21 @@ type driver struct {
 	cdi     cdispec.Devices
 	fail    context.CancelCauseFunc
 	sweeper *sweep.Sweeper
+}
+
+// Needed reports whether cards are offered through DRA, or claims are left from when they were.
+// kubelet cannot finish deleting their pods without the driver.
+func Needed(ctx context.Context, o Options) (needed bool) {
+	devices, _ := cdispec.Devices{Dir: o.CDIDir, Class: "claim"}.List() // the shares tell too
+	if o.Config.Offers(config.OfferDRA) || len(devices) > 0 {
+		return true
+	}
+	retry.Until(ctx, pollPeriod, func() bool {
+		status, err := o.Daemon.Status(ctx)
+		needed = slices.ContainsFunc(status.Shares, func(s client.ShareStatus) bool { return sweep.Holds(s, share.KindClaim) })
+		return err == nil
+	})
+	return needed
 }
 
 // Run serves kubelet and keeps the node's slices current, until ctx ends.
@@ -64,8 +83,12 @@ func Run(ctx context.Context, o Options) error {
 	d.sweeper = &sweep.Sweeper{Kind: share.KindClaim, Devices: d.cdi, Daemon: o.Daemon, Log: o.Log, Unused: d.unused}
 
 	sockets := filepath.Join(o.KubeletDir, "plugins", driverName)
-	if err := os.MkdirAll(sockets, 0o700); err != nil {
+	if err := os.MkdirAll(sockets, 0o700); err != nil && o.Config.Offers(config.OfferDRA) {
 		return err
+	} else if err != nil {
+		o.Log.WithError(err).Warn("pods with claims are left, and cannot finish terminating without the DRA driver; keep the chart's dra.enabled until they have gone")
+		d.sweep(running)
+		return nil
 	}
 	helper, err := kubeletplugin.Start(
 		running, d,

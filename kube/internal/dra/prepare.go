@@ -83,6 +83,9 @@ func (d *driver) prepare(ctx context.Context, claim *resourceapi.ResourceClaim) 
 	if err != nil {
 		return err
 	}
+	if users := claim.Status.ReservedFor; len(users) > 0 {
+		ask.Pod = users[0].Name
+	}
 	if ask.PriorityClass, err = d.priorityClass(claim); err != nil {
 		return err
 	}
@@ -99,7 +102,7 @@ func (d *driver) prepare(ctx context.Context, claim *resourceapi.ResourceClaim) 
 	if err != nil {
 		return fromDaemon(err)
 	}
-	return d.cdi.Write(ask.Owner.ID, grant.Edits)
+	return d.cdi.Write(ask.Owner.ID, grant.Edits, nil)
 }
 
 // priorityClass gives that of the first pod that uses a claim.
@@ -181,6 +184,9 @@ func (d *driver) allocatedHere(ctx context.Context, owner share.Owner) (bool, er
 	claim, err := d.API.ResourceV1().ResourceClaims(namespace).Get(ctx, name, metav1.GetOptions{})
 	if apierrors.IsNotFound(err) {
 		return false, nil
+	}
+	if apierrors.IsForbidden(err) { // the chart has taken the right away, as DRA is no longer offered
+		return d.NamesClaim(namespace, name), nil
 	}
 	return err == nil && string(claim.UID) == owner.ID &&
 		slices.ContainsFunc(resultsOf(claim), func(r resourceapi.DeviceRequestAllocationResult) bool { return r.Pool == d.NodeName }), err

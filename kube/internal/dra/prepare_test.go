@@ -126,7 +126,7 @@ func TestSweepReleasesOnlyWhatIsStillUnusedUnderItsLock(t *testing.T) {
 			}
 			return all, nil
 		}
-		if err := d.cdi.Write("u", client.Grant{}.Edits); err != nil {
+		if err := d.cdi.Write("u", client.Grant{}.Edits, nil); err != nil {
 			t.Fatal(err)
 		}
 		err := d.sweeper.Once(t.Context())

@@ -1,11 +1,13 @@
 package host
 
 import (
+	"cmp"
 	"context"
 	"io"
 	"os"
 	"path/filepath"
 	"slices"
+	"strings"
 	"time"
 
 	"github.com/NVIDIA/nvidia-container-toolkit/pkg/lookup"
@@ -17,20 +19,25 @@ import (
 // driverRoots are the GPU Operator's, GKE's, and the node's own.
 var driverRoots = []string{"/run/nvidia/driver", "/home/kubernetes/bin/nvidia", "/"}
 
-// awaitDriver gives the root of the driver, which another pod may still be installing.
-func awaitDriver(ctx context.Context, root string, log logrus.FieldLogger) (string, error) {
-	roots := driverRoots
-	if root != "" {
-		roots = []string{root}
+// findDriver gives the root of the driver: the one named, or else the first of the usual ones that has it.
+func findDriver(named string) (root string, found bool) {
+	if named != "" {
+		return named, hasDriver(named)
 	}
-	if !slices.ContainsFunc(roots, hasDriver) {
-		log.WithField("roots", roots).Info("waiting for NVIDIA's driver")
+	if i := slices.IndexFunc(driverRoots, hasDriver); i >= 0 {
+		return driverRoots[i], true
 	}
-	var i int
-	if !retry.Until(ctx, time.Second, func() bool { i = slices.IndexFunc(roots, hasDriver); return i >= 0 }) {
-		return "", ctx.Err()
+	return "", false
+}
+
+// awaitDriver is findDriver for one that another pod may still be installing.
+func awaitDriver(ctx context.Context, named string, log logrus.FieldLogger) (string, error) {
+	root, found := findDriver(named)
+	if !found {
+		log.WithField("under", cmp.Or(named, strings.Join(driverRoots, " or "))).Info("waiting for NVIDIA's driver")
+		retry.Until(ctx, time.Second, func() bool { root, found = findDriver(named); return found })
 	}
-	return roots[i], nil
+	return root, ctx.Err()
 }
 
 // hasDriver reports whether a root has the driver's libraries, and its module is loaded.

@@ -12,7 +12,7 @@ import (
 // copyTree copies the image's programs and libraries under prefix.
 func copyTree(image fs.FS, prefix string) error {
 	return fs.WalkDir(image, ".", func(path string, entry fs.DirEntry, err error) error {
-		if err != nil || entry.IsDir() || entry.Name() == "gpu-shared-kubelet" {
+		if err != nil || entry.IsDir() {
 			return err
 		}
 		info, err := entry.Info()

@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io/fs"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -28,6 +29,9 @@ type Options struct {
 	Log   logrus.FieldLogger
 }
 
+// nodeRoot shows the node's files to a pod that shares its pids.
+const nodeRoot = "/proc/1/root"
+
 // environment is the daemon's and setup's. The pod's own would only mislead them.
 var environment = []string{"PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin:/home/kubernetes/bin"}
 
@@ -47,17 +51,25 @@ func Run(ctx context.Context, o Options) error {
 	}
 	defer image.Close()
 
-	if err := enter(); err != nil {
-		return fmt.Errorf("entering the node: %w; run this in a privileged pod with hostPID", err)
-	}
-	if _, err := os.Stat("/usr/bin/gpu-shared"); err == nil {
+	if _, err := os.Stat(nodeRoot + "/usr/bin/gpu-shared"); err == nil && os.Getpid() != 1 {
 		return errors.New("this node has gpu-shared's package; remove it, or set the chart's install.enabled=false")
 	}
+	lock, err := AwaitLock(ctx, nodeRoot+layout.DaemonLock(layout.DefaultStateDir), o.Log)
+	if err == nil {
+		err = lock.Close() // the daemon takes it
+	}
+	if err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return err
+	}
+	return onNode(func() error { return becomeDaemon(ctx, o, image.FS(), settings) })
+}
+
+func becomeDaemon(ctx context.Context, o Options, image fs.FS, settings []byte) error {
 	root, err := awaitDriver(ctx, o.DriverRoot, o.Log)
 	if err != nil {
 		return err
 	}
-	if err := errors.Join(copyTree(image.FS(), o.Prefix), put(layout.DefaultConfig, settings, 0o644)); err != nil {
+	if err := errors.Join(copyTree(image, o.Prefix), put(layout.DefaultConfig, settings, 0o644)); err != nil {
 		return fmt.Errorf("installing on the node: %w; choose a prefix that is writable and may hold programs", err)
 	}
 	program := filepath.Join(o.Prefix, "bin", "gpu-shared")
@@ -72,10 +84,33 @@ func Run(ctx context.Context, o Options) error {
 	return fmt.Errorf("running %s: %w", program, unix.Exec(program, []string{program, "--driver-root", root, "daemon"}, environment))
 }
 
-// enter moves the calling goroutine, and what it starts, among the node's files
+// Command replaces this process with the node's gpu-shared, as if that were run there.
+func Command(prefix string, args []string) error {
+	return onNode(func() error {
+		program := filepath.Join(prefix, "bin", "gpu-shared")
+		err := unix.Exec(program, append([]string{program}, args...), append(environment, "TERM="+os.Getenv("TERM")))
+		return fmt.Errorf("running the node's %s: %w; it is installed once the node has NVIDIA's driver, so see this pod's log", program, err)
+	})
+}
+
+// onNode runs work on a thread that has entered the node, and never on the first thread. Probes and `kubectl exec` join
+// that one's namespaces, so they find the pod's programs until the node has its own, and this process has become the daemon.
+func onNode(work func() error) error {
+	runtime.LockOSThread() // for good: the thread is no use to any other goroutine
+	if unix.Gettid() == os.Getpid() {
+		done := make(chan error)
+		go func() { done <- onNode(work) }()
+		return <-done
+	}
+	if err := enter(); err != nil {
+		return fmt.Errorf("entering the node: %w; run this in a privileged pod with hostPID", err)
+	}
+	return work()
+}
+
+// enter moves the calling thread, and what it starts, among the node's files
 // and cgroups. The daemon's mounts and paths must be the engine's.
 func enter() error {
-	runtime.LockOSThread() // for good: the thread is no use to any other goroutine
 	if os.Getpid() == 1 {
 		return errors.New("this pod has a pid namespace of its own")
 	}

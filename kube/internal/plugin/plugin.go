@@ -100,6 +100,7 @@ func (p *Plugin) socketPrefix() string {
 func (p *Plugin) poll(ctx context.Context) error {
 	status, errDaemon := p.Daemon.Status(ctx)
 	if errDaemon == nil {
+		p.Allocator.NoteCards(status.GPUs)
 		p.updateCapacity(ctx, capacityOf(p.Config, p.Resource, status.GPUs))
 	}
 	others, err := p.otherResources(ctx)

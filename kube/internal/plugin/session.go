@@ -136,10 +136,13 @@ func (s *session) ListAndWatch(_ *api.Empty, stream grpc.ServerStreamingServer[a
 	}
 }
 
-// Allocate must never fail, as kubelet would end the pod.
-func (s *session) Allocate(_ context.Context, request *api.AllocateRequest) (*api.AllocateResponse, error) {
+// Allocate fails only for a pod that could never start here, as kubelet then ends it.
+func (s *session) Allocate(ctx context.Context, request *api.AllocateRequest) (*api.AllocateResponse, error) {
 	response := new(api.AllocateResponse)
-	for range request.GetContainerRequests() {
+	for _, container := range request.GetContainerRequests() {
+		if err := s.allocator.CheckSize(ctx, s.resource, len(container.GetDevicesIds())); err != nil {
+			return nil, err
+		}
 		response.ContainerResponses = append(response.ContainerResponses, &api.ContainerAllocateResponse{
 			CdiDevices: []*api.CDIDevice{{Name: s.allocator.NewDeviceName()}},
 		})

@@ -11,6 +11,7 @@ import (
 
 	"gpu-shared.io/gpu-shared/kube/internal/cluster"
 	"gpu-shared.io/gpu-shared/limiter/client"
+	"gpu-shared.io/gpu-shared/limiter/share"
 )
 
 var reasons = map[client.EventKind]string{
@@ -18,6 +19,7 @@ var reasons = map[client.EventKind]string{
 	client.EventOverrun:   "GPUMemoryOverrun",
 	client.EventUnhealthy: "GPUUnhealthy",
 	client.EventUnwatched: "GPUUnwatched",
+	client.EventWarning:   "GPUWarning",
 }
 
 // Events copies the daemon's events to the pod or the node that they concern, until ctx ends.
@@ -65,6 +67,9 @@ func record(ctx context.Context, node *cluster.Node, event client.Event) bool {
 	w := cluster.Warning{Reason: reasons[event.Kind], Message: event.Message, Time: event.Time}
 	if event.Kind == client.EventUnhealthy || event.Kind == client.EventUnwatched {
 		return node.WarnNode(ctx, w) == nil
+	}
+	if event.Kind == client.EventWarning && event.Owner.Kind == share.KindContainer {
+		event.Container, w.Message = event.Owner.ID, strings.TrimPrefix(w.Message, event.Owner.String()+": ")
 	}
 	if event.Container == "" {
 		return true

@@ -3,6 +3,8 @@ package report
 
 import (
 	"context"
+	"encoding/json"
+	"errors"
 	"regexp"
 	"slices"
 	"strconv"
@@ -10,6 +12,10 @@ import (
 	"time"
 
 	"github.com/sirupsen/logrus"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	meta "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/types"
+	typed "k8s.io/client-go/kubernetes/typed/core/v1"
 
 	"gpu-shared.io/gpu-shared/internal/config"
 	"gpu-shared.io/gpu-shared/internal/retry"
@@ -132,5 +138,24 @@ func label(ctx context.Context, settings config.Config, node *cluster.Node, daem
 	if len(patch) == 0 {
 		return nil
 	}
-	return node.Patch(ctx, map[string]any{"metadata": map[string]any{"labels": patch}})
+	return node.Patch(ctx, labelPatch(patch))
+}
+
+// Unlabel takes our labels off every node.
+func Unlabel(ctx context.Context, nodes typed.NodeInterface) error {
+	list, err := nodes.List(ctx, meta.ListOptions{LabelSelector: presentLabel})
+	if err != nil {
+		return err
+	}
+	for _, node := range list.Items {
+		patch, _ := json.Marshal(labelPatch(changes(node.Labels, nil))) // it is only strings
+		if _, failed := nodes.Patch(ctx, node.Name, types.MergePatchType, patch, meta.PatchOptions{}); !apierrors.IsNotFound(failed) {
+			err = errors.Join(err, failed)
+		}
+	}
+	return err
+}
+
+func labelPatch(labels map[string]*string) any {
+	return map[string]any{"metadata": map[string]any{"labels": labels}}
 }

@@ -73,14 +73,19 @@ func (c Card) Guarantees(compute share.Percent) bool {
 
 // Policy is what the node's config says about admission.
 type Policy struct {
-	Pack bool
-	Max  share.Request
+	// Pack is for every request, and PackPods for those of Kubernetes.
+	Pack, PackPods bool
+	Max            share.Request
 	// Defaults fill in what a request leaves out.
 	Defaults share.Request
 	// Quota gives a user's. It may be nil.
 	Quota func(user string) config.Quota
 	// Standalone is for a node that lives inside one exec, and knows of no other share.
 	Standalone bool
+}
+
+func (p Policy) packs(ask client.Ask) bool {
+	return p.Pack || p.PackPods && InPod(ask)
 }
 
 // Most gives the largest cap that the policy allows on a card.

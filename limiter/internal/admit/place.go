@@ -59,7 +59,7 @@ func choose(ask client.Ask, count int, candidates []Card, policy Policy) []share
 		return nil
 	}
 	slices.SortStableFunc(fitting, func(a, b Card) int {
-		if policy.Pack {
+		if policy.packs(ask) {
 			return cmp.Compare(a.Free(), b.Free())
 		}
 		return cmp.Compare(b.spare(), a.spare())

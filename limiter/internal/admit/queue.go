@@ -37,18 +37,27 @@ func NewWaiter(ask client.Ask, since time.Time, cards []Card, policy Policy) (*W
 	if _, err := Place(ask, cards, policy); err != nil && client.CodeOf(err) != client.CodeNoRoom {
 		return nil, err
 	}
-	candidates, count, _ := narrow(ask, cards) // Place has checked it
-	for _, c := range candidates {
-		if _, mayFit := obstacle(ask, count, c, policy); mayFit {
-			w.cards, w.least = append(w.cards, c.Index), append(w.least, leastPart(c, ask.Request))
-		}
-	}
-	slices.SortFunc(w.least, func(a, b share.GPU) int { return cmp.Compare(a.Cap, b.Cap) })
-	w.count, w.least = count, w.least[:min(count, len(w.least))]
+	w.least, w.cards = leastOf(ask, cards, policy)
+	_, w.count, _ = narrow(ask, cards) // Place has checked it
 	if over := policy.overQuota(ask.Request.User, Total{}, Total{}.With(w.least), cards); over != nil {
 		return nil, invalid("%v is over a quota by itself: %s. Ask for less, or have the quota raised in the node's config", ask.Owner, over())
 	}
 	return w, nil
+}
+
+// leastOf gives the smallest share that a valid request could get, and the indexes of the cards that could ever serve it.
+func leastOf(ask client.Ask, cards []Card, policy Policy) (least []share.GPU, possible []int) {
+	if len(ask.Exact) > 0 {
+		return ask.Exact, nil
+	}
+	candidates, count, _ := narrow(ask, cards)
+	for _, c := range candidates {
+		if _, mayFit := obstacle(ask, count, c, policy); mayFit {
+			possible, least = append(possible, c.Index), append(least, leastPart(c, ask.Request))
+		}
+	}
+	slices.SortFunc(least, func(a, b share.GPU) int { return cmp.Compare(a.Cap, b.Cap) })
+	return least[:min(count, len(least))], possible
 }
 
 // leastPart is Part, rounded up to a partition on a card in MIG mode.
@@ -293,8 +302,17 @@ func (p *Plan) Spares(was, next *share.Share) bool {
 // PlaceNow is Place within the user's quota, for a request that passes the queue.
 func PlaceNow(ask client.Ask, cards []Card, total Total, policy Policy) ([]share.GPU, error) {
 	gpus, err := Place(ask, cards, policy)
-	if over := policy.overQuota(ask.Request.User, total, total.With(gpus), cards); err == nil && over != nil {
-		return nil, Refuse(client.CodeNoRoom, "%v is over a quota: %s. Ask for less, or end another of the user's shares.", ask.Owner, over())
+	least := gpus
+	if client.CodeOf(err) == client.CodeNoRoom {
+		least, _ = leastOf(ask, cards, policy)
+	} else if err != nil {
+		return nil, err
+	}
+	if over := policy.overQuota(ask.Request.User, total, total.With(least), cards); over != nil {
+		return nil, &client.Error{
+			Code: client.CodeNoRoom, Reason: client.WaitQuota,
+			Message: fmt.Sprintf("%v is over a quota: %s. Ask for less, or end another of the user's shares.", ask.Owner, over()),
+		}
 	}
 	return gpus, err
 }

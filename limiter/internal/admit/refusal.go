@@ -75,7 +75,7 @@ func Explain(ask client.Ask, cards []Card, policy Policy, chosen []share.GPU) []
 		case chosen[0].Partition.Profile != "":
 			reasons[i] = "not chosen, as another card has a better partition: " + reason
 		default:
-			reasons[i] = fmt.Sprintf("not chosen, as other cards suit better (pack is %v): %s", policy.Pack, reason)
+			reasons[i] = fmt.Sprintf("not chosen, as other cards suit better (pack is %v): %s", policy.packs(ask), reason)
 		}
 	}
 	return reasons

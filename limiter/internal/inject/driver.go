@@ -57,7 +57,13 @@ func (in *Injector) driverEdits(ctx context.Context, uuids []string) (edits cdi.
 	}
 	for _, e := range all {
 		edits.Env = append(edits.Env, e.Env...)
-		edits.DeviceNodes = append(edits.DeviceNodes, e.DeviceNodes...)
+		for _, node := range e.DeviceNodes {
+			// With its type and numbers, a node can be applied from a pod that lacks the host's devices.
+			if node = new(*node); node.Major != 0 {
+				node.Type = cmp.Or(node.Type, "c")
+			}
+			edits.DeviceNodes = append(edits.DeviceNodes, node)
+		}
 		edits.Mounts = append(edits.Mounts, e.Mounts...)
 		edits.Hooks = append(edits.Hooks, e.Hooks...)
 		edits.AdditionalGIDs = append(edits.AdditionalGIDs, e.AdditionalGIDs...)

@@ -101,6 +101,8 @@ type Binding struct {
 	Container string      `json:"container,omitempty"`
 	Init      proc.ID     `json:"init"`
 	Cgroup    proc.Cgroup `json:"cgroup"`
+	// TerminationLog is as in client.Binding.
+	TerminationLog string `json:"terminationLog,omitempty"`
 	// Limited is the cgroup v2 that the driver itself holds to the caps, if any.
 	Limited proc.Cgroup `json:"limited,omitzero"`
 }

@@ -40,7 +40,7 @@ func (l *Shares) Bind(ctx context.Context, id share.ID, container client.Binding
 	case e.Bound() && !e.Joint():
 		return admit.Refuse(client.CodeInvalid, "share %s already has its tenant; create the container through gpu-shared's runtime", id)
 	}
-	binding := ledger.Binding{Container: fmt.Sprintf("%.256s", container.Container), Init: stat.ID}
+	binding := ledger.Binding{Container: fmt.Sprintf("%.256s", container.Container), Init: stat.ID, TerminationLog: container.TerminationLog}
 	if binding.Cgroup, err = proc.OwnCgroup(container.PID); err != nil {
 		return admit.Refuse(client.CodeInvalid, "%v cannot be watched: %v", e.Share.Owner, err)
 	}

@@ -154,6 +154,11 @@ func write(w *bufio.Writer, status client.Status) {
 		if s.User != "" {
 			names[i] += "," + label("user", text.Plain(s.User))
 		}
+		for _, l := range [][2]string{{"namespace", s.Pod.Namespace}, {"pod", s.Pod.Name}, {"container", s.Pod.Container}} {
+			if l[1] != "" {
+				names[i] += "," + label(l[0], text.Plain(l[1]))
+			}
+		}
 	}
 	writeAll(w, shareSeries, func(yield func(client.ShareStatus, []string)) {
 		for i, s := range status.Shares {

@@ -1,6 +1,7 @@
 package metrics
 
 import (
+	"context"
 	"fmt"
 	"io"
 	"net/http"
@@ -36,7 +37,7 @@ func nodeOf(shares, cards int, name string) (status client.Status) {
 }
 
 func serving(t testing.TB, status func() client.Status) (scrape func(io.Writer) int) {
-	server := httptest.NewServer(handler(status, logrus.New()))
+	server := httptest.NewServer(Handler(func(context.Context) (client.Status, error) { return status(), nil }, logrus.New()))
 	t.Cleanup(server.Close)
 	return func(w io.Writer) int {
 		response, err := http.Get(server.URL + "/metrics") // with gzip, as Prometheus asks

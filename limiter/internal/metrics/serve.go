@@ -31,8 +31,7 @@ const (
 
 // Serve answers scrapes until ctx ends. An address that cannot be had is tried
 // again and again: at boot it may come later, and the watchdog must not wait for it.
-func Serve(ctx context.Context, address string, status func() client.Status, log logrus.FieldLogger) {
-	routes := handler(status, log)
+func Serve(ctx context.Context, address string, routes http.Handler, log logrus.FieldLogger) {
 	logged := ""
 	retry.Until(ctx, retryAfter, func() bool {
 		err := serve(ctx, address, routes, log)
@@ -55,7 +54,8 @@ func serve(ctx context.Context, address string, routes http.Handler, log logrus.
 	return server.Serve(netutil.LimitListener(listener, maxConnections))
 }
 
-func handler(status func() client.Status, log logrus.FieldLogger) http.Handler {
+// Handler serves /metrics. It fails while status does.
+func Handler(status func(context.Context) (client.Status, error), log logrus.FieldLogger) http.Handler {
 	process := prometheus.NewRegistry()
 	process.MustRegister(collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
 	scrapes := make(chan struct{}, maxScrapes)
@@ -68,6 +68,11 @@ func handler(status func() client.Status, log logrus.FieldLogger) http.Handler {
 			http.Error(w, "too many scrapes at once; try again", http.StatusServiceUnavailable)
 			return
 		}
+		now, err := status(r.Context()) // one status, so that the figures agree with each other
+		if err != nil {
+			http.Error(w, err.Error(), http.StatusServiceUnavailable)
+			return
+		}
 		w.Header().Set("Content-Type", string(expfmt.NewFormat(expfmt.TypeTextPlain)))
 		var body io.Writer = w
 		if strings.Contains(r.Header.Get("Accept-Encoding"), "gzip") {
@@ -77,7 +82,7 @@ func handler(status func() client.Status, log logrus.FieldLogger) http.Handler {
 			body = zipped
 		}
 		out := bufio.NewWriter(body)
-		write(out, status()) // one status, so that the figures agree with each other
+		write(out, now)
 		families, err := process.Gather()
 		if err != nil {
 			log.WithError(err).Error("reading the daemon's own metrics")

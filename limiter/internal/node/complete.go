@@ -98,7 +98,7 @@ func (a *attempt) record(gpus []share.GPU, boot string) ledger.Record {
 		Share: share.Share{
 			ID: ledger.NewID(), Owner: ask.Owner, GPUs: gpus, Created: time.Now(), User: a.user(),
 			ComputeLimit: ask.Request.ComputeLimit, OnOverrun: ask.Request.OnOverrun, Priority: ask.Request.Priority,
-			ParkAfterSeconds: ask.Request.ParkAfter.Seconds(),
+			ParkAfterSeconds: ask.Request.ParkAfter.Seconds(), Pod: share.Pod{Namespace: ask.Namespace, Name: shorten(ask.Pod), Container: shorten(ask.Container)},
 		},
 		Boot: boot, UID: a.UID, UserID: a.UserID, Caller: a.Caller, Command: ask.Command, Image: ask.Image,
 		Detached: ask.Detached, Bare: ask.Bare, Restarts: ask.Restarts, InPod: admit.InPod(ask), Lends: !ask.Bare && gpus[0].Partition.Profile == "",

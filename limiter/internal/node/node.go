@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"path/filepath"
 	"sync"
+	"sync/atomic"
 
 	"github.com/sirupsen/logrus"
 
@@ -72,6 +73,7 @@ type Node struct {
 	queue      *queue.Queue
 	parker     *park.Parker
 	users      users.Directory
+	pods       atomic.Pointer[waitingPods]
 }
 
 // Open finds the cards, takes up the shares in the ledger, and starts watching. ctx bounds only the opening.
@@ -79,7 +81,7 @@ func Open(ctx context.Context, options Options) (*Node, error) {
 	settings := options.Config
 	n := &Node{
 		options: options, boot: proc.BootID(),
-		policy: admit.Policy{Pack: settings.Pack, Max: settings.Max, Defaults: settings.Defaults, Standalone: options.Standalone},
+		policy: admit.Policy{Pack: settings.Pack, PackPods: !settings.SpreadPods, Max: settings.Max, Defaults: settings.Defaults, Standalone: options.Standalone},
 	}
 	if !options.Standalone {
 		n.policy.Quota = settings.QuotaOf

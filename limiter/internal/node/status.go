@@ -23,7 +23,8 @@ func (n *Node) Status(ctx context.Context) client.Status {
 	var tenants *tenant.Set
 	n.store.Locked(func(now *tenant.Set) { tenants = now })
 	status := client.Status{
-		Version: layout.Version, Driver: n.driver.Version, Shares: []client.ShareStatus{}, Queue: []client.Waiter{}, Users: []client.UserStatus{},
+		Version: layout.Version, Driver: n.driver.Version, DriverRoot: n.driver.Root,
+		Shares: []client.ShareStatus{}, Queue: []client.Waiter{}, Users: []client.UserStatus{},
 		Config:  client.ConfigFile{Path: n.options.Config.Path, SHA256: n.options.Config.SHA256},
 		Parking: client.HostMemory{Used: park.HostMemoryUsed(tenants), Limit: n.options.Config.ParkingMemory},
 	}
@@ -49,8 +50,7 @@ func (n *Node) Status(ctx context.Context) client.Status {
 		status.Shares = append(status.Shares, n.shareStatus(t))
 	}
 	totals, waiting := admit.Totals(tenants), map[string]int{}
-	for _, e := range n.queue.Entries() {
-		w, _ := n.queue.Status(e)
+	for _, w := range n.waiters() {
 		w.Place = len(status.Queue) + 1
 		status.Queue = append(status.Queue, w)
 		if waiting[w.User]++; totals[w.User].Shares == 0 {

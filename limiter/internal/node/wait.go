@@ -92,3 +92,30 @@ func awaited(w client.Waiter) string {
 	}
 	return fmt.Sprintf("%s to be free on %s", room, cards)
 }
+
+// waitingPods are those that gpu-shared-kubelet last named. They take their turns there, and are only shown here.
+type waitingPods struct {
+	list  []client.Waiter
+	until time.Time
+}
+
+// ShowWaitingPods replaces them.
+func (n *Node) ShowWaitingPods(caller Caller, pods []client.Waiter) error {
+	if !caller.Admin {
+		return admit.Refuse(client.CodeForbidden, "only root may name the pods that wait")
+	}
+	n.pods.Store(&waitingPods{pods, time.Now().Add(10 * time.Second)})
+	return nil
+}
+
+// waiters gives the queue, and then the pods.
+func (n *Node) waiters() (all []client.Waiter) {
+	for _, e := range n.queue.Entries() {
+		w, _ := n.queue.Status(e)
+		all = append(all, w)
+	}
+	if pods := n.pods.Load(); pods != nil && time.Now().Before(pods.until) {
+		all = append(all, pods.list...)
+	}
+	return all
+}

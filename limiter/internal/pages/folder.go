@@ -56,6 +56,9 @@ func Create(dir string, s *share.Share, access Access) (p *Pages, err error) {
 			slack, flags = 4<<20, 0
 		}
 		options := fmt.Sprintf("size=%d,nr_inodes=32,mode=700", len(limits)+usageSize(len(s.GPUs))+slack)
+		if _, err := os.Stat("/sys/fs/selinux/enforce"); err == nil && !access.Libraries {
+			options += ",context=system_u:object_r:container_file_t:s0" // or else no container may open the pages
+		}
 		if err := unix.Mount("gpu-shared", dir, "tmpfs", uintptr(unix.MS_NOSUID|unix.MS_NODEV|flags), options); err != nil {
 			return nil, fmt.Errorf("mounting a tmpfs on %s: %w", dir, err)
 		}

@@ -2,6 +2,7 @@ package proc
 
 import (
 	"fmt"
+	"os"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -14,22 +15,38 @@ var tellers = make(chan struct{}, 16)
 // Tell writes a line to the stderr of a process if that is safe, and gives up
 // after patience. The text must fit a pipe's atomic write.
 func (p *Process) Tell(line string, patience time.Duration) {
+	// A copy of the process's own descriptor: unlike a path, it cannot be swapped
+	// after we have looked at it.
+	if fd, err := unix.PidfdGetfd(p.fd, unix.Stderr, 0); err == nil && !briefly(patience, func() { writeIfSafe(fd, line+"\n"); _ = unix.Close(fd) }) {
+		_ = unix.Close(fd)
+	}
+}
+
+// AppendLine adds a line to a plain file that a tenant can write too, and returns after patience at the latest.
+func AppendLine(path, line string, patience time.Duration) {
+	briefly(patience, func() {
+		const most = 1 << 20 // a tenant that is killed again and again must not fill the disk
+		file, err := os.OpenFile(path, os.O_WRONLY|os.O_APPEND|unix.O_NOFOLLOW|unix.O_NONBLOCK, 0)
+		if err != nil {
+			return
+		}
+		if info, err := file.Stat(); err == nil && info.Mode().IsRegular() && info.Size() < most {
+			_, _ = file.WriteString(line + "\n")
+		}
+		_ = file.Close()
+	})
+}
+
+// briefly starts write, unless too many are stalled, and waits for it no longer than patience.
+func briefly(patience time.Duration, write func()) (started bool) {
 	select {
 	case tellers <- struct{}{}:
 	default:
-		return
-	}
-	// A copy of the process's own descriptor: unlike a path, it cannot be swapped
-	// after we have looked at it.
-	fd, err := unix.PidfdGetfd(p.fd, unix.Stderr, 0)
-	if err != nil {
-		<-tellers
-		return
+		return false
 	}
 	done := make(chan struct{})
 	go func() {
-		writeIfSafe(fd, line+"\n")
-		_ = unix.Close(fd)
+		write()
 		<-tellers
 		close(done)
 	}()
@@ -37,6 +54,7 @@ func (p *Process) Tell(line string, patience time.Duration) {
 	case <-done:
 	case <-time.After(patience):
 	}
+	return true
 }
 
 // writeIfSafe writes only to a pipe or a pseudo-terminal that fd may write to.

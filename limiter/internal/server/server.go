@@ -36,12 +36,12 @@ type (
 type Backend func() (*node.Node, error)
 
 // Serve answers on the listener until ctx ends, and then finishes the calls under way.
-func Serve(ctx context.Context, listener *net.UnixListener, backend Backend, journal *events.Journal) error {
+func Serve(ctx context.Context, listener *net.UnixListener, routes http.Handler, journal *events.Journal) error {
 	// A call under way gets a moment to finish. Only waiting for events or in the queue ends at once.
 	calls, stop := context.WithCancel(context.WithValue(context.WithoutCancel(ctx), servingKey{}, ctx))
 	defer stop()
 	server := &http.Server{
-		Handler:     Handler(backend, journal),
+		Handler:     routes,
 		BaseContext: func(net.Listener) context.Context { return calls },
 		ConnContext: func(ctx context.Context, conn net.Conn) context.Context {
 			return WithCaller(ctx, conn.(*peer).identify)
@@ -73,7 +73,7 @@ func WithCaller(ctx context.Context, identify func(context.Context) (node.Caller
 }
 
 // Handler gives the daemon's routes.
-func Handler(backend Backend, journal *events.Journal) http.Handler {
+func Handler(backend Backend, journal *events.Journal) *http.ServeMux {
 	mux := http.NewServeMux()
 	nodeRoute(mux, backend, "GET /v1/status", func(n *node.Node, r *http.Request, _ node.Caller, _ noBody) (any, error) {
 		return n.Status(r.Context()), nil
@@ -109,6 +109,9 @@ func Handler(backend Backend, journal *events.Journal) http.Handler {
 	})
 	nodeRoute(mux, backend, "PUT /v1/gpus/{name}/mig", func(n *node.Node, r *http.Request, caller node.Caller, mode client.MIGMode) (any, error) {
 		return n.SetMIGMode(r.Context(), caller, r.PathValue("name"), mode.Enabled)
+	})
+	nodeRoute(mux, backend, "PUT /v1/waiting-pods", func(n *node.Node, _ *http.Request, caller node.Caller, pods []client.Waiter) (any, error) {
+		return struct{}{}, n.ShowWaitingPods(caller, pods)
 	})
 	route(mux, "POST /v1/events", func(_ *http.Request, caller node.Caller, notice client.Notice) (any, error) {
 		if err := caller.MayActFor(notice.Owner); err != nil {

@@ -212,6 +212,9 @@ func (w *Watcher) kill(m *meter, p *proc.Process, memory, use share.Bytes, cause
 	if inContainer { // an exec prints its share's events itself
 		p.Tell("gpu-shared: "+event.Message, tellTimeout)
 	}
+	if binding.TerminationLog != "" {
+		proc.AppendLine(binding.TerminationLog, "GPUMemoryKill: "+event.Message, tellTimeout)
+	}
 	if s.OnOverrun == share.KillContainer {
 		w.killAround(m, binding)
 	}

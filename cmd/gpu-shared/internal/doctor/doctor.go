@@ -53,7 +53,7 @@ type visit struct {
 	config *config.Config // nil if it cannot be read
 	status *client.Status // the daemon's, or else our own survey's; nil if there is neither
 
-	daemonServes bool
+	daemonServes, usesNRI bool
 }
 
 // Examine runs every check. The last runs this program again under a cap, with
@@ -76,6 +76,7 @@ func Examine(ctx context.Context, paths limiter.Paths, trialArgs []string) (Repo
 		{"cards", v.checkCards},
 		{"limits", v.checkLimits},
 		{"mig", v.checkMIG},
+		{"nri", v.checkNRI},
 		{"engines", v.checkEngines},
 		{"labels", v.checkLabels},
 		{"allocation", func(ctx context.Context) { v.checkAllocation(ctx, trialArgs) }},
@@ -129,12 +130,12 @@ func (v *visit) checkEngines(ctx context.Context) {
 			engines, faults = append(engines, engine), append(faults, engine.Check(ctx))
 		}
 	}
-	if len(engines) == 0 {
+	if len(engines) == 0 && !v.usesNRI {
 		v.note(Warn, "install Docker, containerd, Podman or CRI-O", "there is no container engine, so only `gpu-shared exec` can be used")
 	}
 	// A node often has engines that nobody means to use with us.
 	unused := Fail
-	if slices.ContainsFunc(faults, func(err error) bool { return !errors.Is(err, setup.ErrNotSetUp) && !errors.Is(err, setup.ErrNoNeed) }) {
+	if v.config != nil && v.config.KubeletAllocates() || slices.ContainsFunc(faults, func(err error) bool { return !errors.Is(err, setup.ErrNotSetUp) && !errors.Is(err, setup.ErrNoNeed) }) {
 		unused = Warn
 	}
 	for i, engine := range engines {
@@ -146,6 +147,8 @@ func (v *visit) checkEngines(ctx context.Context) {
 			}
 		case errors.Is(faults[i], setup.ErrNoNeed):
 			v.note(Pass, "", "%v", setup.ErrNoNeed)
+		case errors.Is(faults[i], setup.ErrNotSetUp) && v.usesNRI:
+			v.note(Pass, "", "it does not know the runtime gpu-shared, and pods do not need that with NRI")
 		case errors.Is(faults[i], setup.ErrNotSetUp):
 			v.noteError(unused, faults[i], "")
 		case errors.Is(faults[i], fs.ErrPermission):

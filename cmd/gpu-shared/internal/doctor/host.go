@@ -10,6 +10,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"slices"
 
 	"github.com/opencontainers/cgroups"
 	"golang.org/x/sys/unix"
@@ -34,11 +35,12 @@ func (v *visit) checkFiles(context.Context) {
 	}
 	for _, variant := range []string{"container", "host", "exec", "refuse"} {
 		for _, name := range layout.Libraries {
-			path := filepath.Join(v.install.Libexec, variant, name+".1")
-			if library, err := elf.Open(path); err != nil {
-				v.note(Fail, reinstall, "the intercept library %s is missing or damaged", path)
-			} else {
-				_ = library.Close()
+			for _, path := range slices.Compact([]string{v.install.Library(variant, name, false), v.install.Library(variant, name, variant != "refuse")}) {
+				if library, err := elf.Open(path); err != nil {
+					v.note(Fail, reinstall, "the intercept library %s is missing or damaged", path)
+				} else {
+					_ = library.Close()
+				}
 			}
 		}
 	}

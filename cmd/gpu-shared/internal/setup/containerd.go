@@ -1,6 +1,7 @@
 package setup
 
 import (
+	"bytes"
 	"cmp"
 	"context"
 	"fmt"
@@ -32,6 +33,8 @@ var (
 	criDefault  = key{"containerd", "default_runtime_name"}
 	criCDI      = key{"enable_cdi"}
 )
+
+var nriValidator = key{"plugins", "io.containerd.nri.v1.nri", "default_validator"}
 
 func criKey(version int) key {
 	return key{"plugins", criPlugins[min(max(version, 1), len(criPlugins))-1]}
@@ -73,10 +76,14 @@ type criConfig struct {
 	version  int
 	settings table
 	off      bool
+	// foreign is the table of the last file but our own, imports are the patterns of all, and validator is NRI's.
+	foreign   any
+	imports   []string
+	validator table
 }
 
 func (c *containerd) cri() (criConfig, error) {
-	cri := criConfig{last: c.path, settings: table{}}
+	cri := criConfig{last: c.path, settings: table{}, validator: table{}}
 	for files, i := []string{c.path}, 0; i < len(files); i++ {
 		text, err := read(files[i])
 		if err != nil {
@@ -91,13 +98,17 @@ func (c *containerd) cri() (criConfig, error) {
 		}
 		if settings := criKey(cmp.Or(head.Version, cri.version)).in(d.tree); settings != nil {
 			merge(cri.settings, settings)
-			cri.last = files[i]
+			if cri.last = files[i]; filepath.Base(cri.last) != ownImport {
+				cri.foreign = settings
+			}
 		}
+		merge(cri.validator, nriValidator.in(d.tree))
 		cri.off = cri.off || slices.ContainsFunc(head.Disabled, func(name string) bool { return slices.Contains(criPlugins, name) })
 		for _, pattern := range head.Imports {
 			if !filepath.IsAbs(pattern) {
 				pattern = filepath.Join(filepath.Dir(files[i]), pattern)
 			}
+			cri.imports = append(cri.imports, pattern)
 			matches, _ := filepath.Glob(pattern) // containerd reports a bad pattern
 			files = append(files, slices.DeleteFunc(matches, func(path string) bool { return slices.Contains(files, path) })...)
 		}
@@ -109,6 +120,9 @@ func (c *containerd) file() (string, error) {
 	cri, err := c.cri()
 	if err == nil && cri.off {
 		err = &Problem{ErrNoNeed, "for Kubernetes, take cri out of disabled_plugins in " + c.path}
+	}
+	if err == nil && ownedByAnother(cri.last) {
+		return cri.ownFile()
 	}
 	return cri.last, err
 }
@@ -146,7 +160,13 @@ func (c *containerd) add(ctx context.Context, text []byte, asDefault bool) ([]by
 		return nil, err
 	}
 	version := cmp.Or(head.Version, cri.version)
-	if version == 0 && len(d.tree) == 0 {
+	if path, _ := c.file(); filepath.Base(path) == ownImport {
+		asDefault = asDefault || criDefault.in(criKey(version).in(d.tree)) == runtimeName
+		version = cmp.Or(cri.version, newest)
+		if d, err = c.startOwnFile(ctx, cri, version); err != nil {
+			return nil, err
+		}
+	} else if version == 0 && len(d.tree) == 0 {
 		version = newest
 		d.set(key{"version"}, int64(version))
 	}
@@ -213,7 +233,7 @@ func dropEmpty(t table) {
 
 func (*containerd) remove(text, original []byte) ([]byte, error) {
 	d, err := parseTOML(text)
-	if err != nil {
+	if err != nil || bytes.HasPrefix(text, []byte(ownHeader)) {
 		return nil, err
 	}
 	for _, name := range criPlugins {
@@ -253,5 +273,5 @@ func (c *containerd) verify(ctx context.Context) error {
 	if like := model(settings); like != nil && (systemdCgroup.in(like) == true) != (systemdCgroup.in(ours) == true) {
 		return problem(c.rerun(), "%s differs from the node's own runtime in SystemdCgroup, so its pods would not start", runtimeName)
 	}
-	return nil
+	return c.checkOwnFile(ctx)
 }

@@ -62,7 +62,14 @@ func newCRIO(e *Engine, path string) *dropIn {
 			merge(ours, d.runtimes.and(fmt.Sprint(like)).in(settings))
 		}
 		maps.DeleteFunc(ours, func(name string, _ any) bool { return !strings.HasPrefix(name, "monitor_") })
-		ours["runtime_path"], ours["runtime_root"] = e.wrapper(), "/run/gpu-shared-crio"
+		// The root tells the wrapper which runtime to hand over to. One that containers may be using stays.
+		like := "crun"
+		if name == "runc" {
+			like = "runc"
+		}
+		ours["runtime_path"], ours["runtime_root"] = e.wrapper(), cmp.Or(
+			d.runtimes.and(runtimeName, "runtime_root").in(settings), d.runtimes.and(like, "runtime_root").in(settings), any("/run/"+like),
+		)
 		return ours
 	}
 	return d

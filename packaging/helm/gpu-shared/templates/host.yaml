@@ -1,11 +1,4 @@
 {{- if .Values.install.enabled }}
-apiVersion: v1
-kind: ConfigMap
-metadata:
-  name: {{ .Release.Name }}
-data:
-  config.toml: {{ include "gpu-shared.config" . | toJson }}
----
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
@@ -23,11 +16,11 @@ spec:
           args:
             - host
             {{- with .Values.install }}
-            - {{ printf "--prefix=%s" .prefix | quote }}
+            {{- $engine := ternary (ternary "" "containerd" $.Values.nri.enabled) .engine (eq .engine "auto") }}
             - {{ printf "--driver-root=%s" .driverRoot | quote }}
-            {{- if .engine }}
+            {{- if $engine }}
             - --
-            - {{ .engine }}
+            - {{ $engine }}
             - --restart={{ .restartEngine }}
             - --default-runtime={{ .defaultRuntime }}
             {{- with .engineConfig }}
@@ -35,6 +28,18 @@ spec:
             {{- end }}
             {{- end }}
             {{- end }}
+          env:
+            - {name: NODE_PREFIX, value: {{ quote .Values.install.prefix }}}
+            # Once the daemon runs, probes and `kubectl exec` see the node's files in place of the image's.
+            - {name: PATH, value: {{ printf "/usr/bin:%s/bin:/opt/gpu-shared/bin:/usr/local/sbin:/usr/local/bin:/usr/sbin:/sbin:/bin" .Values.install.prefix | quote }}}
+          readinessProbe:
+            exec: {command: [gpu-shared-kubelet, host, --is-ready]}
+            periodSeconds: 5
+            timeoutSeconds: 20
+          livenessProbe:
+            exec: {command: [gpu-shared-kubelet, host, --is-alive]}
+            periodSeconds: 30
+            timeoutSeconds: 30
           resources: {{ toJson .Values.resources }}
           terminationMessagePolicy: FallbackToLogsOnError
           securityContext: {privileged: true, readOnlyRootFilesystem: true}
@@ -42,7 +47,7 @@ spec:
             - {name: config, mountPath: /etc/gpu-shared, readOnly: true}
       volumes:
         - name: config
-          configMap: {name: {{ .Release.Name }}}
-{{- else if .Values.config }}
-{{- fail "config takes effect only with install.enabled=true; on a node that has the package, edit its /etc/gpu-shared/config.toml" }}
+          {{- include "gpu-shared.configVolume" . | nindent 10 }}
+{{- else if or .Values.config .Values.settings }}
+{{- fail "config or settings takes effect only with install.enabled=true; on a node that has the package, edit its /etc/gpu-shared/config.toml" }}
 {{- end }}

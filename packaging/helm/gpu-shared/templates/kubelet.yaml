@@ -5,6 +5,9 @@
 {{- $_ := set $mounts "plugin" (printf "%s/plugins/gpu-shared.io" .Values.kubeletDir) }}
 {{- $_ := set $mounts "registry" (printf "%s/plugins_registry" .Values.kubeletDir) }}
 {{- end }}
+{{- if .Values.nri.enabled }}
+{{- $_ := set $mounts "nri" (dir .Values.nri.socket) }}
+{{- end }}
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
@@ -19,6 +22,23 @@ spec:
           args:
             - {{ printf "--kubelet-dir=%s" .Values.kubeletDir | quote }}
             - {{ printf "--cdi-dir=%s" .Values.cdiDir | quote }}
+            - --http-address=:{{ .Values.metrics.port }}
+            {{- if .Values.nri.enabled }}
+            - {{ printf "--nri-socket=%s" .Values.nri.socket | quote }}
+            {{- end }}
+            {{- if .Values.evict.enabled }}
+            - --evict
+            {{- end }}
+          ports:
+            - {name: metrics, containerPort: {{ .Values.metrics.port }}}
+          readinessProbe:
+            httpGet: {path: /readyz, port: metrics}
+            periodSeconds: 2
+            timeoutSeconds: 5
+          livenessProbe:
+            httpGet: {path: /healthz, port: metrics}
+            periodSeconds: 30
+            timeoutSeconds: 10
           env:
             - name: NODE_NAME
               valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
@@ -27,10 +47,7 @@ spec:
           # It runs as root because root owns the sockets and folders below, but needs no capability.
           securityContext:
             runAsUser: 0
-            allowPrivilegeEscalation: false
-            readOnlyRootFilesystem: true
-            capabilities: {drop: [ALL]}
-            seccompProfile: {type: RuntimeDefault}
+            {{- include "gpu-shared.unprivileged" . | nindent 12 }}
             seLinuxOptions: {type: spc_t}
           volumeMounts:
             - {name: config, mountPath: /etc/gpu-shared, readOnly: true}
@@ -40,7 +57,7 @@ spec:
       volumes:
         - name: config
           {{- if .Values.install.enabled }}
-          configMap: {name: {{ .Release.Name }}}
+          {{- include "gpu-shared.configVolume" . | nindent 10 }}
           {{- else }}
           hostPath: {path: /etc/gpu-shared, type: DirectoryOrCreate}
           {{- end }}

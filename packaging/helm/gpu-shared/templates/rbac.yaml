@@ -14,6 +14,9 @@ rules:
   - {apiGroups: [""], resources: [nodes], verbs: [get, patch]}
   # To lower the node's allocatable before the plugin stops or withdraws a card.
   - {apiGroups: [""], resources: [nodes/status], verbs: [patch]}
+  {{- if .Values.evict.enabled }}
+  - {apiGroups: [""], resources: [pods/eviction], verbs: [create]}
+  {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
@@ -47,18 +50,41 @@ spec:
     - message: gpu-shared-kubelet may change only its own labels, and what the node offers
       expression: >-
         object.spec == oldObject.spec &&
-        object.metadata.?annotations == oldObject.metadata.?annotations &&
-        object.metadata.?ownerReferences == oldObject.metadata.?ownerReferences &&
-        object.status.?addresses == oldObject.status.?addresses &&
-        object.status.?daemonEndpoints == oldObject.status.?daemonEndpoints &&
+        {{- range list "annotations" "ownerReferences" "finalizers" }}
+        object.metadata.?{{ . }} == oldObject.metadata.?{{ . }} &&
+        {{- end }}
+        [dyn(object.status), dyn(oldObject.status)].all(status, status.all(field,
+          field == "allocatable" || dyn(object.status)[?field] == dyn(oldObject.status)[?field])) &&
+        [object, oldObject].all(node, node.status.?allocatable.orValue({}).all(name,
+          name.contains("/") || object.status.?allocatable[?name] == oldObject.status.?allocatable[?name])) &&
         [variables.now, variables.before].all(labels, labels.all(name,
           name.startsWith("gpu-shared.io/") || name == "k8s.amazonaws.com/accelerator" ||
           variables.now[?name] == variables.before[?name]))
 ---
 apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: {{ .Release.Name }}-events
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [""], apiVersions: [v1], resources: [events], operations: [CREATE]}
+  matchConditions:
+    - name: ours
+      expression: request.userInfo.username == "system:serviceaccount:{{ .Release.Namespace }}:{{ .Release.Name }}"
+  validations:
+    - message: gpu-shared-kubelet may record events only in its own name
+      expression: >-
+        object.source.component == "gpu-shared" &&
+        object.source.host in request.userInfo.?extra[?"authentication.kubernetes.io/node-name"].orValue([])
+{{- range list .Release.Name (print .Release.Name "-events") }}
+---
+apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding
 metadata:
-  name: {{ .Release.Name }}
+  name: {{ . }}
 spec:
-  policyName: {{ .Release.Name }}
+  policyName: {{ . }}
   validationActions: [Deny]
+{{- end }}

@@ -1,0 +1,57 @@
+package allocator
+
+import (
+	"context"
+	"fmt"
+	"slices"
+	"time"
+
+	core "k8s.io/api/core/v1"
+
+	"gpu-shared.io/gpu-shared/limiter/client"
+)
+
+// CheckSize refuses a limit that no card of the node could ever hold. kubelet then fails the pod with that
+// reason, and its units go to others. In any doubt it gives nil, and the pod waits with an event.
+//
+// kubelet does not say whose limit it is, and a pod may split a large one over several cards. So it is
+// refused only if none of the pods that kubelet may be admitting could use it.
+func (a *Allocator) CheckSize(ctx context.Context, resource string, count int) error {
+	ctx, cancel := context.WithTimeout(ctx, 3*time.Second) // kubelet admits nothing meanwhile
+	defer cancel()
+	cards := a.cards.Load()
+	if cards == nil || slices.ContainsFunc(Cards(a.Config, resource, *cards), func(card client.GPUStatus) bool {
+		return Units(a.Config, resource, card) >= count || card.Usable == 0
+	}) {
+		return nil
+	}
+	pods, errPods := a.Node.ListPods(ctx)
+	entries, errEntries := readCheckpoint(a.PluginDir, a.devices)
+	if errPods != nil || errEntries != nil {
+		return nil //nolint:nilerr // In doubt.
+	}
+	var refusal error
+	for _, pod := range pods {
+		for _, c := range slices.Concat(pod.Spec.InitContainers, pod.Spec.Containers) {
+			limit := c.Resources.Limits[core.ResourceName(resource)]
+			if limit.Value() != int64(count) || pod.Status.Phase == core.PodFailed || pod.Status.Phase == core.PodSucceeded ||
+				slices.ContainsFunc(entries, func(e entry) bool { return e.podUID == string(pod.UID) && e.container == c.Name }) {
+				continue
+			}
+			p, err := planFor(&pod, "", []entry{{container: c.Name, resource: resource, units: make([]string, count), device: "any"}}, a.AnyClass)
+			if err == nil {
+				_, _, err = requestFor(a.Config, p.allocations[0], *cards)
+			}
+			if err == nil {
+				return nil
+			}
+			refusal = fmt.Errorf("gpu-shared: %w", err)
+		}
+	}
+	return refusal
+}
+
+// NoteCards gives CheckSize the cards, so that it need not wait for the daemon.
+func (a *Allocator) NoteCards(cards []client.GPUStatus) {
+	a.cards.Store(&cards)
+}

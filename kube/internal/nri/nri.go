@@ -1,0 +1,215 @@
+// Package nri gives pods their shares through the runtime's Node Resource Interface, with the same edit as the shim's.
+package nri
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/containerd/nri/pkg/api"
+	"github.com/containerd/nri/pkg/stub"
+	"github.com/sirupsen/logrus"
+	"golang.org/x/sys/unix"
+
+	"gpu-shared.io/gpu-shared/internal/layout"
+	"gpu-shared.io/gpu-shared/internal/retry"
+	"gpu-shared.io/gpu-shared/kube/internal/cluster"
+	"gpu-shared.io/gpu-shared/limiter/client"
+	"gpu-shared.io/gpu-shared/shim"
+)
+
+const (
+	// index comes late, so that we see the GPUs that other plugins give.
+	index = "90"
+	// keepFor is how long a booking waits for kubelet's next try at its container.
+	keepFor = time.Minute
+)
+
+// Plugin is one node's.
+type Plugin struct {
+	Socket  string
+	Node    shim.Node
+	Cluster *cluster.Node
+	Log     logrus.FieldLogger
+
+	connected atomic.Bool
+	timeout   atomic.Int64 // the runtime's for one call, as a time.Duration
+
+	mu       sync.Mutex
+	bookings map[string]*booking // by shim.Member.Key; guarded by mu
+}
+
+type booking struct {
+	done chan struct{}
+	// The rest is set before done is closed.
+	adjust *api.ContainerAdjustment
+	err    error
+}
+
+// Connected reports whether the runtime now calls us.
+func (p *Plugin) Connected() bool {
+	return p.connected.Load()
+}
+
+// Start keeps the plugin connected, through restarts of the runtime, until ctx ends.
+func (p *Plugin) Start(ctx context.Context) error {
+	lock, err := os.OpenFile(layout.NRILock(p.Node.StateDir), os.O_RDWR|os.O_CREATE, 0o644)
+	if err != nil {
+		return err
+	}
+	p.bookings = map[string]*booking{}
+	go p.run(ctx, lock)
+	return nil
+}
+
+func (p *Plugin) run(ctx context.Context, lock *os.File) {
+	defer lock.Close()
+	var warned time.Time
+	// Containers pass unseen while we are away, so the pause is short.
+	retry.Until(ctx, 100*time.Millisecond, func() bool {
+		if err := p.serve(ctx, int(lock.Fd())); err != nil && ctx.Err() == nil && time.Since(warned) > 10*time.Minute {
+			warned = time.Now()
+			go func() {
+				_ = p.Cluster.WarnNode(ctx, cluster.Warning{Reason: "GPUPluginNotConnected", Time: time.Now(), Message: fmt.Sprintf( // it is logged
+					"gpu-shared cannot register with the runtime's NRI (%v), so pods' requests are not seen. Turn NRI on in the runtime, or set the chart's nri.socket", err,
+				)})
+			}()
+		}
+		return false
+	})
+}
+
+// serve returns when the connection ends, with an error if it was never made.
+func (p *Plugin) serve(ctx context.Context, lock int) error {
+	if _, err := os.Stat(p.Socket); err != nil {
+		return err
+	}
+	open, closed := context.WithCancel(ctx)
+	defer closed()
+	runtime, err := stub.New(p, stub.WithPluginName(layout.NRIPlugin), stub.WithPluginIdx(index), stub.WithSocketPath(p.Socket),
+		stub.WithOnClose(closed), stub.WithLogger(quiet{}))
+	if err != nil {
+		return err
+	}
+	p.timeout.Store(int64(api.DefaultPluginRequestTimeout))
+	if err := runtime.Start(open); err != nil {
+		return err
+	}
+	defer runtime.Stop()
+	if timeout := runtime.RequestTimeout(); timeout > 0 {
+		p.timeout.Store(int64(timeout))
+	}
+	p.Log.Info("registered with the runtime's NRI")
+	p.connected.Store(true)
+	_ = unix.Flock(lock, unix.LOCK_SH) // only doctor reads it
+	<-open.Done()
+	_ = unix.Flock(lock, unix.LOCK_UN)
+	p.connected.Store(false)
+	return nil
+}
+
+// CreateContainer implements stub.CreateContainerInterface.
+//
+// A runtime drops a plugin that answers late, and then starts the container as it is. So a slow
+// booking, as of a partition, is refused in time, and goes on. kubelet's next try gets its result.
+func (p *Plugin) CreateContainer(ctx context.Context, pod *api.PodSandbox, container *api.Container) (*api.ContainerAdjustment, []*api.ContainerUpdate, error) {
+	member := memberOf(pod, container)
+	b := p.book(context.WithoutCancel(ctx), member, func() *api.ContainerAdjustment {
+		return adjustment(memberOf(pod, container).Spec, member.Spec)
+	})
+	select {
+	case <-b.done:
+		p.take(member.Key(), b)
+	case <-time.After(time.Duration(p.timeout.Load()) / 2):
+		return nil, nil, errors.New("gpu-shared: the container's share is not ready yet; kubelet tries again, and if this lasts, run `gpu-shared doctor`")
+	}
+	if b.err != nil {
+		return nil, nil, errors.New("gpu-shared: " + b.err.Error()) // as text, or a time-out of ours would pass for the runtime's
+	}
+	return b.adjust, nil, nil
+}
+
+// book starts to edit a container's spec, unless an earlier try has.
+func (p *Plugin) book(ctx context.Context, member shim.Member, adjust func() *api.ContainerAdjustment) *booking {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if b := p.bookings[member.Key()]; b != nil {
+		return b
+	}
+	b := &booking{done: make(chan struct{})}
+	p.bookings[member.Key()] = b
+	go func() {
+		changed, undo, err := p.Node.EditMember(ctx, member)
+		if b.err = err; changed {
+			b.adjust = adjust()
+		}
+		close(b.done)
+		time.AfterFunc(keepFor, func() {
+			if p.take(member.Key(), b) {
+				undo()
+			}
+		})
+	}()
+	return b
+}
+
+// take reports whether a booking was still kept.
+func (p *Plugin) take(key string, b *booking) bool {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if p.bookings[key] != b {
+		return false
+	}
+	delete(p.bookings, key)
+	return true
+}
+
+// Synchronize implements stub.SynchronizeInterface. A runtime that does not require us may have started containers while we were away.
+func (p *Plugin) Synchronize(ctx context.Context, pods []*api.PodSandbox, containers []*api.Container) ([]*api.ContainerUpdate, error) {
+	go func() {
+		ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), 10*time.Minute)
+		defer cancel()
+		var status client.Status
+		if !retry.Until(ctx, time.Second/2, func() bool {
+			var err error
+			status, err = client.New(p.Node.StateDir).Status(ctx)
+			return err == nil && p.Cluster.Synced()
+		}) {
+			return
+		}
+		for _, c := range containers {
+			i := slices.IndexFunc(pods, func(pod *api.PodSandbox) bool { return pod.GetId() == c.GetPodSandboxId() })
+			if i >= 0 && c.GetState() != api.ContainerState_CONTAINER_STOPPED {
+				p.warnIfMissed(ctx, memberOf(pods[i], c), status.Shares)
+			}
+		}
+	}()
+	return nil, nil
+}
+
+// warnIfMissed goes by the shares, since a runtime's spec lacks what the shim has added.
+func (p *Plugin) warnIfMissed(ctx context.Context, m shim.Member, shares []client.ShareStatus) {
+	pod := p.Cluster.LivePod(m.UID)
+	if pod == nil || shim.HasShare(m.Spec) || !p.Node.NeedsShare(m) || slices.ContainsFunc(shares, func(s client.ShareStatus) bool {
+		return s.User == m.Namespace && (s.Pod.Name == m.Pod || s.Pod.Name == "")
+	}) {
+		return
+	}
+	_ = p.Cluster.WarnPod(ctx, pod, cluster.Warning{Reason: "GPUShareMissing", Message: fmt.Sprintf( // it is logged
+		"container %s started while gpu-shared's NRI plugin was away, so it has no share, and any GPU that it has is not capped. "+
+			"Create the pod again, and run `gpu-shared doctor` on the node", m.Container,
+	)})
+}
+
+// quiet drops the library's log. It has lines for each try at connecting, and we report the errors ourselves.
+type quiet struct{}
+
+func (quiet) Debugf(context.Context, string, ...any) {}
+func (quiet) Infof(context.Context, string, ...any)  {}
+func (quiet) Warnf(context.Context, string, ...any)  {}
+func (quiet) Errorf(context.Context, string, ...any) {}

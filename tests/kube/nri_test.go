@@ -1,0 +1,92 @@
+package kube_test
+
+import (
+	"strings"
+	"syscall"
+	"testing"
+
+	core "k8s.io/api/core/v1"
+
+	"gpu-shared.io/gpu-shared/tests/lab"
+)
+
+func withNRI(t *testing.T, config string, options lab.KubeOptions) (s *site, start func()) {
+	t.Helper()
+	options.NRISocket = lab.TempDir(t) + "/nri.sock"
+	s = join(t, newNode(t, "t4,t4"), config, options)
+	start = func() {
+		t.Helper()
+		s.startPlugin("--nri-socket", options.NRISocket)
+		s.awaitConnections(1)
+	}
+	start()
+	return s, start
+}
+
+func (s *site) awaitConnections(count int) {
+	s.t.Helper()
+	lab.Await(s.t, "the plugin to connect", func() bool { return strings.Count(s.plugin.Stderr(), "registered with the runtime's NRI") >= count })
+}
+
+func TestNRICapsPodsOnAnUntouchedContainerd(t *testing.T) {
+	t.Parallel()
+	s, start := withNRI(t, "[schedulers]\nenforce = [\"kai\", \"hami\"]\n", lab.KubeOptions{NoHandler: true})
+	// NVIDIA's runtime would add the cards that the variable names when it gets the spec.
+	s.cluster.Apply("{apiVersion: node.k8s.io/v1, kind: RuntimeClass, metadata: {name: nvidia}, handler: runc}")
+	card := s.Status().GPUs[1].UUID
+	kai := annotated(newPod("kai", container("main", reportGPUs+"; echo $NVIDIA_VISIBLE_DEVICES >>/dev/termination-log").env("NVIDIA_VISIBLE_DEVICES="+card)), "gpu-memory=2048")
+	kai.Spec.RuntimeClassName = new("nvidia")
+	hami := newPod("hami", container("main", reportGPUs).env("NVIDIA_VISIBLE_DEVICES=/var/run/nvidia-container-devices", "CUDA_DEVICE_MEMORY_LIMIT_0=3072m"))
+	hami.Spec.Volumes = []core.Volume{{Name: "null", VolumeSource: core.VolumeSource{HostPath: &core.HostPathVolumeSource{Path: "/dev/null"}}}}
+	hami.Spec.Containers[0].VolumeMounts = []core.VolumeMount{{Name: "null", MountPath: "/var/run/nvidia-container-devices/" + card}}
+	s.create(
+		kai, hami, annotated(newPod("pod", container("init", "true"), container("a", idle), container("b", idle)), "gpu-shared.io/memory=4Gi"),
+		newPod("greedy", container("main", overrun).env("GPU_SHARED_MEMORY=1Gi")), newPod("plain", container("main", reportGPUs)),
+		annotated(newPod("misspelt", container("main", idle)), "gpu-shared.io/mem=4Gi"),
+	)
+	s.expect("kai", "main=2048 void")
+	s.expect("hami", "main=3072")
+	s.expect("plain", "main=none")
+	s.awaitEvent("misspelt", "no such key")
+	lab.CheckHas(t, lastWords(s.awaitPhase("greedy", core.PodFailed))["main"], "GPUMemoryKill")
+	s.awaitRunning("pod")
+	s.probe("pod", "a").Alloc(3 * lab.GiB)
+	s.probe("pod", "b").Refused(1 * lab.GiB)
+	s.remove("misspelt")
+	s.AwaitShares(1)
+
+	// This containerd does not require the plugin, so the pod starts, but with no GPU.
+	s.plugin.Stop(syscall.SIGKILL)
+	s.create(annotated(newPod("unseen", container("main", reportGPUs+"; cat /dev/termination-log >/tmp/seen; "+idle)), "gpu-shared.io/memory=4Gi"))
+	s.awaitRunning("unseen")
+	lab.CheckHas(t, lab.Output(t, s.cluster.Exec("unseen", "main", "sh", "-c", "until test -s /tmp/seen; do sleep 0.1; done; cat /tmp/seen")), "none")
+	s.probe("pod", "b").Refused(1 * lab.GiB)
+	start()
+	s.awaitEvent("unseen", "GPUShareMissing")
+	s.remove("pod", "unseen")
+	s.awaitClean()
+}
+
+func TestRuntimeThatRequiresThePluginStartsNothingWithoutIt(t *testing.T) {
+	t.Parallel()
+	s, start := withNRI(t, "", lab.KubeOptions{RequirePlugin: true})
+	s.Containerd.Restart(t)
+	s.awaitConnections(2)
+	// These pass the shim too.
+	s.create(underClass(newPod("noted", container("main", idle)), lab.Request{"memory": "2Gi"}),
+		underClass(newPod("variable", container("main", idle).env("GPU_SHARED_MEMORY=3Gi")), nil))
+	s.awaitRunning("noted", "variable")
+	if cards := s.AwaitShares(2).GPUs; cards[0].Booked+cards[1].Booked != 5*lab.GiB {
+		t.Errorf("%v and %v are booked, want 5Gi in all", cards[0].Booked, cards[1].Booked)
+	}
+	s.probe("variable", "main").Refused(3 * lab.GiB)
+
+	s.plugin.Stop(syscall.SIGKILL)
+	s.create(annotated(newPod("held", container("main", reportGPUs)), "gpu-shared.io/memory=4Gi"))
+	s.awaitEvent("held", "required plugin", "gpu-shared")
+	s.expectPending("held")
+	start()
+	s.expect("held", "main=4096")
+	s.remove("noted", "variable")
+	s.awaitClean()
+}
