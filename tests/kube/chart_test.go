@@ -111,8 +111,7 @@ func TestChartAloneCapsPodsAndNoBadConfigReplacesItsDaemon(t *testing.T) {
 
 	// The GPU Operator upgrades the driver.
 	lab.Output(t, s.cluster.Kubectl("label", "node", s.Name, "nvidia.com/gpu.deploy.client=paused-for-driver-upgrade"))
-	lab.Await(t, "the daemon to leave", func() bool { return len(lab.Running("gpu-shared")) == 0 })
-	lab.Check(t, unix.Unmount(driverRoot, 0))
+	lab.Await(t, "the daemon to let go of the driver", func() bool { return unix.Unmount(driverRoot, 0) == nil })
 	lab.Output(t, s.cluster.Kubectl("label", "--overwrite", "node", s.Name, "nvidia.com/gpu.deploy.client=true"))
 	s.awaitLog("waiting for NVIDIA's driver")
 	s.loadDriver()
@@ -159,15 +158,18 @@ func TestChartSetsUpANodeThatHasNoPackage(t *testing.T) {
 	as := func(node string, args ...string) *exec.Cmd {
 		return cluster.Kubectl(append(args, "--kubeconfig="+kubeconfigAs(t, cluster, "gpus", node))...)
 	}
-	_, err := coreAPI(t, kubeconfigAs(t, cluster, "gpus", s.Name)).Nodes().
-		PatchStatus(t.Context(), s.Name, []byte(`{"status":{"allocatable":{"nvidia.com/gpu":"0"}}}`))
-	lab.Check(t, err)
+	nodes := coreAPI(t, kubeconfigAs(t, cluster, "gpus", s.Name)).Nodes()
+	for status, allowed := range map[string]bool{
+		`{"allocatable":{"nvidia.com/gpu":"0"}}`: true, `{"allocatable":{"cpu":"0"}}`: false, `{"capacity":{"pods":"1"}}`: false, `{"conditions":null}`: false,
+	} {
+		_, err := nodes.PatchStatus(t.Context(), s.Name, []byte(`{"status":`+status+"}"))
+		if allowed && err != nil || !allowed && !strings.Contains(fmt.Sprint(err), "only its own labels") {
+			t.Errorf("the status %s got %v", status, err)
+		}
+	}
 	lab.Fails(t, as("another", "label", "node", s.Name, "gpu-shared.io/count=9", "--overwrite"), "only its own node")
 	lab.Fails(t, as(s.Name, "label", "node", s.Name, "team=mine"), "only its own labels")
 	lab.Fails(t, as(s.Name, "taint", "node", s.Name, "mine=true:NoSchedule"), "only its own labels")
-	for _, status := range []string{`{"allocatable":{"cpu":"0"}}`, `{"capacity":{"pods":"1"}}`, `{"conditions":[]}`} {
-		lab.Fails(t, as(s.Name, "patch", "node", s.Name, "--subresource=status", "--type=merge", `--patch={"status":`+status+"}"), "only its own labels")
-	}
 	forged := as(s.Name, "create", "--filename=-")
 	forged.Stdin = strings.NewReader(fmt.Sprintf("{apiVersion: v1, kind: Event, metadata: {name: forged}, involvedObject: {namespace: %s}, source: {component: kubelet, host: %s}}", cluster.Namespace, s.Name))
 	lab.Fails(t, forged, "only in its own name")

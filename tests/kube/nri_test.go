@@ -4,10 +4,12 @@ import (
 	"strings"
 	"syscall"
 	"testing"
+	"time"
 
 	core "k8s.io/api/core/v1"
 
 	"gpu-shared.io/gpu-shared/tests/lab"
+	"gpu-shared.io/gpu-shared/tests/simgpu"
 )
 
 func withNRI(t *testing.T, config string, options lab.KubeOptions) (s *site, start func()) {
@@ -89,4 +91,14 @@ func TestRuntimeThatRequiresThePluginStartsNothingWithoutIt(t *testing.T) {
 	s.expect("held", "main=4096")
 	s.remove("noted", "variable")
 	s.awaitClean()
+}
+
+// containerd gives a plugin 2 s, and then starts the container without it.
+func TestBookingThatOutlastsNRIsPatienceIsNotLost(t *testing.T) {
+	t.Parallel()
+	s, _ := withNRI(t, parkingConfig+"[defaults]\ndevices = 0\n", lab.KubeOptions{NoHandler: true})
+	s.Sim.Tune(func(k *simgpu.Knobs) { k.CheckpointTime = 3 * time.Second })
+	s.checkParking(annotated(newPod("notebook", container("main", idle)), "gpu-shared.io/memory=9Gi"),
+		annotated(newPod("other", container("main", reportGPUs)), "gpu-shared.io/memory=8Gi"))
+	s.awaitEvent("other", "share is not ready yet")
 }

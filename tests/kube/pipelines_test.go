@@ -2,9 +2,11 @@ package kube_test
 
 import (
 	"fmt"
+	"regexp"
 	"slices"
 	"strings"
 	"testing"
+	"time"
 
 	core "k8s.io/api/core/v1"
 
@@ -131,18 +133,56 @@ func TestUrgentStepEvictsALowerOneAsItsBudgetAllows(t *testing.T) {
 	}
 }
 
-func TestIdlePodIsParkedAndWakes(t *testing.T) {
-	t.Parallel()
-	s := withPlugin(t, "t4", offerMemory+"[parking]\nhost-memory = \"16Gi\"\n", memoryGiB, 15)
-	s.create(underClass(sized("notebook", idle, 4), lab.Request{"park-after": "1s", "name": "notebook"}))
-	s.awaitStep("notebook")
-	p := s.probe("notebook", "main")
-	held := p.Alloc(2 * lab.GiB)
-	lab.Await(t, "it to be parked", func() bool { return s.Status().Shares[0].State == client.StateParked })
-	p.Free(held)
-	p.Alloc(3 * lab.GiB)
+const parkingConfig = "[parking]\nhost-memory = \"16Gi\"\n"
+
+// checkParking has a pod of 9Gi, which is idle, make way for another.
+func (s *site) checkParking(notebook, other *core.Pod) {
+	s.t.Helper()
+	s.create(annotated(notebook, "gpu-shared.io/park-after=1s"))
+	s.awaitStep(notebook.Name)
+	p := s.probe(notebook.Name, "main")
+	held := p.Alloc(8 * lab.GiB)
+	time.Sleep(1500 * time.Millisecond) // past its park-after
+	s.create(other)
+	s.expect(other.Name, "main=8192")
+	if !slices.ContainsFunc(s.Status().Shares, func(held client.ShareStatus) bool { return held.State == client.StateParked }) {
+		s.t.Errorf("nobody is parked")
+	}
 	p.Refused(1 * lab.GiB)
+	p.Free(held)
 	p.Close()
-	s.remove("notebook")
-	s.awaitClean()
+}
+
+func TestIdlePodIsParkedForOneThatFitsNoCard(t *testing.T) {
+	t.Parallel()
+	s := withPlugin(t, "t4,t4", offerMemory+parkingConfig, memoryGiB, 30)
+	s.create(sized("busy", idle, 9))
+	s.checkParking(underClass(sized("notebook", idle, 9), nil), sized("other", reportGPUs, 8))
+}
+
+func TestArgoExampleRetriesOnWhatAStepSays(t *testing.T) {
+	t.Parallel()
+	var workflow struct {
+		Spec struct {
+			Templates []struct {
+				RetryStrategy struct{ Expression string }
+				Container     core.Container
+			}
+		}
+	}
+	decode(t, examples+"argo-retry.yaml", &workflow)
+	template := workflow.Spec.Templates[0]
+	rule := regexp.MustCompile(strings.Split(template.RetryStrategy.Expression, "'")[1])
+	s := withPlugin(t, "t4", offerMemory, memoryGiB, 15)
+	scripts := map[string]string{"killed": overrun, "refused": fmt.Sprintf(`probe "context 0" "alloc %d"; exit 1`, 5*lab.GiB), "broken": "echo a bug; kill -9 $$; exit 1"}
+	for name, script := range scripts {
+		main := container("main", script).limit(memoryGiB, 4)
+		main.TerminationMessagePolicy = template.Container.TerminationMessagePolicy
+		s.create(step(name, main))
+	}
+	for name := range scripts {
+		if said := lastWords(s.awaitPhase(name, core.PodFailed))["main"]; rule.MatchString(said) != (name != "broken") {
+			t.Errorf("the %s step said %q, and the rule is %q", name, said, rule)
+		}
+	}
 }
