@@ -7,3 +7,8 @@ TEST_TOOLS := $(filter-out hera flytekit,$(TEST_TOOLS))
 
 test-kube-full: test-builds ## Run the Kubernetes tests, the slow ones too; needs root
 	CI=true $(GO) test -count=1 -timeout 30m $(TESTFLAGS) ./tests/kube -slow
+
+.PHONY: test-volcano
+
+test-volcano: test-builds ## Run Volcano's scheduler, which you have built as VOLCANO/vc-scheduler in its source; needs root
+	CI=true $(GO) test -count=1 -run Volcanos $(TESTFLAGS) ./tests/kube -volcano $(abspath $(or $(VOLCANO),$(error give VOLCANO=FOLDER)))

@@ -156,3 +156,22 @@ func TestDRAWithoutItsGatesOverbooksNothing(t *testing.T) {
 	c.run("second", draRequest("memory: 2Gi"))
 	n.awaitNoRoom("second")
 }
+
+func TestClaimsShareEndsAfterTheOfferHasChanged(t *testing.T) {
+	t.Parallel()
+	c, n := joinDRA(t, newNode(t, "t4"), draConfig, lab.KubeOptions{})
+	c.run("left", draRequest("memory: 12Gi"))
+	n.awaitRunning("left")
+	n.stopPlugin()
+	n.Configure(offerMemory)
+	n.StopDaemon()
+	n.StartDaemon()
+	n.startPlugin()
+	n.awaitAllocatable(memoryGiB, 15)
+	n.create(sized("next", reportGPUs, 8))
+	n.awaitEvent("next", "WaitingForGPU")
+	n.remove("left")
+	n.expect("next", "main=8192")
+	n.awaitClean()
+	lab.Output(t, c.Kubectl("wait", "--for=delete", "pod/left"))
+}

@@ -33,6 +33,8 @@ func BenchmarkDRAScheduler(b *testing.B) {
 	b.ReportMetric(claims/result.took.Seconds(), "claims/s")
 	b.ReportMetric(float64(result.placed), "placed")
 	b.ReportMetric(100*result.booked, "%-of-memory-booked")
+	b.ReportMetric(100*result.asked, "%-of-memory-asked")
+	b.ReportMetric(float64(result.smallest)/lab.GiB, "GiB-of-smallest-pending")
 	b.ReportMetric(float64(result.overbooked), "cards-overbooked")
 	b.ReportMetric(float64(result.missed), "pending-that-fit")
 }
@@ -43,7 +45,8 @@ type draWant struct{ gpus, memory, compute int64 }
 type draOutcome struct {
 	took                       time.Duration // until the scheduler has answered every pod
 	placed, overbooked, missed int
-	booked                     float64
+	booked, asked float64 // of all the cards' memory
+	smallest int64 // on each GPU, of the claims that wait
 }
 
 // draSchedule has the real scheduler place claims on nodes that have the slices of our driver, and no kubelet.
@@ -192,7 +195,9 @@ func draAudit(slices []resourceapi.ResourceSlice, claims []resourceapi.ResourceC
 		booked, total = booked+card.memory, total+card.total
 	}
 	outcome.booked = float64(booked) / float64(total)
+	outcome.asked, outcome.smallest = outcome.booked, total
 	for _, want := range pending {
+		outcome.asked, outcome.smallest = outcome.asked+float64(want.gpus*want.memory)/float64(total), min(outcome.smallest, want.memory)
 		if draFitsSomewhere(cards, want) {
 			outcome.missed++
 		}
