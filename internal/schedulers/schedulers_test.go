@@ -17,6 +17,7 @@ func TestEachSchedulersLimitBecomesARequest(t *testing.T) {
 		{"hami", "VOLCANO_GPU_ALLOCATED=4096", 1, `{}`},
 		{"hami", "CUDA_DEVICE_MEMORY_LIMIT_0=4096m CUDA_DEVICE_MEMORY_LIMIT_1=2048m CUDA_DEVICE_SM_LIMIT=30", 2, `{"compute-limit":"30%","memory":"2Gi"}`},
 		{"hami", "CUDA_DEVICE_MEMORY_LIMIT=much", 1, "error"},
+		{"hami", "CUDA_DEVICE_MEMORY_LIMIT_0=2048m CUDA_DEVICE_SM_LIMIT=30 GPU_CORE_UTILIZATION_POLICY=disable", 1, `{"memory":"2Gi"}`},
 		{"kai", "GPU_PORTION=0.25", 1, `{"memory":"25%"}`},
 		{"kai", "GPU_PORTION=NaN", 1, "error"},
 		{"alibaba", "ALIYUN_COM_GPU_MEM_CONTAINER=4 ALIYUN_COM_GPU_MEM_DEV=16 ALIYUN_COM_GPU_MEM_IDX=1", 1, `{"devices":"1","memory":"25%"}`},
