@@ -45,8 +45,8 @@ type draWant struct{ gpus, memory, compute int64 }
 type draOutcome struct {
 	took                       time.Duration // until the scheduler has answered every pod
 	placed, overbooked, missed int
-	booked, asked float64 // of all the cards' memory
-	smallest int64 // on each GPU, of the claims that wait
+	booked, asked              float64 // of all the cards' memory
+	smallest                   int64   // on each GPU, of the claims that wait
 }
 
 // draSchedule has the real scheduler place claims on nodes that have the slices of our driver, and no kubelet.
