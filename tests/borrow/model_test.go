@@ -20,7 +20,7 @@ import (
 
 var (
 	seed  = flag.Uint64("seed", 1, "of the random tests")
-	steps = flag.Int("steps", 60, "how many allocations each of the owners' processes makes")
+	steps = flag.Int("steps", 60, "how many allocations each of the owners' processes makes at least")
 )
 
 // Two containers of two processes each stay within 5Gi on both of two cards. Four others borrow all that they
@@ -33,7 +33,7 @@ func TestOwnersNeverRunOutOrDieWhateverBorrowersAndTheDaemonDo(t *testing.T) {
 	join := func(name string) *probe.Probe { return probe.Start(t, runc.Exec(name, lab.ProbePath)) }
 	var owners, others sync.WaitGroup
 	var done atomic.Bool
-	var loans atomic.Int32
+	var loans, deaths atomic.Int32
 	act := func(p *probe.Probe, random *rand.Rand, most uint64) error {
 		if _, err := p.Do("context %d", random.IntN(2)); err != nil {
 			return err
@@ -56,7 +56,8 @@ func TestOwnersNeverRunOutOrDieWhateverBorrowersAndTheDaemonDo(t *testing.T) {
 		random, p := rand.New(rand.NewPCG(*seed, uint64(i))), join(name)
 		if strings.HasPrefix(name, "owner") {
 			owners.Go(func() {
-				for range *steps {
+				// Whether an owner meets a borrower depends on timing, so they go on until one has.
+				for step := 0; step < *steps || deaths.Load() == 0 && step < 8**steps; step++ {
 					if err := act(p, random, 1900*MiB); err != nil {
 						t.Errorf("%s: %v", name, err)
 						return
@@ -70,6 +71,7 @@ func TestOwnersNeverRunOutOrDieWhateverBorrowersAndTheDaemonDo(t *testing.T) {
 				if err := act(p, random, 14*GiB); err == nil {
 					loans.Add(1)
 				} else if !errors.As(err, new(probe.Code)) {
+					deaths.Add(1)
 					p = join(name)
 				}
 			}

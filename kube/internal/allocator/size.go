@@ -28,7 +28,7 @@ func (a *Allocator) CheckSize(ctx context.Context, resource string, count int) e
 	pods, errPods := a.Node.ListPods(ctx)
 	entries, errEntries := readCheckpoint(a.PluginDir, a.devices)
 	if errPods != nil || errEntries != nil {
-		return nil //nolint:nilerr // In doubt.
+		return nil // in doubt
 	}
 	var refusal error
 	for _, pod := range pods {
