@@ -120,8 +120,8 @@ func TestTheBuildForParkingStandsBeforeEveryExportOfARealDriver(t *testing.T) {
 		c, private, entryAt := callerIn(t, share), share.path("driver/libcuda.so"), map[string]string{"0": "0"}
 		names := exports(t, dir, "libcuda.so.1")
 		for name := range names {
+			entry, file := c.symbol(name) // first, or the driver's soname would answer to libcuda.so.1
 			address, _ := c.symbol(name, private)
-			entry, file := c.symbol(name)
 			equal(t, "the file of "+name, file, share.path("libcuda.so.1"))
 			entryAt[address] = entry
 		}
@@ -160,8 +160,10 @@ func TestLookUpsGiveTheDriversVariantOrItsHook(t *testing.T) {
 		asked := map[string]bool{"cuMemcpyHtoD": true, "cuDeviceGet": true, "cuNoSuchCall": true}
 		for name := range exports(t, dir, "libcuda.so.1") {
 			if ours[name] {
+				hook, file := c.symbol(name) // first, or the driver's soname would answer to libcuda.so.1
+				equal(t, "the file of "+name, file, share.path("libcuda.so.1"))
 				address, _ := c.symbol(name, private)
-				hookAt[address], _ = c.symbol(name)
+				hookAt[address] = hook
 				asked[variant.ReplaceAllString(name, "")] = true
 			}
 		}

@@ -36,7 +36,7 @@ func includes(t *testing.T) map[string][]string {
 func TestIncludesRunOneWay(t *testing.T) {
 	// A folder may include from itself and from those before it.
 	orders := [][]string{
-		{".", "common", "cuda/driver", "cuda/memory", "cuda/compute", "cuda"},
+		{".", "common", "cuda/driver", "cuda/memory", "cuda/compute", "cuda/parking", "cuda"},
 		{".", "common", "nvml"},
 		{".", "common", "refuse"},
 	}
