@@ -10,6 +10,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"gpu-shared.io/gpu-shared/internal/layout"
 	"gpu-shared.io/gpu-shared/limiter/client"
 	"gpu-shared.io/gpu-shared/limiter/internal/inject"
 	"gpu-shared.io/gpu-shared/limiter/internal/supervise"
@@ -79,11 +80,16 @@ func (e *execution) libraryDirs(s *share.Share, dir string) (string, error) {
 	if !inject.IsExecDir(dir) {
 		return "", fmt.Errorf("the daemon's folder %s cannot be reached from here, so no cap would hold; run this on the host", dir)
 	}
-	masked, err := inject.MaskDriver(s, dir)
+	// This comes first: from a new mount namespace, /proc/self/exe ignores a chroot.
+	install, err := layout.FindInstall()
+	if err != nil {
+		return "", err
+	}
+	masked, err := inject.MaskDriver(install, s, dir)
 	if !errors.Is(err, inject.ErrNoNamespace) {
 		return masked, err
 	}
 	e.log.WithError(err).Debug("the command gets the intercept library through LD_LIBRARY_PATH alone")
-	refuse, err := inject.RefuseDir()
+	refuse, err := inject.RefuseDir(install)
 	return dir + ":" + refuse, err
 }

@@ -82,11 +82,7 @@ func IsExecDir(dir string) bool {
 
 // RefuseDir gives the folder that goes on LD_LIBRARY_PATH right behind a share's. Its
 // libraries refuse every call, so a process whose share is gone never reaches the driver.
-func RefuseDir() (string, error) {
-	install, err := layout.FindInstall()
-	if err != nil {
-		return "", err
-	}
+func RefuseDir(install layout.Install) (string, error) {
 	in, dir := Injector{Install: install}, filepath.Join(install.Libexec, "refuse")
 	for _, name := range layout.Libraries {
 		if _, err := in.library("refuse", name, new(share.Share)); err != nil {

@@ -23,7 +23,7 @@ var ErrNoNamespace = errors.New("no mount namespace can be made")
 // MaskDriver moves the calling thread, which must never run anything else, to a mount namespace
 // in which our libraries lie over the driver's. A program then gets them by whatever path it
 // opens. dir is a folder that Exec has filled, and the folder to use in its place is given back.
-func MaskDriver(s *share.Share, dir string) (string, error) {
+func MaskDriver(install layout.Install, s *share.Share, dir string) (string, error) {
 	err := unix.Unshare(unix.CLONE_NEWNS)
 	if err == nil {
 		err = unix.Mount("", "/", "", unix.MS_REC|unix.MS_SLAVE, "")
@@ -34,17 +34,13 @@ func MaskDriver(s *share.Share, dir string) (string, error) {
 	if err != nil {
 		return "", fmt.Errorf("%w: %w", ErrNoNamespace, err)
 	}
-	if err := maskDriver(s, dir); err != nil {
+	if err := maskDriver(install, s, dir); err != nil {
 		return "", fmt.Errorf("putting the intercept library in the driver's place: %w", err)
 	}
 	return execDir, nil
 }
 
-func maskDriver(s *share.Share, dir string) error {
-	install, err := layout.FindInstall()
-	if err != nil {
-		return err
-	}
+func maskDriver(install layout.Install, s *share.Share, dir string) error {
 	if err := unix.Mount("gpu-shared", execDir, "tmpfs", unix.MS_NOSUID|unix.MS_NODEV, "size=64k,mode=755"); err != nil {
 		return fmt.Errorf("mounting a tmpfs on %s: %w", execDir, err)
 	}
