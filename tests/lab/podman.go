@@ -19,6 +19,7 @@ type Podman struct {
 const podmanConfig = `[containers]
 default_ulimits = []
 default_sysctls = []
+pids_limit = 0 # beside cgroup v1, the v2 hierarchy has no pids controller
 [engine]
 cgroup_manager = "cgroupfs"
 events_logger = "none"
