@@ -28,12 +28,15 @@ func (n *Node) complete(ctx context.Context, a *attempt) error {
 	if err != nil {
 		return err
 	}
-	guarantee := request.Memory
-	for _, g := range a.Ask.Exact {
-		guarantee.Bytes = max(guarantee.Bytes, g.Cap)
-	}
-	if err := n.policy.CheckLimit(a.Ask.Owner, guarantee, request.MemoryLimit, a.Ask.Request.MemoryLimit, n.partitions.Rooms(n.store.Tenants(), false)); err != nil {
-		return err
+	if request.MemoryLimit != (share.Memory{}) {
+		guarantee := request.Memory
+		for _, g := range a.Ask.Exact {
+			guarantee.Bytes = max(guarantee.Bytes, g.Cap)
+		}
+		rooms := n.partitions.Rooms(n.store.Tenants(), false)
+		if err := n.policy.CheckLimit(a.Ask.Owner, guarantee, request.MemoryLimit, a.Ask.Request.MemoryLimit, rooms); err != nil {
+			return err
+		}
 	}
 	a.Ask.Owner.Name = cmp.Or(request.Name, a.Ask.Owner.Name)
 	user, err := n.userOf(ctx, a.caller, a.Ask)
