@@ -5,8 +5,9 @@ GO_STATIC := $(addprefix $(BIN)/,gpu-shared-runtime gpu-shared-hook containerd-s
 
 PRODUCT += $(BIN)/gpu-shared $(GO_STATIC) $(LIBEXEC)/nvidia-cdi-hook
 
+# It looks users up through NSS, which an osusergo tag in GOFLAGS would turn off.
 $(BIN)/gpu-shared: FORCE
-	$(GO_BUILD) -o $@ ./cmd/$(@F)
+	$(GO_BUILD) -tags '' -o $@ ./cmd/$(@F)
 
 $(GO_STATIC): FORCE
 	CGO_ENABLED=0 $(GO_BUILD) -tags no_grpc -o $@ ./cmd/$(@F)
