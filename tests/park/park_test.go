@@ -138,6 +138,7 @@ func TestAWakeGoesBeforeTheQueueAndWaitsUntilTheMemoryIsReallyFree(t *testing.T)
 		t.Errorf("the queue is %+v", queue)
 	}
 	r.checkNoHarm()
+	queued.Stop(syscall.SIGTERM)
 }
 
 func TestABorrowerThatAllowsItIsParkedAndNotKilled(t *testing.T) {
