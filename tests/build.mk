@@ -20,8 +20,9 @@ LINTS += lint-go lint-c lint-shell lint-python
 UNIT_PACKAGES = $(shell $(GO) list -f '{{.ImportPath}} {{.Imports}} {{.TestImports}} {{.XTestImports}}' ./... | \
 	grep -w testing | grep -vE '/tests/(lab|simgpu)' | cut -d' ' -f1)
 # The programs that the packages under tests/ start are out of the race detector's reach, except
-# the gpu-shared that tests/race builds with it.
-RACE_PACKAGES = $(shell $(GO) list ./... | grep -v /tests/) ./tests/race
+# the gpu-shared that tests/race builds with it. Compiling the Kubernetes libraries for it takes
+# minutes, so test-kube-full has the packages that use them.
+RACE_PACKAGES = $(shell $(GO) list ./... | grep -vE '/tests/|/kube(/|$$)|-kubelet$$') ./tests/race
 
 .PHONY: prerequisites test test-quick test-unit test-race test-tools format linters lint-go lint-c lint-shell lint-python
 
@@ -39,7 +40,7 @@ test-quick: prerequisites test-builds ## Run the tests that start no engine and 
 test-unit: prerequisites ## Run the unit tests, which need no root, no fetched tool and nothing built
 	@$(GO) test -count=1 $(TESTFLAGS) $(UNIT_PACKAGES)
 
-test-race: prerequisites test-builds ## Run the product's own tests and a loaded daemon under the race detector; needs root
+test-race: prerequisites test-builds ## Run the product's own tests, but for kube/, and a loaded daemon under the race detector; needs root
 	@$(GO) test -count=1 -race $(TESTFLAGS) $(RACE_PACKAGES)
 
 # What cannot be had on this machine (status 77) is for the tests that need it to report.

@@ -5,7 +5,8 @@ TEST_TOOLS := $(filter-out hera flytekit,$(TEST_TOOLS))
 
 .PHONY: test-kube-full
 
-test-kube-full: test-builds ## Run the Kubernetes tests, the slow ones too; needs root
+test-kube-full: test-builds ## Run the Kubernetes tests, the slow ones too, and kube/'s under the race detector; needs root
+	$(GO) test -count=1 -race $(TESTFLAGS) ./kube/...
 	CI=true $(GO) test -count=1 -timeout 30m $(TESTFLAGS) ./tests/kube -slow
 
 .PHONY: test-volcano
