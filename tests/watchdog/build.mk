@@ -9,7 +9,8 @@ bench-watchdog: test-builds ## Measure the time from overrun to kill, and what t
 SEED ?= 1
 
 test-soak: test-builds ## Run the watchdog's soak and the crash tests for longer, from SEED; needs root
-	CI=true $(GO) test -count=1 -timeout 60m -v ./tests/watchdog -run 'Soak|Kills' -seed $(SEED) -scale 5
+	CI=true $(GO) test -count=1 -timeout 60m -v ./tests/watchdog -run 'Soak|Kills' -skip KillsUnder -seed $(SEED) -scale 5
+	CI=true $(GO) test -count=1 -timeout 60m -v ./tests/watchdog -run KillsUnder -seed $(SEED) -scale 20
 
 FUZZ_TIME ?= 1m
 

@@ -158,7 +158,7 @@ func (b *battlefield) fight(kills int, round func(name string)) {
 }
 
 func TestKillsUnderRuncLoseLeakAndDoubleNothing(t *testing.T) {
-	for program, kills := range map[string]int{"gpu-shared": 200, "gpu-shared-runtime": 100, "gpu-shared-hook": 100, "runc": 50} {
+	for program, kills := range map[string]int{"gpu-shared": 50, "gpu-shared-runtime": 25, "gpu-shared-hook": 25, "runc": 13} {
 		t.Run(program, func(t *testing.T) {
 			b := newBattlefield(t)
 			b.fight(kills, func(name string) {
@@ -376,7 +376,7 @@ func checkCard(card simgpu.Card, old int) error {
 }
 
 func TestKillsUnderContainerdLeaveNoShareNoPartitionAndNoShim(t *testing.T) {
-	for program, kills := range map[string]int{shim: 100, "containerd": 20} {
+	for program, kills := range map[string]int{shim: 25, "containerd": 5} {
 		t.Run(program, func(t *testing.T) {
 			b := newBattlefield(t)
 			engine := b.Containerd("2")
