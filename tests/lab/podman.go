@@ -61,19 +61,11 @@ func (n *Node) Podman() *Podman {
 	t.Cleanup(func() {
 		_ = p.Command("rm", "--all", "--force", "--time=0").Run() // one that is on its way out may be gone by now
 		// After a container's end, conmon runs a podman of its own, which writes to the storage.
-		Await(t, "Podman's helpers to end", func() bool { return !anyCommandNames(dir + "/data") })
+		Await(t, "Podman's helpers to end", func() bool { return len(Running("conmon")) == 0 && len(Running("podman")) == 0 })
 		Check(t, os.RemoveAll("/etc/containers"))
 		Check(t, os.Remove("/run/gpu-shared"))
 	})
 	return p
-}
-
-func anyCommandNames(path string) bool {
-	commands, _ := filepath.Glob("/proc/[0-9]*/cmdline")
-	return slices.ContainsFunc(commands, func(file string) bool {
-		command, _ := os.ReadFile(file) // the process may have ended
-		return strings.Contains(string(command), path)
-	})
 }
 
 // Command returns a command of podman.
