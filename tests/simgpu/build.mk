@@ -39,3 +39,10 @@ lint-c: simgpu-headers
 .PHONY: simgpu-headers
 simgpu-headers:
 	@tests/lab/fetch cuda-13
+
+# The double of the CUDA runtime lives in the tool that it serves. Fetching that builds it, and this
+# keeps it up to date.
+SIMGPU_RUNTIME := build/tools/pytorch/lib/libcudart.so.12
+TEST_BUILDS += $(if $(wildcard build/tools/pytorch/.fetched),$(SIMGPU_RUNTIME))
+$(SIMGPU_RUNTIME): $(wildcard $(SIMGPU)/runtime/*)
+	$(SIMGPU)/runtime/install build/tools/pytorch

@@ -119,3 +119,9 @@ COPIES(cuMemcpyDtoD_v2, cuMemcpyDtoDAsync_v2, TO_DEVICE | FROM_DEVICE)
 FILLS(cuMemsetD8_v2, cuMemsetD8Async, uint8_t)
 FILLS(cuMemsetD16_v2, cuMemsetD16Async, uint16_t)
 FILLS(cuMemsetD32_v2, cuMemsetD32Async, uint32_t)
+
+STREAM_API(cuStreamWriteValue32_v2, (handle, to, value, flags), CUstream handle, CUdeviceptr to,
+           uint32_t value, unsigned flags UNUSED)
+{
+	return set(to, value, 1, sizeof(value), handle);
+}

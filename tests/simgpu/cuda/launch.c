@@ -5,6 +5,9 @@
 
 enum { EXTRA_BUFFER = 1 };
 
+/* How long a kernel runs whose first argument is an address, as a compiler's kernels' is. */
+enum { POINTER_NS = 5000 };
+
 /*
  * A kernel's first argument is how long it runs. simgpu_meet has three more, all uint64 too: the
  * flag that it raises when it starts, the flag that it then spins on, and the value for both.
@@ -24,6 +27,8 @@ CUresult kernel_work(struct function *function, void **params, void **extra, str
 		if ((uintptr_t)extra[0] == EXTRA_BUFFER)
 			memcpy(args, extra[1], count * sizeof(args[0]));
 	REQUIRE(args[1] < MAX_FLAGS && args[2] < MAX_FLAGS && args[3] <= UINT32_MAX, INVALID_VALUE);
+	if (allocation_around(args[0]))
+		args[0] = POINTER_NS;
 	out->type = NODE_KERNEL;
 	out->kernel.function = function;
 	out->kernel.op = (struct op){.ns = args[0] < LONGEST ? args[0] : LONGEST,

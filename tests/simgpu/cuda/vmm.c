@@ -80,6 +80,7 @@ API cuMemCreate(CUmemGenericAllocationHandle *out, size_t size, const CUmemAlloc
 	ENTER();
 	REQUIRE(out && prop && prop->type == ALLOCATION_PINNED && !flags, INVALID_VALUE);
 	REQUIRE(size && size % BLOCK == 0, INVALID_VALUE);
+	REQUIRE(!(prop->handle_types & ~HANDLE_POSIX_FD), NOT_PERMITTED); /* no card has a fabric */
 	REQUIRE(size <= LARGEST, OUT_OF_MEMORY);
 	TRY(location_device(&prop->location, &device));
 	if (device)
