@@ -53,7 +53,7 @@ struct loan {
 	uint64_t lease;
 	int64_t until;   /* from this second since the epoch, a lease counts only up to the cap */
 	uint32_t rounds; /* rises each time that the limiter has answered every `want` */
-	uint32_t trims;  /* a futex, which rises when the tenant is to shrink its pools */
+	uint32_t trims;  /* a futex, which rises when the tenant is to give back what it caches */
 };
 
 /* Sizes are in bytes. */
@@ -134,6 +134,8 @@ struct progress {
 #define PROGRESS_WAITING 2 /* a launch waits at the gate */
 #define PROGRESS_STUCK 4   /* its work is so late that it may be waiting for a launch */
 
+#define TRIMMED (UINT64_C(1) << 32)
+
 /*
  * One process's memory on one GPU. Its charge is
  * reserved - released + managed + unseen.
@@ -152,7 +154,9 @@ struct usage_account {
 	uint64_t arriving; /* the part of the estimate that stands for a context not yet measured */
 	uint64_t claim;    /* what its calls wait for that fits the cap, but not the lease */
 	uint64_t want;     /* what they wait for that fits neither */
-	uint64_t spare[6];
+	uint64_t trimmed;  /* TRIMMED with the last loan.trims that it has obeyed, or 0 if it obeys
+	                      none */
+	uint64_t spare[5];
 	struct progress progress;
 };
 

@@ -65,6 +65,11 @@ static inline uint64_t least(uint64_t a, uint64_t b)
 	return a < b ? a : b;
 }
 
+static inline uint64_t most(uint64_t a, uint64_t b)
+{
+	return a > b ? a : b;
+}
+
 static inline int64_t clamp(int64_t value, int64_t low, int64_t high)
 {
 	if (value < low)

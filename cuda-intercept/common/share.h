@@ -36,9 +36,7 @@ static inline uint64_t share_cap(unsigned gpu)
 /* The most that the tenant can ever hold, by borrowing if it may. */
 static inline uint64_t share_most(unsigned gpu)
 {
-	uint64_t limit = LOAD(share.limits->gpus[gpu].loan.limit);
-
-	return limit > share_cap(gpu) ? limit : share_cap(gpu);
+	return most(LOAD(share.limits->gpus[gpu].loan.limit), share_cap(gpu));
 }
 
 /* What allocations may fill of a size. The rest is for code that the driver loads lazily. */

@@ -75,13 +75,17 @@ static int hold_for_life(int fd)
 	return error;
 }
 
-uint64_t pid_namespace(void)
+uint64_t inode_of(const char *path)
 {
 	struct stat status;
 
 	/* glibc has had a function named stat only since 2.33. */
-	return syscall(SYS_newfstatat, AT_FDCWD, "/proc/self/ns/pid", &status, 0) ? 0
-	                                                                          : status.st_ino;
+	return syscall(SYS_newfstatat, AT_FDCWD, path, &status, 0) ? 0 : status.st_ino;
+}
+
+uint64_t pid_namespace(void)
+{
+	return inode_of("/proc/self/ns/pid");
 }
 
 static void claim_slot(unsigned index)
@@ -100,6 +104,7 @@ static void claim_slot(unsigned index)
 		STORE(account->arriving, 0);
 		STORE(account->claim, 0);
 		STORE(account->want, 0);
+		STORE(account->trimmed, 0);
 	}
 	slot->parking = (struct parking_report){.activity = slot->parking.activity + 1};
 	while (used <= index && !SWAP_IF(share.usage->slots_used, &used, index + 1))

@@ -21,6 +21,9 @@ static inline unsigned slots_used(void)
 	return (unsigned)least(LOAD(share.usage->slots_used), PAGE_SLOTS);
 }
 
+/* The inode of a file, or 0 if it is unknown. */
+uint64_t inode_of(const char *path);
+
 /* The inode of this process's pid namespace, or 0 if it is unknown. */
 uint64_t pid_namespace(void);
 

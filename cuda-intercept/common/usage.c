@@ -12,6 +12,21 @@ static uint64_t returning(unsigned gpu)
 	return bytes && limiter_may_be_sampling(gpu) ? bytes : 0;
 }
 
+static inline uint64_t charge_of(const struct usage_account *account, const uint64_t *measured)
+{
+	/* released is read first, so that it is never ahead of reserved. */
+	uint64_t released = LOAD(account->released);
+	uint64_t held = LOAD(account->reserved) - released;
+
+	held += LOAD(account->managed);
+	return held + unseen_bytes(LOAD(account->estimate), LOAD(*measured));
+}
+
+uint64_t usage_of_slot(unsigned gpu, unsigned index)
+{
+	return charge_of(&slot_at(index)->accounts[gpu], &share.limits->measured[gpu][index]);
+}
+
 uint64_t usage_total(unsigned gpu)
 {
 	const uint64_t *measured = share.limits->measured[gpu];
@@ -22,16 +37,9 @@ uint64_t usage_total(unsigned gpu)
 
 	for (; measured < end; measured++, next += slot_size) {
 		const struct usage_slot *slot = (const struct usage_slot *)next;
-		const struct usage_account *account = &slot->accounts[gpu];
 
-		if (!LOAD(slot->pid))
-			continue;
-
-		/* released is read first, so that it is never ahead of reserved. */
-		used -= LOAD(account->released);
-		used += LOAD(account->reserved);
-		used += LOAD(account->managed);
-		used += unseen_bytes(LOAD(account->estimate), LOAD(*measured));
+		if (LOAD(slot->pid))
+			used += charge_of(&slot->accounts[gpu], measured);
 	}
 	return used;
 }
@@ -53,13 +61,14 @@ struct transient usage_transient(unsigned gpu)
 
 struct report usage_report(unsigned gpu, uint64_t card_total, uint64_t card_free)
 {
-	struct report report = {.total = least(share_cap(gpu), card_total)};
+	struct report report;
 
 	/* What others have borrowed of the cap is free to this tenant: it only has to ask. */
 	if (LOAD(share.limits->gpus[gpu].loan.lease))
 		card_free = card_total;
 	slots_clear_dead();
-	report.used = least(usage_total(gpu), report.total);
+	report.used = least(usage_total(gpu), least(share_most(gpu), card_total));
+	report.total = least(most(share_cap(gpu), report.used), card_total);
 	report.free = least(minus(least(share_ceiling(gpu), report.total), report.used), card_free);
 	return report;
 }

@@ -25,12 +25,18 @@ struct report {
 	uint64_t free;
 };
 
+/* What counts against the cap for the process in one slot. */
+uint64_t usage_of_slot(unsigned gpu, unsigned index);
+
 /* All that counts against the cap. It errs on the high side while accounts move. */
 uint64_t usage_total(unsigned gpu);
 
 struct transient usage_transient(unsigned gpu);
 
-/* Shows the share as if it were the card, given the card's own figures. */
+/*
+ * Shows the share as if it were the card, given the card's own figures. The total is the cap, or
+ * what a borrower uses while that is more: programs assert that what they hold is within the total.
+ */
 struct report usage_report(unsigned gpu, uint64_t card_total, uint64_t card_free);
 
 #endif

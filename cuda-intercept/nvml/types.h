@@ -44,4 +44,42 @@ typedef struct {
 	unsigned int decUtil;
 } nvmlProcessUtilizationSample_t;
 
+typedef struct {
+	unsigned long long timeStamp;
+	unsigned int pid;
+	unsigned int unread[7];
+} nvmlProcessUtilizationInfo_v1_t;
+
+typedef struct {
+	unsigned int version;
+	unsigned int processSamplesCount;
+	unsigned long long lastSeenTimeStamp;
+	nvmlProcessUtilizationInfo_v1_t *procUtilArray;
+} nvmlProcessesUtilizationInfo_v1_t;
+
+/* The later records of a process begin like this one. */
+typedef struct {
+	unsigned int pid;
+	unsigned long long usedGpuMemory;
+} nvmlProcessInfo_v1_t;
+
+typedef struct {
+	unsigned int pid;
+	unsigned long long usedGpuMemory;
+	unsigned int unread[2];
+} nvmlProcessInfo_v2_t;
+
+typedef struct {
+	unsigned int pid;
+	unsigned long long usedGpuMemory;
+	unsigned int unread[4];
+} nvmlProcessDetail_v1_t;
+
+typedef struct {
+	unsigned int version;
+	unsigned int mode;
+	unsigned int numProcArrayEntries;
+	nvmlProcessDetail_v1_t *procArray;
+} nvmlProcessDetailList_v1_t;
+
 #endif

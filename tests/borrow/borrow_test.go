@@ -52,10 +52,13 @@ func TestTwelveTenantsEachUseFourGiInTurnWithNoKill(t *testing.T) {
 	}
 	for _, p := range tenants {
 		held := p.Alloc(4 * GiB)
-		if total := p.MemInfo().Total; total != GiB {
-			t.Errorf("the total is %d MiB, want the guarantee", total/MiB)
+		if told := p.MemInfo(); told.Total < 4*GiB || told.Total > 4*GiB+256*MiB || told.Free != 0 {
+			t.Errorf("while it borrows it is told %+v, want what it holds and nothing free", told)
 		}
 		p.Free(held)
+		if total, most := p.MemInfo().Total, p.Total(0); total != GiB || most != 12*GiB {
+			t.Errorf("the total is %d MiB and the device's %d MiB, want the guarantee and the limit", total/MiB, most/MiB)
+		}
 	}
 	checkKills(t, node)
 }
@@ -102,10 +105,10 @@ func TestMemoryIsTakenBackGentlyFirstAndFromTheLowestPriority(t *testing.T) {
 	owner := start(t, node, "name=owner memory=12Gi")
 	pooled := start(t, node, "name=pooled memory=1Gi memory-limit=12Gi priority=low")
 	low, large := start(t, node, "name=low memory=1Gi memory-limit=12Gi priority=low"), start(t, node, "name=large memory=1Gi memory-limit=12Gi")
-	pooled.Must("pool %d", 5*GiB)
 	low.Alloc(3 * GiB)
 	large.Alloc(4 * GiB)
-	large.Refused(4 * GiB)
+	large.Refused(7*GiB + 512*MiB)
+	pooled.Must("pool %d", 5*GiB)
 	lab.AwaitHas(t, large.Stderr, "may borrow up to 12288Mi")
 	lab.CheckHas(t, lab.Output(t, node.CLI("status")), "3.1Gi (limit 12Gi)")
 	lab.CheckHas(t, lab.Output(t, node.CLI("top", "--interval=100ms")), "has borrowed 3.1Gi, and may reach 12Gi")
@@ -118,6 +121,16 @@ func TestMemoryIsTakenBackGentlyFirstAndFromTheLowestPriority(t *testing.T) {
 	low.Wait()
 	node.AwaitShares(3)
 	lab.CheckHas(t, lab.Output(t, node.CLI("history")), "1Gi (borrowed 2.1Gi, limit 12Gi)", "killed")
+}
+
+func TestABorrowersIdlePoolGoesToAnotherBorrower(t *testing.T) {
+	t.Parallel()
+	node := lab.StartNode(t, "t4")
+	first, second := start(t, node, "memory=1Gi memory-limit=12Gi"), start(t, node, "memory=1Gi memory-limit=12Gi")
+	first.Must("pool %d", 10*GiB)
+	second.Alloc(10 * GiB)
+	first.Refused(10 * GiB)
+	checkKills(t, node)
 }
 
 func TestCodeThatLoadsLazilyFindsRoomBesideAGreedyBorrower(t *testing.T) {

@@ -17,7 +17,7 @@ const realCUDA = `
 #include <cuda.h>
 `
 
-var realHeaders = map[string]string{"cuda/driver": realCUDA, "nvml": "#include <nvml.h>\n"}
+var realHeaders = map[string]string{"cuda/driver": realCUDA, "nvml": "#define NVML_NO_UNVERSIONED_FUNC_DEFS\n#include <nvml.h>\n"}
 
 func compileText(t *testing.T, text string, args ...string) string {
 	t.Helper()

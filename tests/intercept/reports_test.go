@@ -101,6 +101,32 @@ func TestUtilisationIsTheSharesOwn(t *testing.T) {
 	})
 }
 
+func TestATenantSeesOnlyItsOwnProcesses(t *testing.T) {
+	eachBuild(t, oneCard, func(t *testing.T, r *rig) {
+		neighbour := &rig{NewShare(t, r.build.libraries(t), r.sim.LibraryDir(), GPU{r.sim.Cards()[0].UUID, shareCap, contextCost}), t, r.sim, r.build}
+		busy := neighbour.process()
+		busy.call("cuLaunchKernel", busy.kernel(), 1, 1, 1, 1, 1, 1, 0, 0, busy.parameters(uint64(time.Hour)), 0)
+		own, watcher := r.process(), r.start()
+		own.alloc(100 * MiB)
+		device := watcher.nvmlDevice(0)
+		for _, version := range []string{"", "_v2", "_v3"} {
+			reply := watcher.all("nvmlDeviceGetComputeRunningProcesses"+version, device, words{4}, make(words, 2))
+			equal(t, "the count, pid and memory", [3]uint64{reply[0], uint64(uint32(reply[1])), reply[2]}, [3]uint64{1, uint64(own.pid), contextCost + 100*MiB})
+		}
+		samples := func(c *caller) error {
+			_, err := c.try("nvmlDeviceGetProcessUtilization", c.nvmlDevice(0), out, words{4}, 0)
+			return err
+		}
+		theirs := neighbour.start()
+		lab.Await(t, "the neighbour to find its own work", func() bool { return samples(theirs) == nil })
+		const notFound = probe.Code(6)
+		equal[error](t, "the idle tenant's answer", samples(watcher), notFound)
+
+		r.limit(0).cap.Store(128 * MiB)
+		equal(t, "the memory of a process past the total", watcher.all("nvmlDeviceGetComputeRunningProcesses", device, words{4}, make(words, 2))[2], 128*MiB)
+	})
+}
+
 func TestARefusalGivesTheFractionOfTheTotalThatFits(t *testing.T) {
 	eachBuild(t, oneCard, func(_ *testing.T, r *rig) {
 		r.limit(0).cap.Store(2 * GiB)

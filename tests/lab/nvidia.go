@@ -1,5 +1,7 @@
 package lab
 
+import "os"
+
 // The real drivers and runtimes that can be fetched, by major version.
 var (
 	Drivers  = []string{"535", "575", "595"}
@@ -52,6 +54,16 @@ func StaticRuntime(t TB, version string) string {
 func Python(t TB) string {
 	t.Helper()
 	return Tool(t, "python", "bin/python")
+}
+
+// Frameworks returns an environment with PyTorch and llama.cpp, on the simulator's CUDA runtime.
+// Fetching that takes 4 GB, so the test is left to `make test-frameworks`.
+func Frameworks(t TB) string {
+	t.Helper()
+	if os.Getenv("LAB_FRAMEWORKS") != "true" {
+		t.Skipf("left to `make test-frameworks`")
+	}
+	return Tool(t, "pytorch")
 }
 
 // OldSysroot returns a root folder with glibc 2.17, to link against or to run in.

@@ -209,6 +209,31 @@ func TestStoppingKillingOrPausingAParkedContainerFreesWhatItBooked(t *testing.T)
 	r.checkNoHarm()
 }
 
+func TestWatchingAParkedTenantIsNoWorkAndItExitsWithoutRoom(t *testing.T) {
+	t.Parallel()
+	r := newRig(t, "t4")
+	runc := r.Runc()
+	p := hold(probe.Start(t, runc.Run(lab.Container{Name: "c", Request: lab.Keys("name=c memory=10Gi park-after=1h")})), GiB)
+	p.Must("tidy")
+	watcher := probe.Start(t, runc.Exec("c", lab.ProbePath))
+	watch := func() {
+		for _, each := range []*probe.Probe{p, watcher} {
+			each.Must("call cuDriverGetVersion")
+			each.NVML(0)
+		}
+	}
+	lab.Await(t, "it to be idle though it is watched", func() bool { watch(); return r.share("c").Parking.IdleSeconds > 1 })
+	r.run("park", "c")
+	r.start("name=neighbour memory=10Gi park-after=1s", GiB)
+	watch()
+	if status := p.Close(); status != 0 {
+		t.Errorf("it ended with status %d", status)
+	}
+	if parks, wakes := r.Events(client.EventPark), r.Events(client.EventWake); len(parks) != 1 || len(wakes) != 0 {
+		t.Errorf("the parks are %+v, and the wakes %+v", parks, wakes)
+	}
+}
+
 func TestAProcessThatEndsWhileParkedGivesItsHostMemoryBack(t *testing.T) {
 	t.Parallel()
 	r := newRig(t, "t4")

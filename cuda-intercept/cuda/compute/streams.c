@@ -21,6 +21,11 @@ void throttle_before_wait(void)
 	close_batches(UNLESS_BUSY);
 }
 
+void throttle_before_capture(void)
+{
+	close_batches(ALL);
+}
+
 /* This is the last moment at which an event on the legacy stream orders nothing. */
 static void count_blocking_stream(void)
 {
@@ -55,27 +60,6 @@ CUresult cuStreamCreateWithPriority(CUstream *out, unsigned flags, int priority)
 {
 	return created(driver.cuStreamCreateWithPriority(out, flags, priority), flags);
 }
-
-/* An event that the collector recorded during the capture would be lost, or would break it. */
-/* NOLINTBEGIN(bugprone-macro-parentheses): arguments brings its own. */
-#define HOOK(name, arguments, ...)                                                                 \
-	CUresult name(__VA_ARGS__)                                                                 \
-	{                                                                                          \
-		close_batches(ALL);                                                                \
-		return driver.name arguments;                                                      \
-	}
-/* NOLINTEND(bugprone-macro-parentheses) */
-#define HOOKS(name, ...) HOOK(name, __VA_ARGS__) HOOK(name##_ptsz, __VA_ARGS__)
-
-HOOKS(cuStreamBeginCapture, (stream), CUstream stream)
-HOOKS(cuStreamBeginCapture_v2, (stream, mode), CUstream stream, CUstreamCaptureMode mode)
-HOOKS(cuStreamBeginCaptureToCig, (stream, params), CUstream stream,
-      CUstreamCigCaptureParams *params)
-HOOKS(cuStreamBeginCaptureToGraph, (stream, graph, nodes, edges, count, mode), CUstream stream,
-      CUgraph graph, const CUgraphNode *nodes, const CUgraphEdgeData *edges, size_t count,
-      CUstreamCaptureMode mode)
-HOOKS(cuStreamBeginRecaptureToGraph, (stream, mode, graph, callback, data), CUstream stream,
-      CUstreamCaptureMode mode, CUgraph graph, void *callback, void *data)
 
 static CUresult destroy(CUresult (*real)(CUstream), CUstream stream)
 {

@@ -85,6 +85,9 @@
 	/* streams.c */ \
 	X(cuStreamCreate, CUstream *, unsigned) \
 	X(cuStreamCreateWithPriority, CUstream *, unsigned, int) \
+	X(cuStreamDestroy, CUstream) \
+	X(cuStreamDestroy_v2, CUstream) \
+	/* capture_hooks.c */ \
 	X(cuStreamBeginCapture, CUstream) \
 	X(cuStreamBeginCapture_ptsz, CUstream) \
 	X(cuStreamBeginCapture_v2, CUstream, CUstreamCaptureMode) \
@@ -93,8 +96,10 @@
 	X(cuStreamBeginCaptureToCig_ptsz, CUstream, CUstreamCigCaptureParams *) \
 	X(cuStreamBeginCaptureToGraph, CUstream, CUgraph, const CUgraphNode *, const CUgraphEdgeData *, size_t, CUstreamCaptureMode) \
 	X(cuStreamBeginCaptureToGraph_ptsz, CUstream, CUgraph, const CUgraphNode *, const CUgraphEdgeData *, size_t, CUstreamCaptureMode) \
-	X(cuStreamDestroy, CUstream) \
-	X(cuStreamDestroy_v2, CUstream) \
+	X(cuStreamEndCapture, CUstream, CUgraph *) \
+	X(cuStreamEndCapture_ptsz, CUstream, CUgraph *) \
+	X(cuStreamEndCaptureToCig, CUstream) \
+	X(cuStreamEndCaptureToCig_ptsz, CUstream) \
 	/* graph_memory.c */ \
 	X(cuDeviceGraphMemTrim, CUdevice) \
 	/* graphs.c */ \
@@ -153,6 +158,7 @@
 	X(cuCtxGetLimit, size_t *, CUlimit) \
 	X(cuCtxPopCurrent_v2, CUcontext *) \
 	X(cuCtxPushCurrent_v2, CUcontext) \
+	X(cuCtxSetCurrent, CUcontext) \
 	X(cuDeviceGetAttribute, int *, CUdevice_attribute, CUdevice) \
 	X(cuDeviceGetGraphMemAttribute, CUdevice, CUgraphMem_attribute, void *) \
 	X(cuDeviceGetUuid, CUuuid *, CUdevice) \

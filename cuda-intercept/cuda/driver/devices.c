@@ -57,6 +57,15 @@ CUdevice device_of(unsigned gpu)
 	return (CUdevice)LOAD(ordinals[gpu]) - 1;
 }
 
+bool primary_is_active(unsigned gpu)
+{
+	unsigned flags;
+	int active = 0;
+
+	driver.cuDevicePrimaryCtxGetState(device_of(gpu), &flags, &active);
+	return active;
+}
+
 CUresult context_of_stream(CUstream stream, CUcontext *context, bool *green)
 {
 	CUgreenCtx part = NULL;

@@ -13,6 +13,8 @@ CUresult device_admit(CUdevice device, unsigned *gpu);
 /* The ordinal by which a GPU has been found. */
 CUdevice device_of(unsigned gpu);
 
+bool primary_is_active(unsigned gpu);
+
 /* For a green context's stream this gives the primary context, and sets `green`, if given. */
 CUresult context_of_stream(CUstream stream, CUcontext *context, bool *green);
 

@@ -3,6 +3,7 @@
 #include "cuda/memory/growth.h"
 #include "cuda/memory/pools.h"
 #include "cuda/memory/reclaim.h"
+#include "cuda/memory/refusal.h"
 
 /* Exactly one of the two functions is set. */
 struct request {
@@ -82,7 +83,7 @@ static CUresult allocate(const struct request *request)
 	reclaim_after(request->stream, pool->gpu);
 	if (take_from(pool, request, &result))
 		return result;
-	return budget_refuse(pool->gpu, request->bytes, "an allocation");
+	return refuse(pool->gpu, request->bytes, an_allocation);
 }
 
 CUresult cuMemAllocAsync(CUdeviceptr *out, size_t bytes, CUstream stream)

@@ -1,14 +1,11 @@
 #include "cuda/memory/budget.h"
 
 #include "common/limiter.h"
-#include "common/say.h"
 #include "common/slots.h"
 #include "common/usage.h"
-#include "cuda/driver/devices.h"
 #include "cuda/memory/lease.h"
 #include "cuda/memory/reclaim.h"
-
-#include <inttypes.h>
+#include "cuda/memory/refusal.h"
 
 /* How long a request waits, by what stands in its way. */
 #define RACE_TIMEOUT (5 * MILLISECOND)
@@ -165,12 +162,12 @@ CUresult budget_reserve_for(struct charge *charge, uint64_t bytes, const char *w
 	if (result != CUDA_SUCCESS || budget_wait_for(charge, bytes))
 		return result;
 	budget_settle(charge, 0);
-	return budget_refuse(charge->gpu, bytes, what);
+	return refuse(charge->gpu, bytes, what);
 }
 
 CUresult budget_reserve(struct charge *charge, uint64_t bytes)
 {
-	return budget_reserve_for(charge, bytes, "an allocation");
+	return budget_reserve_for(charge, bytes, an_allocation);
 }
 
 void budget_settle(struct charge *charge, uint64_t kept)
@@ -178,6 +175,8 @@ void budget_settle(struct charge *charge, uint64_t kept)
 	account_remove(charge->gpu, charge->managed, charge->bytes - kept);
 	account_leave(charge->gpu, BUSY_CALL);
 	charge->bytes = kept;
+	if (kept)
+		refusal_forget_held();
 }
 
 static enum outcome raise_estimate(unsigned gpu, uint64_t cost)
@@ -205,45 +204,5 @@ CUresult budget_reserve_context(unsigned gpu, uint64_t *cost)
 		*cost = round_up(LOAD(share.limits->gpus[gpu].context_cost), PAGE_UNSEEN_UNIT);
 		outcome = raise_estimate(gpu, *cost);
 	} while (outcome != TAKEN && try_again(&wait, *cost, outcome));
-	return outcome == TAKEN ? CUDA_SUCCESS : budget_refuse(gpu, *cost, "a CUDA context");
-}
-
-static uint64_t mib(uint64_t bytes)
-{
-	return round_up(bytes, MIB) / MIB;
-}
-
-/* In hundredths of the cap: what this process could have if it freed all that it has allocated. */
-static unsigned fraction_that_fits(unsigned gpu)
-{
-	const struct usage_account *own =
-	    account_open() ? account_of(gpu) : &(struct usage_account){0};
-	uint64_t allocated = LOAD(own->reserved) - LOAD(own->released) + LOAD(own->managed);
-	uint64_t room = minus(share_ceiling(gpu), minus(usage_total(gpu), allocated));
-
-	return (unsigned)least(room / (share_cap(gpu) / 100 + 1), 99);
-}
-
-CUresult budget_refuse(unsigned gpu, uint64_t bytes, const char *what)
-{
-	ADD(share.usage->refusals, 1);
-	if (share_most(gpu) > share_cap(gpu)) {
-		SAY_ONCE("out of memory: %s of %" PRIu64
-		         "Mi does not fit share %.15s on CUDA device %d. "
-		         "It uses %" PRIu64 "Mi and is guaranteed %" PRIu64
-		         "Mi. It may borrow up to %" PRIu64
-		         "Mi, but only what nobody else uses. Free some, or ask for more memory.",
-		         what, mib(bytes), share.limits->share_id, device_of(gpu),
-		         mib(usage_total(gpu)), mib(share_cap(gpu)), mib(share_most(gpu)));
-		return CUDA_ERROR_OUT_OF_MEMORY;
-	}
-	SAY_ONCE(
-	    "out of memory: %s of %" PRIu64 "Mi does not fit share %.15s on CUDA device %d. "
-	    "Its cap is %" PRIu64 "Mi, of which %" PRIu64 "Mi is in use and %" PRIu64
-	    "Mi is kept back for the driver. Free some, or ask for more memory. If the program "
-	    "takes a fraction of the total, as vLLM and JAX do, at most 0.%02u fits.",
-	    what, mib(bytes), share.limits->share_id, device_of(gpu), mib(share_cap(gpu)),
-	    mib(usage_total(gpu)), mib(share_cap(gpu) - share_ceiling(gpu)),
-	    fraction_that_fits(gpu));
-	return CUDA_ERROR_OUT_OF_MEMORY;
+	return outcome == TAKEN ? CUDA_SUCCESS : refuse(gpu, *cost, "a CUDA context");
 }

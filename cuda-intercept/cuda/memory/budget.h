@@ -36,7 +36,4 @@ void budget_settle(struct charge *charge, uint64_t kept);
 /* Reserves the cost of a context. If it succeeds, account_end_change must follow. */
 CUresult budget_reserve_context(unsigned gpu, uint64_t *cost);
 
-/* Counts and reports a refusal, and returns the error for it. */
-__attribute__((cold)) CUresult budget_refuse(unsigned gpu, uint64_t bytes, const char *what);
-
 #endif

@@ -1,6 +1,7 @@
 /* Plain, pitched and managed memory, charged as the driver rounds it. */
 #include "cuda/memory/allocations.h"
 #include "cuda/memory/contexts.h"
+#include "cuda/memory/refusal.h"
 
 /* A buffer up to this size shares a block with others. A larger one has whole blocks. */
 #define SMALL (BLOCK / 2)
@@ -43,7 +44,7 @@ static CUresult keep(struct charge *charge, CUdeviceptr address, uint64_t bytes)
 			allocations_undo_small(address);
 		driver.cuMemFree_v2(address);
 		budget_settle(charge, 0);
-		return budget_refuse(charge->gpu, cost, "an allocation");
+		return refuse(charge->gpu, cost, an_allocation);
 	}
 	budget_settle(charge, cost);
 	if (bytes > SMALL)

@@ -8,6 +8,7 @@
 #include "cuda/memory/allocations.h"
 #include "cuda/memory/deferred.h"
 #include "cuda/memory/reclaim.h"
+#include "cuda/memory/trimmer.h"
 
 #include <string.h>
 
@@ -48,15 +49,6 @@ static void remember_created(CUcontext handle, unsigned gpu)
 	unlock(&contexts.lock);
 }
 
-bool primary_is_active(unsigned gpu)
-{
-	unsigned flags;
-	int active = 0;
-
-	driver.cuDevicePrimaryCtxGetState(device_of(gpu), &flags, &active);
-	return active;
-}
-
 /* Programs ask what is free as soon as they have a context, so it is measured first. */
 static void count_in(unsigned gpu, bool primary)
 {
@@ -65,6 +57,7 @@ static void count_in(unsigned gpu, bool primary)
 	contexts.gpus[gpu].count++;
 	if (primary)
 		STORE(contexts.gpus[gpu].has_primary, true);
+	trimmer_start_for_python(gpu);
 }
 
 /* A primary context made through the driver's private tables is too late to refuse. */

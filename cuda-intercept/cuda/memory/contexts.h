@@ -40,6 +40,4 @@ enum fate {
 
 void context_ended(struct change *change, CUcontext handle, enum fate fate);
 
-bool primary_is_active(unsigned gpu);
-
 #endif

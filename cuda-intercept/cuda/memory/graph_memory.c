@@ -1,6 +1,7 @@
 #include "cuda/memory/graph_memory.h"
 
 #include "cuda/driver/devices.h"
+#include "cuda/memory/refusal.h"
 
 #include <string.h>
 
@@ -47,7 +48,7 @@ CUresult graph_growth_begin(struct graph_growth *memory, const struct footprint 
 		if (!accounts[gpu] || growth_begin(growth, accounts[gpu], need->peak[gpu],
 		                                   need->sum[gpu]) != CUDA_SUCCESS) {
 			graph_growth_end(memory);
-			return budget_refuse(gpu, need->peak[gpu], "a graph");
+			return refuse(gpu, need->peak[gpu], "a graph");
 		}
 		memory->covered &= growth->covered;
 		memory->count++;
@@ -66,8 +67,8 @@ CUresult graph_growth_check(struct graph_growth *memory, const struct footprint 
 			continue;
 		growth_undo(growth);
 		if (may_refuse && result == CUDA_SUCCESS)
-			result = budget_refuse(growth->charge.gpu, need->peak[growth->charge.gpu],
-			                       "a graph");
+			result =
+			    refuse(growth->charge.gpu, need->peak[growth->charge.gpu], "a graph");
 	}
 	return result;
 }

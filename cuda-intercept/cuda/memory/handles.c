@@ -1,5 +1,6 @@
 #include "cuda/memory/handles.h"
 
+#include "common/share.h"
 #include "common/usage.h"
 #include "cuda/driver/lock.h"
 #include "cuda/driver/table.h"
@@ -19,12 +20,15 @@ struct physical {
 	struct charge charge;
 	struct hold *references;
 	unsigned holds; /* references and mappings, with those that are set aside */
+	bool was_mapped;
 };
 
 static struct {
 	struct lock lock;      /* guards the tables, and all that they lead to */
 	struct table handles;  /* to their memory */
 	struct table mappings; /* from their first addresses to holds */
+	uint64_t never_mapped[PAGE_MAX_GPUS];
+	uint64_t first_total[PAGE_MAX_GPUS];
 } vmm;
 
 AFTER_FORK(forget_handles)
@@ -42,6 +46,13 @@ static void attach(struct hold *hold)
 	}
 }
 
+static void count_as_mapped(struct physical *memory)
+{
+	if (!memory->was_mapped)
+		vmm.never_mapped[memory->charge.gpu] -= memory->charge.bytes;
+	memory->was_mapped = true;
+}
+
 static void add_hold(CUmemGenericAllocationHandle handle, CUdeviceptr address, size_t bytes)
 {
 	struct hold *hold = malloc(sizeof(*hold));
@@ -52,6 +63,8 @@ static void add_hold(CUmemGenericAllocationHandle handle, CUdeviceptr address, s
 	/* Counted even if the hold is lost, so that the memory stays charged. */
 	if (memory)
 		memory->holds++;
+	if (memory && address)
+		count_as_mapped(memory);
 	if (hold && (memory || address)) {
 		*hold = (struct hold){.memory = memory, .address = address, .bytes = bytes};
 		attach(hold);
@@ -70,6 +83,7 @@ void handle_add(CUmemGenericAllocationHandle handle, const struct charge *charge
 	*memory = (struct physical){.handle = handle, .charge = *charge};
 	lock(&vmm.lock);
 	table_keep(&vmm.handles, handle, memory);
+	vmm.never_mapped[charge->gpu] += charge->bytes;
 	unlock(&vmm.lock);
 	handle_retain(handle);
 }
@@ -82,6 +96,23 @@ void handle_retain(CUmemGenericAllocationHandle handle)
 void handle_map(CUmemGenericAllocationHandle handle, CUdeviceptr address, size_t bytes)
 {
 	add_hold(handle, address, bytes);
+}
+
+void handles_note_total(unsigned gpu, uint64_t total)
+{
+	lock(&vmm.lock);
+	vmm.first_total[gpu] = vmm.first_total[gpu] ?: total;
+	unlock(&vmm.lock);
+}
+
+uint64_t handles_outgrow_total(unsigned gpu, uint64_t bytes)
+{
+	lock(&vmm.lock);
+	uint64_t pieces = vmm.never_mapped[gpu];
+	uint64_t total = vmm.first_total[gpu];
+	unlock(&vmm.lock);
+
+	return pieces && plus(pieces, bytes) > total && total < share_most(gpu) ? total : 0;
 }
 
 static void set_aside(struct hold *hold, struct hold **list)
@@ -156,6 +187,7 @@ static void drop(struct hold *hold)
 	/* The driver may already have given the handle's value to new memory. */
 	if (table_get(&vmm.handles, memory->handle).pointer == memory)
 		table_take(&vmm.handles, memory->handle);
+	count_as_mapped(memory);
 	account_remove(memory->charge.gpu, false, memory->charge.bytes);
 	free(memory);
 }

@@ -9,7 +9,8 @@
 /* Long enough for a restart of the daemon, and for the driver to free a killed borrower's memory.
  */
 #define CLAIM_TIMEOUT (60000 * MILLISECOND)
-#define WANT_TIMEOUT (2000 * MILLISECOND)
+/* Longer than the limiter waits for other borrowers to give back their caches. */
+#define WANT_TIMEOUT (3000 * MILLISECOND)
 
 /* A lease below the cap that was waited out in vain. It counts for nothing until it changes. */
 static uint64_t overruled[PAGE_MAX_GPUS];

@@ -3,15 +3,23 @@
 #include "common/usage.h"
 #include "cuda/driver/devices.h"
 #include "cuda/memory/contexts.h"
+#include "cuda/memory/handles.h"
 #include "cuda/memory/reclaim.h"
+#include "cuda/memory/refusal.h"
 
-/* The runtime describes every device at its start, those outside the share too. */
+/*
+ * A device's own total is the most that the tenant could hold, by borrowing too: allocators size
+ * their address ranges by it, and count on being refused before they run out of them.
+ * The runtime describes every device at its start, those outside the share too.
+ */
 static CUresult cap_of(CUdevice device, uint64_t *cap)
 {
 	unsigned gpu;
 	CUresult result = device_find(device, &gpu);
 
-	*cap = result == CUDA_SUCCESS ? share_cap(gpu) : UINT64_MAX;
+	*cap = result == CUDA_SUCCESS ? share_most(gpu) : UINT64_MAX;
+	if (result == CUDA_SUCCESS)
+		handles_note_total(gpu, *cap);
 	return result == CUDA_ERROR_NOT_PERMITTED && share_open() ? CUDA_SUCCESS : result;
 }
 
@@ -44,6 +52,7 @@ static CUresult report_on_current(uint64_t card_total, uint64_t card_free, struc
 
 	if (result != CUDA_SUCCESS)
 		return result;
+	refusal_say_held();
 	reclaim_refresh();
 	*report = usage_report(charge.gpu, card_total, card_free);
 	return CUDA_SUCCESS;

@@ -1,14 +1,28 @@
-/* A borrower's pools give back what they hold idle when the limiter asks, even while the program
- * sleeps. */
+/*
+ * Giving back what the program only caches, when the limiter asks, even while the program sleeps.
+ * A thread for each GPU trims the pools, asks the frameworks, and answers in the account.
+ */
 #ifndef GPU_SHARED_TRIMMER_H
 #define GPU_SHARED_TRIMMER_H
 
-#include <stdbool.h>
+#include "common/base.h"
 
-/* Must follow each growth of a pool. It starts the GPU's thread, if the tenant may borrow. */
+/*
+ * The first must follow each growth of a pool, and the second each new context. The thread starts
+ * whatever the share's terms are, since `gpu-shared set` can make a borrower of a sleeping process.
+ */
 void trimmer_start(unsigned gpu);
+void trimmer_start_for_python(unsigned gpu);
 
-/* Keeps the threads from calling the driver, or lets them again. */
-void trimmer_pause(bool paused);
+/* A framework's frees would break a capture, so one waits for them, and they wait for it. */
+void trimmer_begin_capture(void);
+void trimmer_end_capture(void);
+
+/* Keeps the threads from calling the driver. Returns false if one still may, after the timeout. */
+bool trimmer_pause(int64_t timeout);
+void trimmer_resume(void);
+
+/* Whether the caller is one of the threads, inside a framework. */
+bool trimmer_is_asking_here(void);
 
 #endif

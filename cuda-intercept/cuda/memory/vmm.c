@@ -5,6 +5,7 @@
 #include "cuda/driver/devices.h"
 #include "cuda/memory/budget.h"
 #include "cuda/memory/handles.h"
+#include "cuda/memory/refusal.h"
 
 CUresult cuMemCreate(CUmemGenericAllocationHandle *out, size_t bytes,
                      const CUmemAllocationProp *properties, unsigned long long flags)
@@ -16,8 +17,12 @@ CUresult cuMemCreate(CUmemGenericAllocationHandle *out, size_t bytes,
 
 	CUresult result = location_admit(properties->location, &charge.gpu);
 
-	if (result == CUDA_SUCCESS)
-		result = budget_reserve(&charge, bytes);
+	if (result != CUDA_SUCCESS)
+		return result;
+
+	uint64_t total = handles_outgrow_total(charge.gpu, bytes);
+
+	result = total ? refuse_past_total(charge.gpu, total) : budget_reserve(&charge, bytes);
 	if (result != CUDA_SUCCESS)
 		return result;
 	result = driver.cuMemCreate(out, bytes, properties, flags);

@@ -6,6 +6,7 @@
 #include "cuda/driver/thread.h"
 #include "cuda/memory/account.h"
 #include "cuda/memory/trimmer.h"
+#include "cuda/parking/exit.h"
 #include "cuda/parking/inflight.h"
 
 #include <linux/futex.h>
@@ -86,7 +87,7 @@ static void break_down(const char *step, CUresult error)
 
 static void let_run(void)
 {
-	trimmer_pause(false);
+	trimmer_resume();
 	set_state(PROCESS_RUNNING);
 	inflight_set_barrier(BARRIER_DOWN);
 }
@@ -95,6 +96,9 @@ static CUresult lock_process(void)
 {
 	int64_t deadline = now() + LOCK_TIMEOUT;
 
+	/* First, as a framework that is emptying its cache may need a lock that a held call has. */
+	if (!trimmer_pause(LOCK_TIMEOUT))
+		return CUDA_ERROR_NOT_READY;
 	if (!inflight_set_barrier(BARRIER_UP))
 		return CUDA_ERROR_NOT_PERMITTED;
 	while (inflight_any() || !collector_is_idle()) {
@@ -105,7 +109,7 @@ static CUresult lock_process(void)
 	report_use();
 	if (LOAD(self.report->obstacle))
 		return CUDA_ERROR_NOT_SUPPORTED;
-	trimmer_pause(true);
+	exit_prepare();
 	if (!(self.in_driver = holds_memory()))
 		return CUDA_SUCCESS;
 	return driver.cuCheckpointProcessLock(
@@ -252,6 +256,13 @@ static void start(void)
 		    strerror(error));
 		inflight_set_barrier(BARRIER_BROKEN);
 	}
+}
+
+bool checkpoint_is_away(void)
+{
+	const struct parking_report *report = LOAD(self.report);
+
+	return report && LOAD(report->state) != PROCESS_RUNNING;
 }
 
 CUresult checkpoint_await(void)

@@ -7,7 +7,9 @@
  * any call of the driver's could use, which is sound in the x86-64 and AArch64 conventions:
  * the caller clears the stack words away, and the callee ignores those that it does not take.
  */
+#include "cuda/memory/trimmer.h"
 #include "cuda/parking/checkpoint.h"
+#include "cuda/parking/exit.h"
 #include "cuda/parking/inflight.h"
 #include "page.h"
 
@@ -40,32 +42,54 @@
 enum { EVERY_HOOK(INDEX) UNHOOKED(INDEX) SPARES(INDEX) ENTRIES, NAMED = INDEX_spare0000 };
 /* clang-format on */
 
+/* What must be done for a call, besides counting it as under way. */
+enum role {
+	PLAIN,
+	FORBIDS_PARKING, /* once it has succeeded */
+	SHOWS_CONTEXT,   /* it tells or changes the thread's current context */
+	/* These need no cuInit and touch no card, so they are no work and wake nobody. NVML makes
+	   some. */
+	STATELESS,
+	LOOKS_UP,
+};
+
 static struct target {
 	function call;
-	uint32_t obstacle; /* what its success means for parking */
+	enum role role;
+	uint32_t obstacle;
 } targets[ENTRIES];
 
 static const struct {
 	const char *prefix;
+	enum role role;
 	uint32_t obstacle;
-} obstacles[] = {
-    {"cuLibraryGetManaged", OBSTACLE_MANAGED},
-    {"cuIpc", OBSTACLE_SHARED},
-    {"cuImportExternal", OBSTACLE_SHARED},
-    {"cuMemExport", OBSTACLE_SHARED},
-    {"cuMemGetHandleForAddressRange", OBSTACLE_SHARED},
-    {"cuMemImport", OBSTACLE_SHARED},
-    {"cuMemPoolExport", OBSTACLE_SHARED},
-    {"cuMemPoolImport", OBSTACLE_SHARED},
-    {"cuMulticastAddDevice", OBSTACLE_SHARED},
-    {"cuMulticastCreate", OBSTACLE_SHARED},
-    {"cuEGLStream", OBSTACLE_GRAPHICS},
-    {"cuGL", OBSTACLE_GRAPHICS},
-    {"cuGraphics", OBSTACLE_GRAPHICS},
-    {"cuVDPAU", OBSTACLE_GRAPHICS},
-    {"cuCheckpointProcessLock", OBSTACLE_CHECKPOINTS},
+} roles[] = {
+    {"cuLibraryGetManaged", FORBIDS_PARKING, OBSTACLE_MANAGED},
+    {"cuIpc", FORBIDS_PARKING, OBSTACLE_SHARED},
+    {"cuImportExternal", FORBIDS_PARKING, OBSTACLE_SHARED},
+    {"cuMemExport", FORBIDS_PARKING, OBSTACLE_SHARED},
+    {"cuMemGetHandleForAddressRange", FORBIDS_PARKING, OBSTACLE_SHARED},
+    {"cuMemImport", FORBIDS_PARKING, OBSTACLE_SHARED},
+    {"cuMemPoolExport", FORBIDS_PARKING, OBSTACLE_SHARED},
+    {"cuMemPoolImport", FORBIDS_PARKING, OBSTACLE_SHARED},
+    {"cuMulticastAddDevice", FORBIDS_PARKING, OBSTACLE_SHARED},
+    {"cuMulticastCreate", FORBIDS_PARKING, OBSTACLE_SHARED},
+    {"cuEGLStream", FORBIDS_PARKING, OBSTACLE_GRAPHICS},
+    {"cuGL", FORBIDS_PARKING, OBSTACLE_GRAPHICS},
+    {"cuGraphics", FORBIDS_PARKING, OBSTACLE_GRAPHICS},
+    {"cuVDPAU", FORBIDS_PARKING, OBSTACLE_GRAPHICS},
+    {"cuCheckpointProcessLock", FORBIDS_PARKING, OBSTACLE_CHECKPOINTS},
+    {"cuCtxGetCurrent", SHOWS_CONTEXT, 0},
+    {"cuCtxPopCurrent", SHOWS_CONTEXT, 0},
+    {"cuCtxPushCurrent", SHOWS_CONTEXT, 0},
+    {"cuCtxSetCurrent", SHOWS_CONTEXT, 0},
+    {"cuDriverGetVersion", STATELESS, 0},
+    {"cuGetError", STATELESS, 0},
+    {"cuGetExportTable", STATELESS, 0},
+    {"cuGetProcAddress", LOOKS_UP, 0},
 };
 
+static const char *name_of(const struct target *target);
 static void swap_for_entry(function *address);
 
 /*
@@ -74,20 +98,33 @@ static void swap_for_entry(function *address);
  */
 __attribute__((noinline)) static CUresult pass(ALL_PARAMETERS, const struct target *target)
 {
+	CUresult (*call)(ALL_PARAMETERS) = (CUresult(*)(ALL_PARAMETERS))target->call;
 	struct caller *self;
 	CUresult result;
 
-	while (!(self = inflight_enter()))
+	if (target->role >= STATELESS) {
+		result = call(ALL_ARGUMENTS);
+		if (target->role == LOOKS_UP && result == CUDA_SUCCESS)
+			swap_for_entry((function *)b);
+		return result;
+	}
+	while (!(self = inflight_enter())) {
+		/* Emptying a cache is not the program's work, and the process is not locked during
+		 * it. */
+		if (trimmer_is_asking_here())
+			return call(ALL_ARGUMENTS);
+		if (checkpoint_is_away() && exit_answer(name_of(target), a, b, c))
+			return CUDA_SUCCESS;
 		if ((result = checkpoint_await()) != CUDA_SUCCESS)
 			return result;
-	result = ((CUresult(*)(ALL_PARAMETERS))target->call)(ALL_ARGUMENTS);
-	if (target->obstacle && result == CUDA_SUCCESS)
+		exit_catch_up();
+	}
+	result = call(ALL_ARGUMENTS);
+	if (target->role == FORBIDS_PARKING && result == CUDA_SUCCESS)
 		checkpoint_rule_out(target->obstacle);
+	else if (target->role == SHOWS_CONTEXT)
+		exit_note_context();
 	inflight_leave(self);
-	if ((target == &targets[INDEX_cuGetProcAddress] ||
-	     target == &targets[INDEX_cuGetProcAddress_v2]) &&
-	    result == CUDA_SUCCESS)
-		swap_for_entry((function *)b); /* NOLINT(performance-no-int-to-ptr) */
 	return result;
 }
 
@@ -99,9 +136,7 @@ __attribute__((always_inline)) static inline CUresult pass_quickly(unsigned inde
                                                                    HOOK_PARAMETERS)
 {
 	const struct target *target = &targets[index];
-	bool plain = index != INDEX_cuGetProcAddress && index != INDEX_cuGetProcAddress_v2 &&
-	             index != INDEX_cuMemImportFromShareableHandle;
-	struct caller *self = plain ? inflight_enter() : NULL;
+	struct caller *self = target->role == PLAIN ? inflight_enter() : NULL;
 
 	if (!self) {
 		if (count <= 6)
@@ -155,13 +190,19 @@ __attribute__((constructor)) static void bind_entries(void)
 		inflight_set_barrier(BARRIER_BROKEN);
 	for (size_t i = 0; i < COUNT_OF(hooks); i++)
 		targets[i].call = hooks[i];
-	for (size_t j = 0; j < COUNT_OF(obstacles); j++) {
-		size_t length = strlen(obstacles[j].prefix);
+	for (size_t j = 0; j < COUNT_OF(roles); j++) {
+		size_t length = strlen(roles[j].prefix);
 
 		for (size_t i = 0; i < NAMED; i++)
-			if (strncmp(bindings[i].name, obstacles[j].prefix, length) == 0)
-				targets[i].obstacle = obstacles[j].obstacle;
+			if (strncmp(bindings[i].name, roles[j].prefix, length) == 0)
+				targets[i] = (struct target){targets[i].call, roles[j].role,
+				                             roles[j].obstacle};
 	}
+}
+
+static const char *name_of(const struct target *target)
+{
+	return bindings[target - targets].name;
 }
 
 static void swap_for_entry(function *address)

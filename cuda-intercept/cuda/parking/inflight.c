@@ -56,6 +56,15 @@ bool inflight_register(void)
 	return true;
 }
 
+void inflight_forget(void)
+{
+	if (!inflight_self)
+		return;
+	if (has_key)
+		pthread_setspecific(at_thread_exit, NULL);
+	release(inflight_self);
+}
+
 void inflight_sleep(void)
 {
 	syscall(SYS_futex, &inflight_barrier, FUTEX_WAIT_PRIVATE, BARRIER_UP,

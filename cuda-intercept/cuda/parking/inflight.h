@@ -51,6 +51,9 @@ static inline struct caller *inflight_enter(void)
 /* Gives this thread a record, if it has none. Returns false with no memory for it. */
 bool inflight_register(void);
 
+/* Takes the record from this thread, which is in no call. */
+void inflight_forget(void);
+
 /* Sleeps while the barrier is up, for a second at most. */
 void inflight_sleep(void);
 

@@ -10,7 +10,8 @@
 //     has taken back from the dead. With 1, an allocation within a lease finds its memory on the card.
 //  3. A tenant whose lease is below its guarantee waits for more, and is never refused. Its claim
 //     comes before every loan, and loans are taken back until it is met.
-//  4. Only a tenant that holds more than its guarantee is killed.
+//  4. Only a tenant that holds more than its guarantee is killed, and only after it has been asked
+//     for the memory that it merely caches.
 //
 // Leases live in the tenants' pages and nowhere else, and each write keeps these rules. So the
 // daemon may die at any step, and the next goes on from there.
@@ -74,6 +75,11 @@ func (t Tenant) Owed() share.Bytes {
 	return max(min(t.Guarantee, t.Held+t.Claim+Margin)-t.floor(), 0)
 }
 
+// wantsLease gives the lease under which its waiting calls would go ahead.
+func (t Tenant) wantsLease() share.Bytes {
+	return min(t.Held+t.Claim+t.Want+keptBack, t.Limit)
+}
+
 // Leases gives the lease that each tenant should have, and how much must be taken back from borrowers.
 // plain means that nothing is borrowed, so that each may have its guarantee whatever the card holds.
 func Leases(card Card, tenants []Tenant) (leases []share.Bytes, short share.Bytes, plain bool) {
@@ -104,7 +110,7 @@ func Leases(card Card, tenants []Tenant) (leases []share.Bytes, short share.Byte
 	slices.SortStableFunc(borrowers, func(a, b int) int { return cmp.Compare(tenants[b].Priority, tenants[a].Priority) })
 	for _, i := range borrowers {
 		if t := tenants[i]; t.Want > 0 {
-			if to := min(t.Held+t.Claim+t.Want+keptBack, t.Limit); to-leases[i] <= free {
+			if to := t.wantsLease(); to-leases[i] <= free {
 				raise(i, to)
 			}
 		}
@@ -153,6 +159,40 @@ func Raise(card Card, tenants []Tenant, targets []share.Bytes) []share.Bytes {
 		}
 	}
 	return leases
+}
+
+// Wanted says which borrowers to ask for what they cache: all of them if an owner is short, and
+// otherwise those whose memory could help another borrower to what it waits for.
+func Wanted(card Card, tenants []Tenant) (wanted []bool, byOwner bool) {
+	leases, short, _ := Leases(card, tenants)
+	wanted = make([]bool, len(tenants))
+	askAllBut := func(spared int) {
+		for i, t := range tenants {
+			wanted[i] = wanted[i] || i != spared && t.Borrowed() > 0
+		}
+	}
+	if short > 0 {
+		askAllBut(-1)
+		return wanted, true
+	}
+	for i, t := range tenants {
+		if t.Want > 0 && leases[i] < t.wantsLease() && fitsIfOthersEmpty(card, tenants, i) {
+			askAllBut(i)
+		}
+	}
+	return wanted, false
+}
+
+// fitsIfOthersEmpty reports whether a borrower would get what it wants if all that the others hold were cache.
+func fitsIfOthersEmpty(card Card, tenants []Tenant, borrower int) bool {
+	emptied := slices.Clone(tenants)
+	for i, t := range emptied {
+		if i != borrower && t.Borrowed() > 0 {
+			emptied[i].Held, emptied[i].Want = 0, 0
+		}
+	}
+	leases, _, _ := Leases(card, emptied)
+	return leases[borrower] >= tenants[borrower].wantsLease()
 }
 
 // Victim gives the borrower of lowest priority that is furthest over its guarantee, or -1.

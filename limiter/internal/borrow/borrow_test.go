@@ -43,6 +43,28 @@ func TestWhoGetsWhat(t *testing.T) {
 	}
 }
 
+func TestABorrowerIsAskedForItsCacheOnlyWhenThatCouldHelpAnother(t *testing.T) {
+	tenant := func(limit, held, claim, want share.Bytes) Tenant {
+		return Tenant{Guarantee: 4 * gi, Limit: limit, Waits: true, Held: held, Claim: claim, Want: want}
+	}
+	cached, small := tenant(capacity, 12*gi, 0, 0), tenant(capacity, gi, 0, 0)
+	for name, c := range map[string]struct {
+		tenants []Tenant
+		want    string
+	}{
+		"nobody waits":                {[]Tenant{cached, small}, "[false false] false"},
+		"an owner waits":              {[]Tenant{cached, small, tenant(4*gi, gi, 3*gi, 0)}, "[true false false] true"},
+		"another borrower waits":      {[]Tenant{cached, small, tenant(capacity, gi, 0, 8*gi)}, "[true false false] false"},
+		"what it wants is idle":       {[]Tenant{tenant(capacity, 5*gi, 0, 0), tenant(capacity, gi, 0, 8*gi)}, "[false false] false"},
+		"no cache would be enough":    {[]Tenant{cached, small, tenant(capacity, gi, 0, 14*gi)}, "[false false false] false"},
+		"the borrower itself is next": {[]Tenant{tenant(capacity, 12*gi, 0, 3*gi), small}, "[false false] false"},
+	} {
+		if got := fmt.Sprint(Wanted(Card{Capacity: capacity}, c.tenants)); got != c.want {
+			t.Errorf("%s: got %s, want %s", name, got, c.want)
+		}
+	}
+}
+
 func TestVictimIsOfLowestPriorityAndThenFurthestOver(t *testing.T) {
 	over := func(by share.Bytes, priority int) Tenant {
 		return Tenant{Guarantee: 4 * gi, Limit: capacity, Held: 4*gi + by, Priority: priority}

@@ -59,6 +59,10 @@ func (n *Node) Set(ctx context.Context, caller Caller, name string, change clien
 func (n *Node) resize(ctx context.Context, e *store.Edit, next *tenant.Tenant, force bool) error {
 	was, own := e.Tenant, n.cards.Of(&e.Share)
 	own.Sample(ctx)
+	if n.fitsUse(was, next) != nil {
+		was.Pages.Trim(ctx) // what does not fit may be only a framework's cache
+		own.Sample(ctx)
+	}
 	defer func() { setCaps(e.Tenant, e.Tenant) }()
 	if !force {
 		// Twice: the first spares the tenant a needless squeeze, and the second

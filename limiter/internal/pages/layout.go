@@ -58,6 +58,7 @@ const (
 	accountBusy     = 32
 	accountClaim    = 48
 	accountWant     = 56
+	accountTrimmed  = 64
 	accountSize     = 128
 )
 

@@ -41,17 +41,6 @@ func (p *Pages) RenewLease(gpu int, now time.Time, answered bool) {
 	}
 }
 
-// AskToTrim has the tenant's processes shrink their pools.
-func (p *Pages) AskToTrim(gpu int) {
-	p.mu.RLock()
-	defer p.mu.RUnlock()
-	if p.limits != nil {
-		trims := p.halfWord(limitsGPUs + gpu*gpuSize + gpuLoanTrims)
-		trims.Add(1)
-		wakeAll(trims)
-	}
-}
-
 // Alive reports whether a process has the slot. A dead one's account stays until a sibling clears it.
 func (p *Pages) Alive(slot int) bool {
 	p.mu.RLock()

@@ -71,6 +71,8 @@ func TestLayoutIsThatOfTheLibraryAndOfVersion1(t *testing.T) {
 		at("usage_account", "busy"):       {accountBusy, 32},
 		at("usage_account", "claim"):      {accountClaim, 48},
 		at("usage_account", "want"):       {accountWant, 56},
+		at("usage_account", "trimmed"):    {accountTrimmed, 64},
+		"TRIMMED":                         {trimmed, 1 << 32},
 		"sizeof(struct usage_account)":    {accountSize, 128},
 	})
 }

@@ -23,6 +23,8 @@ type Account struct {
 	Busy      bool
 	// Claim and Want are what its calls wait for, within the cap and beyond it.
 	Claim, Want share.Bytes
+	// Trimmed is for Pages.Trimming.
+	Trimmed uint64
 }
 
 // Tracked is the memory that the library saw the process take, and NVML sees too.
@@ -85,6 +87,7 @@ func (r *Reader) Accounts(dst []Account, p *Pages, gpu int) []Account {
 			Busy:      word(accountBusy) != 0,
 			Claim:     claim(word(accountClaim)),
 			Want:      claim(word(accountWant)),
+			Trimmed:   word(accountTrimmed),
 		})
 	}
 	return dst

@@ -40,6 +40,7 @@ func (p *Parker) park(id share.ID, why string, forced bool) error {
 		return errors.New("it is not running")
 	}
 	began := time.Now()
+	t.Pages.Trim(p.ctx) // so that only what is live is copied, and needs room again
 	if err := p.bookHostMemory(t, client.StateRunning); err != nil {
 		p.fail(id, err, false)
 		return err

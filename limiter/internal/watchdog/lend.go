@@ -16,7 +16,7 @@ import (
 const (
 	// askingPeriod is the time between samples while a tenant waits for memory.
 	askingPeriod = 10 * time.Millisecond
-	// trimGrace is how long borrowers have to give memory back before one is killed.
+	// trimGrace is the least time that borrowers have to give memory back before one is killed.
 	trimGrace = 100 * time.Millisecond
 	// trustTime is how long a borrower's page may then show memory that no process of it holds.
 	trustTime = time.Second
@@ -68,12 +68,13 @@ func (w *Watcher) lend(now time.Time) {
 	if !plain {
 		targets = borrow.Raise(card, tenants, targets)
 	}
+	owed := w.askForCaches(card, tenants, now)
 	for i, m := range w.granted {
 		if tenants[i].Waits {
 			m.pages.SetLease(m.gpu, targets[i])
 		}
 		if m.limit > m.guarantee {
-			m.pages.RenewLease(m.gpu, now, card.Returning == 0)
+			m.pages.RenewLease(m.gpu, now, card.Returning == 0 && !owed.beforeRefusal)
 		}
 	}
 
@@ -82,12 +83,7 @@ func (w *Watcher) lend(now time.Time) {
 		return
 	}
 	l.asking, l.shortSince = true, cmp.Or(l.shortSince, now)
-	for i, m := range w.granted {
-		if tenants[i].Borrowed() > 0 {
-			m.pages.AskToTrim(m.gpu)
-		}
-	}
-	if waited := now.Sub(l.shortSince); waited >= trimGrace {
+	if waited := now.Sub(l.shortSince); waited >= trimGrace && !owed.beforeKill {
 		if waited < parkGrace && w.options.Park != nil {
 			w.parkBorrowers(card, tenants)
 		}

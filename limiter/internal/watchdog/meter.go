@@ -22,6 +22,7 @@ type meter struct {
 	guarantee, limit share.Bytes
 	recent           share.Bytes
 	recentAt         time.Time
+	cacheRequest     cacheRequest
 
 	// before and after are the usage page on either side of the last listing. An
 	// account only counts up, so before may be from any earlier time.

@@ -324,6 +324,49 @@ static int do_nvml(const char *index)
 	return 0;
 }
 
+static int do_graphics(const char *index)
+{
+	struct {
+		unsigned pid;
+		u64 memory;
+	} processes[16] = {{0}};
+	unsigned count = 16;
+	void *device = NULL;
+
+	TRY(nvml, nvmlInit_v2, 0);
+	TRY(nvml, nvmlDeviceGetHandleByIndex_v2, (unsigned)number(index), &device);
+	TRY(nvml, nvmlDeviceGetGraphicsRunningProcesses, device, &count, processes);
+	VALUES("%u %u", count, processes[0].pid);
+	return 0;
+}
+
+static int let_go(void)
+{
+	void *context = NULL;
+	int device = 0;
+
+	TRY(cuda, cuCtxGetDevice, &device);
+	TRY(cuda, cuCtxGetCurrent, &context);
+	TRY(cuda, cuCtxPushCurrent_v2, context);
+	TRY(cuda, cuCtxSynchronize, 0);
+	TRY(cuda, cuMemFree_v2, marked.pointer);
+	TRY(cuda, cuCtxPopCurrent_v2, &context);
+	TRY(cuda, cuDevicePrimaryCtxRelease_v2, device);
+	return 0;
+}
+
+static void tidy(void)
+{
+	if (let_go() != 0)
+		_exit(EXIT_FAILURE);
+}
+
+static int do_tidy(const char *unused)
+{
+	(void)unused;
+	return atexit(tidy);
+}
+
 static int do_open(const char *path)
 {
 	int fd = open(path, O_RDWR | O_CLOEXEC);
@@ -366,31 +409,33 @@ static const struct {
 	const char *name;
 	int (*run)(const char *argument);
 } commands[] = {
-    {"driver", do_driver},   /* PATH: load this in place of libcuda.so.1; must come first */
-    {"symbol", do_symbol},   /* NAME -> the file that defines it for the driver's users */
-    {"count", do_count},     /* -> how many devices CUDA sees */
-    {"uuid", do_uuid},       /* ORDINAL -> the device's UUID */
-    {"total", do_total},     /* ORDINAL -> cuDeviceTotalMem */
-    {"context", do_context}, /* ORDINAL: make the device's primary context current */
-    {"meminfo", do_meminfo}, /* -> free, total */
-    {"alloc", do_alloc},     /* SIZE -> pointer */
-    {"managed", do_managed}, /* SIZE -> pointer */
-    {"pool", do_pool},       /* SIZE: allocate from a pool and free, so that the pool keeps it */
-    {"pinned", do_pinned},   /* SIZE: allocate pinned host memory */
-    {"free", do_free},       /* POINTER */
-    {"mark", do_mark},       /* SIZE: allocate, and write a pattern -> pointer */
-    {"check", do_check},     /* [all]: compare the pattern's pages, or every byte */
-    {"call", do_call},       /* NAME: call it with room for a result, and mark's pointer */
-    {"queue", do_queue},     /* NANOSECONDS: spin, with no wait for the kernel */
-    {"fill", do_fill},       /* allocate all that is reported free -> size, pointer */
-    {"load", do_load},       /* [SIZE]: run a kernel of a new module, whose code takes that */
-    {"spin", do_spin},       /* NANOSECONDS: run a simulated kernel of that length to its end */
-    {"nvml", do_nvml},       /* INDEX -> free, total, used */
-    {"open", do_open},       /* PATH: open it to read and write */
-    {"pid", do_pid},         /* -> pid */
-    {"fork", do_fork},       /* -> the pid of a child that waits */
-    {"wait", do_wait},       /* wait for a signal; no reply */
-    {"exit", do_exit},       /* STATUS: exit with no clean-up; no reply */
+    {"driver", do_driver},     /* PATH: load this in place of libcuda.so.1; must come first */
+    {"symbol", do_symbol},     /* NAME -> the file that defines it for the driver's users */
+    {"count", do_count},       /* -> how many devices CUDA sees */
+    {"uuid", do_uuid},         /* ORDINAL -> the device's UUID */
+    {"total", do_total},       /* ORDINAL -> cuDeviceTotalMem */
+    {"context", do_context},   /* ORDINAL: make the device's primary context current */
+    {"meminfo", do_meminfo},   /* -> free, total */
+    {"alloc", do_alloc},       /* SIZE -> pointer */
+    {"managed", do_managed},   /* SIZE -> pointer */
+    {"pool", do_pool},         /* SIZE: allocate from a pool and free, so that the pool keeps it */
+    {"pinned", do_pinned},     /* SIZE: allocate pinned host memory */
+    {"free", do_free},         /* POINTER */
+    {"mark", do_mark},         /* SIZE: allocate, and write a pattern -> pointer */
+    {"check", do_check},       /* [all]: compare the pattern's pages, or every byte */
+    {"call", do_call},         /* NAME: call it with room for a result, and mark's pointer */
+    {"queue", do_queue},       /* NANOSECONDS: spin, with no wait for the kernel */
+    {"fill", do_fill},         /* allocate all that is reported free -> size, pointer */
+    {"load", do_load},         /* [SIZE]: run a kernel of a new module, whose code takes that */
+    {"spin", do_spin},         /* NANOSECONDS: run a simulated kernel of that length to its end */
+    {"nvml", do_nvml},         /* INDEX -> free, total, used */
+    {"graphics", do_graphics}, /* INDEX -> how many processes NVML says draw, and the first's pid */
+    {"tidy", do_tidy},         /* at exit, free mark's buffer and the context, as a runtime does */
+    {"open", do_open},         /* PATH: open it to read and write */
+    {"pid", do_pid},           /* -> pid */
+    {"fork", do_fork},         /* -> the pid of a child that waits */
+    {"wait", do_wait},         /* wait for a signal; no reply */
+    {"exit", do_exit},         /* STATUS: exit with no clean-up; no reply */
 };
 
 static void obey(char *line)

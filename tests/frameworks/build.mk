@@ -1,0 +1,15 @@
+TEST_TOOLS := $(filter-out pytorch,$(TEST_TOOLS))
+BENCHES += bench-frameworks
+
+# The double of the CUDA runtime is compiled against the headers that come with the tool.
+TIDY_FLAGS += -idirafter build/tools/cuda-crt/targets/x86_64-linux/include
+
+.PHONY: test-frameworks bench-frameworks
+
+test-frameworks: prerequisites test-builds ## Run real PyTorch and llama.cpp on the simulator; fetches 4 GB, and needs root
+	tests/lab/fetch pytorch
+	LAB_FRAMEWORKS=true $(GO) test -count=1 -timeout 20m $(TESTFLAGS) ./tests/frameworks
+	LAB_FRAMEWORKS=true $(GO) test -count=1 -timeout 20m -run PyTorch $(TESTFLAGS) ./tests/gpu
+
+bench-frameworks: test-builds ## Measure what PyTorch pays for a share, and an owner for a borrower's cache
+	LAB_FRAMEWORKS=true $(GO) test -run '^$$' -bench . -benchtime 1x -timeout 20m ./tests/frameworks
