@@ -1,9 +1,6 @@
 TEST_TOOLS := $(filter-out pytorch,$(TEST_TOOLS))
 BENCHES += bench-frameworks
 
-# The double of the CUDA runtime is compiled against the headers that come with the tool.
-TIDY_FLAGS += -idirafter build/tools/cuda-crt/targets/x86_64-linux/include
-
 .PHONY: test-frameworks bench-frameworks
 
 test-frameworks: prerequisites test-builds ## Run real PyTorch and llama.cpp on the simulator; fetches 4 GB, and needs root

@@ -55,6 +55,22 @@ func TestAParkedNotebookCanBeWatchedAndExitsWhileItsCardIsTaken(t *testing.T) {
 	})
 }
 
+// So a script can return from its main function.
+func TestDroppingTensorsWakesNobodyAndTakesEffectAtTheWake(t *testing.T) {
+	t.Parallel()
+	r := newRig(t, "t4,t4")
+	n := r.notebook("name=n gpus=2 memory=4Gi park-after=1h", async)
+	n.Must("held = [tensor(3 * GiB), tensor(3 * GiB, 1)]")
+	r.run("park", "n")
+	n.Must("held.clear(); time.sleep(1)")
+	if s := r.share("n"); s.State != client.StateParked || !s.Parking.WaitingSince.IsZero() {
+		t.Errorf("it is %s, and has waited since %v", s.State, s.Parking.WaitingSince)
+	}
+	n.Must("held = [tensor(3 * GiB), tensor(3 * GiB, 1)]; assert torch.cuda.current_device() == 0")
+	n.checkWhole()
+	r.checkNoHarm()
+}
+
 func TestAnExitHandlerThatSavesResultsWakesTheTenant(t *testing.T) {
 	t.Parallel()
 	r, file := newRig(t, "t4,t4"), filepath.Join(lab.TempDir(t), "result")

@@ -26,9 +26,9 @@ func TestMain(m *testing.M) {
 }
 
 type result struct {
-	Name, Status, Output string
-	Reasons, Notes       []string
-	Baseline             *result
+	Name, Status, Output    string
+	Reasons, Notes, Answers []string
+	Baseline                *result
 }
 
 // A bundle is the archive, unpacked far from the checkout.
@@ -39,6 +39,9 @@ type bundle struct {
 	// cgroupLimits gives the driver its own limits for cgroups, and driver another version.
 	cgroupLimits bool
 	driver       string
+	// python runs the checks, with these variables.
+	python string
+	env    []string
 }
 
 func unpack(t *testing.T) bundle {
@@ -46,14 +49,14 @@ func unpack(t *testing.T) bundle {
 	dir := filepath.Join(lab.TempDir(t), "some where")
 	lab.Check(t, os.Mkdir(dir, 0o755))
 	lab.Output(t, exec.Command("tar", "-xzf", lab.Built(t, archive), "-C", dir, "--strip-components=1"))
-	return bundle{t: t, dir: dir, tune: func(*simgpu.Knobs) {}}
+	return bundle{t: t, dir: dir, tune: func(*simgpu.Knobs) {}, python: lab.Python(t)}
 }
 
 // command runs the bundle with no program on PATH.
 func (b bundle) command(args ...string) *exec.Cmd {
-	cmd := exec.Command(lab.Python(b.t), append([]string{filepath.Join(b.dir, "run.py")}, args...)...)
+	cmd := exec.Command(b.python, append([]string{filepath.Join(b.dir, "run.py")}, args...)...)
 	cmd.Dir = lab.TempDir(b.t)
-	cmd.Env = []string{"PATH=" + cmd.Dir}
+	cmd.Env = append([]string{"PATH=" + cmd.Dir}, b.env...)
 	return cmd
 }
 
@@ -119,6 +122,8 @@ func TestChecksThatNeedNoFrameworkPassOnTheSimulator(t *testing.T) {
 	t.Parallel()
 	maySkip := []string{
 		"stand_in.pytorch", "routes.newer_locations",
+		// The simulator's managed memory takes nothing from a card.
+		"borrowing.managed_pages",
 		// On a loaded machine these cannot tell a wait for the card from one for the CPU.
 		"card.event_timestamps", "card.turn",
 		// The simulator's streams never overlap.
@@ -126,7 +131,7 @@ func TestChecksThatNeedNoFrameworkPassOnTheSimulator(t *testing.T) {
 	}
 	for _, groups := range []string{
 		"stand_in reports watchdog contexts processes", "routes stacks", "card driver",
-		"daemon.reads_the_card daemon.room_after_a_death daemon.unlisted_memory borrowing.driver_api parking.driver_api compute.green_context compute.stream_order",
+		"daemon.reads_the_card daemon.room_after_a_death daemon.unlisted_memory borrowing.driver_api borrowing.managed_pages parking.driver_api parking.watching compute.green_context compute.stream_order",
 	} {
 		t.Run(groups, func(t *testing.T) {
 			t.Parallel()
@@ -278,6 +283,25 @@ func TestHungCheckIsStoppedWithItsChildren(t *testing.T) {
 		line, _ := os.ReadFile(fmt.Sprintf("/proc/%d/cmdline", pid))
 		return len(line) == 0
 	})
+}
+
+func TestEachRunFitsNineMinutesAndParkingIsLastAndAlone(t *testing.T) {
+	t.Parallel()
+	seconds := map[int]int{}
+	for line := range strings.Lines(lab.Output(t, unpack(t).command("--list"))) {
+		var run, kept int
+		var name string
+		_, err := fmt.Sscanf(line, "%d %d s %s", &run, &kept, &name)
+		lab.Check(t, err)
+		if seconds[run] += kept; strings.HasPrefix(name, "parking.") != (run == 3) {
+			t.Errorf("%s is in run %d", name, run)
+		}
+	}
+	// Some of a run goes on finding the card.
+	if len(seconds) != 3 || slices.Max(slices.Collect(maps.Values(seconds))) > 9*60-15 {
+		t.Errorf("the runs take %v seconds", seconds)
+	}
+	lab.Fails(t, unpack(t).command("--run", "1", "parking"), "run 1 has none")
 }
 
 func TestChecksThatGetNoTimeFail(t *testing.T) {

@@ -1,8 +1,26 @@
 /* Either way of freeing takes memory from either way of allocating. */
+#include "cuda/memory/free.h"
+
 #include "cuda/memory/allocations.h"
 #include "cuda/memory/contexts.h"
 #include "cuda/memory/deferred.h"
 #include "cuda/memory/pools.h"
+
+/* It begins a free, and settles it as one that the driver has refused. */
+bool free_would_succeed(CUdeviceptr address)
+{
+	struct allocation allocation;
+
+	if (allocations_take(BUFFERS, address, &allocation)) {
+		allocations_settle(BUFFERS, address, allocation, CUDA_ERROR_NOT_READY);
+		return true;
+	}
+
+	struct pool_account *pool = pool_take_allocation(address);
+
+	pool_settle_allocation(pool, address, CUDA_ERROR_NOT_READY);
+	return pool != NULL;
+}
 
 CUresult cuMemFree_v2(CUdeviceptr address)
 {

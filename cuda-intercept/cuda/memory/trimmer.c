@@ -144,6 +144,11 @@ void trimmer_end_capture(void)
 	SUBTRACT(trimmer.captures, 1);
 }
 
+bool trimmer_sees_capture(void)
+{
+	return LOAD(trimmer.captures) != 0;
+}
+
 void trimmer_start(unsigned gpu)
 {
 	if (LOAD(trimmer.started[gpu]) || !SWAP_IF(trimmer.started[gpu], &(bool){false}, true))

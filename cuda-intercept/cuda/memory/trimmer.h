@@ -17,6 +17,7 @@ void trimmer_start_for_python(unsigned gpu);
 /* A framework's frees would break a capture, so one waits for them, and they wait for it. */
 void trimmer_begin_capture(void);
 void trimmer_end_capture(void);
+bool trimmer_sees_capture(void);
 
 /* Keeps the threads from calling the driver. Returns false if one still may, after the timeout. */
 bool trimmer_pause(int64_t timeout);

@@ -6,7 +6,7 @@
 #include "cuda/driver/thread.h"
 #include "cuda/memory/account.h"
 #include "cuda/memory/trimmer.h"
-#include "cuda/parking/exit.h"
+#include "cuda/parking/away.h"
 #include "cuda/parking/inflight.h"
 
 #include <linux/futex.h>
@@ -30,6 +30,7 @@ static struct {
 
 	/* The rest is the thread's own. */
 	bool in_driver; /* false if the process had nothing on a card when it was locked */
+	bool wishes_to_wake;
 	uint64_t samples;
 	int64_t heard;
 } self;
@@ -85,8 +86,22 @@ static void break_down(const char *step, CUresult error)
 	inflight_set_barrier(BARRIER_BROKEN);
 }
 
+/* The wish counts as one more call that waits. */
+static void follow_wish_to_wake(void)
+{
+	bool wishes = away_wants_to_wake();
+
+	if (wishes == self.wishes_to_wake)
+		return;
+	self.wishes_to_wake = wishes;
+	ADD(self.report->waiting, wishes ? 1 : -1);
+	share_notify();
+}
+
 static void let_run(void)
 {
+	away_end();
+	follow_wish_to_wake();
 	trimmer_resume();
 	set_state(PROCESS_RUNNING);
 	inflight_set_barrier(BARRIER_DOWN);
@@ -109,7 +124,7 @@ static CUresult lock_process(void)
 	report_use();
 	if (LOAD(self.report->obstacle))
 		return CUDA_ERROR_NOT_SUPPORTED;
-	exit_prepare();
+	away_begin();
 	if (!(self.in_driver = holds_memory()))
 		return CUDA_SUCCESS;
 	return driver.cuCheckpointProcessLock(
@@ -220,6 +235,7 @@ static void *run(void *unused)
 		uint32_t order = LOAD(share.limits->order);
 
 		report_use();
+		follow_wish_to_wake();
 		pthread_mutex_lock(&self.mutex);
 
 		bool moved = advance(order);
@@ -256,13 +272,6 @@ static void start(void)
 		    strerror(error));
 		inflight_set_barrier(BARRIER_BROKEN);
 	}
-}
-
-bool checkpoint_is_away(void)
-{
-	const struct parking_report *report = LOAD(self.report);
-
-	return report && LOAD(report->state) != PROCESS_RUNNING;
 }
 
 CUresult checkpoint_await(void)

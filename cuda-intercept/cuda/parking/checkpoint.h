@@ -16,9 +16,6 @@
  */
 CUresult checkpoint_await(void);
 
-/* Whether the process is off its cards, or on its way off or back. */
-bool checkpoint_is_away(void);
-
 /* Records, from inside a call, that the process can never be parked: an OBSTACLE_... */
 void checkpoint_rule_out(uint32_t obstacle);
 

@@ -8,8 +8,8 @@
  * the caller clears the stack words away, and the callee ignores those that it does not take.
  */
 #include "cuda/memory/trimmer.h"
+#include "cuda/parking/away.h"
 #include "cuda/parking/checkpoint.h"
-#include "cuda/parking/exit.h"
 #include "cuda/parking/inflight.h"
 #include "page.h"
 
@@ -79,6 +79,9 @@ static const struct {
     {"cuGraphics", FORBIDS_PARKING, OBSTACLE_GRAPHICS},
     {"cuVDPAU", FORBIDS_PARKING, OBSTACLE_GRAPHICS},
     {"cuCheckpointProcessLock", FORBIDS_PARKING, OBSTACLE_CHECKPOINTS},
+    {"cuCtxCreate", SHOWS_CONTEXT, 0},
+    {"cuCtxDestroy", SHOWS_CONTEXT, 0},
+    {"cuCtxDetach", SHOWS_CONTEXT, 0},
     {"cuCtxGetCurrent", SHOWS_CONTEXT, 0},
     {"cuCtxPopCurrent", SHOWS_CONTEXT, 0},
     {"cuCtxPushCurrent", SHOWS_CONTEXT, 0},
@@ -99,6 +102,7 @@ static void swap_for_entry(function *address);
 __attribute__((noinline)) static CUresult pass(ALL_PARAMETERS, const struct target *target)
 {
 	CUresult (*call)(ALL_PARAMETERS) = (CUresult(*)(ALL_PARAMETERS))target->call;
+	bool was_held = false;
 	struct caller *self;
 	CUresult result;
 
@@ -113,17 +117,20 @@ __attribute__((noinline)) static CUresult pass(ALL_PARAMETERS, const struct targ
 		 * it. */
 		if (trimmer_is_asking_here())
 			return call(ALL_ARGUMENTS);
-		if (checkpoint_is_away() && exit_answer(name_of(target), a, b, c))
+		if (LOAD(inflight_barrier) == BARRIER_UP &&
+		    away_answer(&(struct call){name_of(target), target->call, a, b, c}))
 			return CUDA_SUCCESS;
 		if ((result = checkpoint_await()) != CUDA_SUCCESS)
 			return result;
-		exit_catch_up();
+		was_held = true;
 	}
+	if (was_held)
+		away_catch_up();
 	result = call(ALL_ARGUMENTS);
 	if (target->role == FORBIDS_PARKING && result == CUDA_SUCCESS)
 		checkpoint_rule_out(target->obstacle);
 	else if (target->role == SHOWS_CONTEXT)
-		exit_note_context();
+		away_note_context();
 	inflight_leave(self);
 	return result;
 }

@@ -1,4 +1,9 @@
 """The checks. Every module in this folder is searched for functions marked @check."""
 
-# These run first, so that a run that is short of time has answered what matters most.
-FIRST = ("stand_in", "card", "reports", "pytorch", "frameworks", "watchdog", "stacks", "driver")
+# A card may be at hand only briefly, so the riskiest groups come first. Parking could leave the
+# driver in a bad state, so it comes last and alone. A group that is not named ends the second run.
+RUNS = (
+    ("stand_in", "reports", "pytorch", "throttled", "borrowing", "watchdog"),
+    ("card", "driver", "frameworks", "stacks", "routes", "compute"),
+    ("parking",),
+)

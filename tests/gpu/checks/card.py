@@ -94,7 +94,7 @@ def rounding(t: Trial) -> None:
         )
 
 
-@check(shared=False, seconds=30)
+@check(shared=False, seconds=6)
 def nvml_latency(t: Trial) -> None:
     """NVML lists the processes well within the watchdog's period."""
     nvml = Nvml(t.card.uuid)
@@ -233,7 +233,7 @@ def event_cost(t: Trial) -> None:
     t.expect(without > 9e-6, f"events timed a kernel of 10 us at {without * 1e6:.1f} us")
 
 
-@check(shared=False, seconds=30)
+@check(shared=False, seconds=6)
 def event_timestamps(t: Trial) -> None:
     """Whether the time between two events leaves out the wait for the context's turn."""
     cuda = Cuda().start()

@@ -67,7 +67,7 @@ def parts(loads: Sequence[Load], seconds: float = WINDOW) -> list[float]:
     return [100 * (b - a) / (ended - began) for a, b in zip(before, after, strict=True)]
 
 
-@check(shared=False, seconds=25)
+@check(shared=False, seconds=10)
 def ceiling(t: Trial) -> None:
     """A compute-limit of 30, alone on the card, holds within 2 points."""
     (got,) = parts([Load(t, "--compute-limit 30%", MILLISECOND)])
@@ -75,7 +75,7 @@ def ceiling(t: Trial) -> None:
     t.expect(abs(got - 30) <= 2, f"a compute-limit of 30% gave {got:.1f}%")
 
 
-@check(shared=False, cap=2 * CAP, seconds=45)
+@check(shared=False, cap=2 * CAP, seconds=15)
 def guarantees(t: Trial) -> None:
     """30 and 70 hold within 2 points with unlike kernels, at 97% of the work done unthrottled."""
     kernels = (100 * MICROSECOND, MILLISECOND)
@@ -91,7 +91,7 @@ def guarantees(t: Trial) -> None:
     t.expect(kept >= 97, f"together they did {kept:.1f}% of what they do unthrottled")
 
 
-@check(shared=False, cap=2 * CAP, seconds=45)
+@check(shared=False, cap=2 * CAP, seconds=18)
 def throughput(t: Trial) -> None:
     """Throttling costs a tenant with 20 µs kernels at most 1% beside an idle neighbour."""
     rates: dict[str, list[float]] = {"--compute 50%": [], "": []}
@@ -106,7 +106,7 @@ def throughput(t: Trial) -> None:
     t.expect(lost <= 1, f"throttling costs {lost:.2f}% of throughput; the target is 1%")
 
 
-@check(shared=False, cap=2 * CAP, seconds=60)
+@check(shared=False, cap=2 * CAP, seconds=37)
 def priority(t: Trial) -> None:
     """A high service keeps its p99 within 1.10 of alone; a trainer uses 80% of the idle time."""
     Daemon(t)
@@ -133,7 +133,7 @@ def priority(t: Trial) -> None:
     t.expect(used >= 80, f"the trainer used {used:.0f}% of the idle time")
 
 
-@check(flags=("--compute-limit", "30%"), seconds=30)
+@check(flags=("--compute-limit", "30%"), seconds=9)
 def green_context(t: Trial) -> None:
     """Launches on a green context's stream are throttled, whichever context is current."""
     cuda = Cuda().start()
@@ -159,7 +159,7 @@ def green_context(t: Trial) -> None:
         t.promise(got <= 36, f"a compute-limit of 30% gave {got:.1f}% ({current} context current)")
 
 
-@check(flags=("--compute-limit", "90%"))
+@check(flags=("--compute-limit", "90%"), seconds=6)
 def stream_order(t: Trial) -> None:
     """Throttling a launch on the legacy stream does not make two other streams wait in turn."""
     cuda = Cuda().start()

@@ -45,7 +45,7 @@ def reads_the_card(t: Trial) -> None:
     )
 
 
-@check(shared=False, seconds=30)
+@check(shared=False, seconds=10)
 def cost_at_rest(t: Trial) -> None:
     """With a tenant at rest, the daemon takes at most 3% of a core."""
     daemon = Daemon(t)
@@ -58,7 +58,7 @@ def cost_at_rest(t: Trial) -> None:
     t.expect(part <= 3, f"at rest the daemon takes {part:.1f}% of a core")
 
 
-@check(shared=False, seconds=30)
+@check(shared=False, seconds=6)
 def room_after_a_death(t: Trial) -> None:
     """A killed tenant's room goes to the next only once the driver has taken its memory back."""
     t.need_card_figures()
@@ -75,7 +75,7 @@ def room_after_a_death(t: Trial) -> None:
         t.expect(held < PIECE, f"the next tenant started while the driver held {mib(held)}")
 
 
-@check(shared=False, seconds=30)
+@check(shared=False, seconds=6)
 def unlisted_memory(t: Trial) -> None:
     """Memory that NVML gives to no process that we can see is not granted."""
     t.need_card_figures()

@@ -10,13 +10,9 @@ from harness.units import GIB, mib
 
 
 # JAX takes three quarters of the cap at once, and its libraries need the rest.
-@check(cap=8 * GIB, needs=("jax", "jax_plugins"), seconds=70)
+@check(cap=8 * GIB, needs=("jax", "jax_plugins"), seconds=40)
 def with_jax(t: Trial) -> None:
     """JAX sizes its pool by the cap, trains, runs out of memory and recovers."""
-    for name in [
-        name for name in os.environ if name.startswith(("XLA_PYTHON_CLIENT_", "XLA_CLIENT_"))
-    ]:
-        del os.environ[name]
     os.environ["JAX_PLATFORMS"] = "cuda"  # an error, where JAX would fall back to the CPU
     if not t.shared:
         os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
@@ -53,7 +49,7 @@ def with_jax(t: Trial) -> None:
     t.expect(train(), "training does not go on after the error")
 
 
-@check(needs=("cupy",), seconds=60)
+@check(needs=("cupy",), seconds=20)
 def with_cupy(t: Trial) -> None:
     """CuPy compiles and runs kernels, gets its usual error at the cap and recovers."""
     import cupy

@@ -1,20 +1,25 @@
 """PyTorch's allocators, compiler and graphs under a cap."""
 
 import os
+import re
 import time
 
 from harness.check import check
-from harness.frameworks import need_pytorch_for_cuda
+from harness.frameworks import (
+    ALLOCATORS,
+    COMPILER,
+    TORCH,
+    choose_allocator,
+    need_pytorch_for_cuda,
+    need_pytorchs_compiler,
+)
 from harness.meter import PIECE, WATCHED_SECONDS, drive_to_cap
 from harness.trial import Trial
 from harness.units import MIB, mib
 
-TORCH = ("torch",)
 
-
-def run_out_and_recover(t: Trial, settings: str, backend: str) -> None:
-    # Read when torch is imported; the shorter name is the newer.
-    os.environ["PYTORCH_ALLOC_CONF"] = os.environ["PYTORCH_CUDA_ALLOC_CONF"] = settings
+def run_out_and_recover(t: Trial, settings: str) -> None:
+    choose_allocator(settings)
     need_pytorch_for_cuda(t)
     import torch
     from harness.model import DEVICE, Trainer
@@ -35,33 +40,33 @@ def run_out_and_recover(t: Trial, settings: str, backend: str) -> None:
     trainer = Trainer()
     first = trainer.train(1)
     in_use = torch.cuda.get_allocator_backend()
-    t.expect(in_use == backend, f"the allocator is {in_use}")
+    t.expect(in_use == ALLOCATORS[settings], f"the allocator is {in_use}")
     drive_to_cap(t, torch.cuda.mem_get_info, take, give_back, is_refusal=is_refusal)
-    t.expect(trainer.train(10) < first, "training does not go on after the error")
+    t.computed(trainer.train(10) < first, "training does not go on after the error")
     if "expandable" in settings:
         expandable = any(segment.get("is_expandable") for segment in torch.cuda.memory_snapshot())
         t.need(expandable, "a PyTorch that uses expandable segments here")
 
 
-@check(needs=TORCH, seconds=40)
+@check(needs=TORCH, seconds=20)
 def out_of_memory(t: Trial) -> None:
     """PyTorch gets its usual error at the cap, and trains on afterwards."""
-    run_out_and_recover(t, "backend:native", "native")
+    run_out_and_recover(t, "backend:native")
 
 
-@check(needs=TORCH, seconds=40)
+@check(needs=TORCH, seconds=20)
 def expandable_segments(t: Trial) -> None:
     """The same with expandable segments, which use virtual memory handles."""
-    run_out_and_recover(t, "expandable_segments:True", "native")
+    run_out_and_recover(t, "expandable_segments:True")
 
 
-@check(needs=TORCH, seconds=40)
+@check(needs=TORCH, seconds=20)
 def malloc_async(t: Trial) -> None:
     """The same with the cudaMallocAsync backend, which uses a pool."""
-    run_out_and_recover(t, "backend:cudaMallocAsync", "cudaMallocAsync")
+    run_out_and_recover(t, "backend:cudaMallocAsync")
 
 
-@check(cap=32 * MIB, needs=TORCH, seconds=40)
+@check(cap=32 * MIB, needs=TORCH, seconds=12)
 def context_too_large(t: Trial) -> None:
     """The runtime's own context is refused with an error, not a kill, if it cannot fit."""
     need_pytorch_for_cuda(t)
@@ -76,7 +81,7 @@ def context_too_large(t: Trial) -> None:
     time.sleep(WATCHED_SECONDS)
 
 
-@check(needs=TORCH, seconds=40)
+@check(needs=TORCH, seconds=20)
 def cuda_graphs(t: Trial) -> None:
     """A graph that allocates while it is captured replays on new input."""
     need_pytorch_for_cuda(t)
@@ -100,18 +105,17 @@ def cuda_graphs(t: Trial) -> None:
         for _ in range(3):
             batch.normal_()
             graph.replay()
-            torch.testing.assert_close(result, model(batch), rtol=1e-2, atol=1e-2)
+            same = torch.allclose(result, model(batch), rtol=1e-2, atol=1e-2)
+            t.computed(same, "a replay gave a wrong result")
     t.promise(torch.cuda.mem_get_info()[1] == t.cap, "PyTorch's total is not the cap")
 
 
-@check(needs=("torch", "triton"), seconds=100)
+@check(needs=COMPILER, seconds=50)
 def compiled(t: Trial) -> None:
     """torch.compile builds, links against libcuda and runs, forwards and backwards."""
-    need_pytorch_for_cuda(t)
+    need_pytorchs_compiler(t)
     import torch
     from harness.model import DEVICE
-
-    t.need(torch.cuda.get_device_capability() >= (7, 0), "a card that Triton supports")
 
     def loss(x: torch.Tensor) -> torch.Tensor:
         return (torch.sin(x) * torch.sigmoid(x)).sum(dim=1).mean()
@@ -119,13 +123,13 @@ def compiled(t: Trial) -> None:
     x = torch.randn(256, 1024, device=DEVICE, requires_grad=True)
     (got,) = torch.autograd.grad(torch.compile(loss, fullgraph=True)(x), x)
     (wanted,) = torch.autograd.grad(loss(x), x)
-    torch.testing.assert_close(got, wanted, rtol=1e-3, atol=1e-6)
+    t.computed(torch.allclose(got, wanted, rtol=1e-3, atol=1e-6), "the gradient is wrong")
     t.promise(torch.cuda.mem_get_info()[1] == t.cap, "PyTorch's total is not the cap")
 
 
-@check(needs=TORCH, seconds=60)
+@check(needs=TORCH, seconds=25)
 def nccl(t: Trial) -> None:
-    """NCCL starts in a share that is nearly full, or gets an error. It is not killed."""
+    """NCCL starts in a share that is nearly full, or runs out of memory. It is not killed."""
     need_pytorch_for_cuda(t)
     import torch
     from harness.model import DEVICE
@@ -142,11 +146,13 @@ def nccl(t: Trial) -> None:
     before = t.true_use()
     try:
         distributed.all_reduce(values)
-        t.expect(values.sum().item() == 1024, "the collective gave a wrong sum")
+        t.computed(values.sum().item() == 1024, "the collective gave a wrong sum")
         outcome = "works"
     except RuntimeError as error:
         print(error)
         t.expect(t.shared, f"NCCL fails with room to spare: {error}")
+        for_memory = re.search("out of memory|Failed to CUDA (m|c)alloc", str(error))
+        t.expect(bool(for_memory), f"NCCL fails, and not for want of memory: {error}")
         outcome = "gets an error"
     time.sleep(2)
     t.answer(

@@ -6,10 +6,11 @@ import subprocess
 from pathlib import Path
 
 from harness.check import check
+from harness.client import Watcher
 from harness.cuda import Cuda
 from harness.meter import PIECE, SLACK, Meter
 from harness.nvml import Nvml
-from harness.trial import Skip, Trial
+from harness.trial import Skip, Trial, exec_prefix
 from harness.units import MIB, mib
 
 
@@ -36,7 +37,18 @@ def cuda_and_nvml(t: Trial) -> None:
         )
 
 
-@check(seconds=30)
+@check(shared=False, seconds=6)
+def own_processes(t: Trial) -> None:
+    """NVML lists a tenant's own process, and not a neighbour's."""
+    t.need_watchable()
+    Cuda().start().allocate(PIECE)
+    tenant = t.peer(Watcher, prefix=exec_prefix(t.card, t.cap))
+    tenant.call("allocate", PIECE)
+    listed, pid = dict(tenant.call("processes")), tenant.call("pid")
+    t.expect(list(listed) == [pid] and PIECE <= listed[pid] <= t.cap, f"pid {pid} sees {listed}")
+
+
+@check(seconds=6)
 def nvidia_smi(t: Trial) -> None:
     """nvidia-smi works, and shows the cap and the share's use."""
     beside_driver = Path(t.card.nvml_path).parent.parent / "bin"

@@ -46,13 +46,13 @@ def plain(t: Trial) -> None:
     drive_many(t, 1, PIECE)
 
 
-@check(seconds=30)
+@check(seconds=6)
 def rounded(t: Trial) -> None:
     """cuMemAlloc of a size that the driver doubles."""
     drive_many(t, PIECE // (4 * MIB), 2 * MIB + 1)
 
 
-@check(seconds=30)
+@check(seconds=6)
 def small(t: Trial) -> None:
     """cuMemAlloc of a size that fits three times in a block."""
     drive_many(t, 3 * PIECE // (2 * MIB), 600 * KIB)

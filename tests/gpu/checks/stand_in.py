@@ -11,7 +11,7 @@ from harness.trial import Trial
 from harness.units import MIB, mib
 
 
-@check(seconds=30)
+@check(seconds=8)
 def driver(t: Trial) -> None:
     """The driver starts behind our library, holds data and runs a kernel."""
     cuda = Cuda()
@@ -32,7 +32,7 @@ def driver(t: Trial) -> None:
         t.answer("the driver initialises and runs a kernel under gpu-shared")
 
 
-@check(needs=("torch",), seconds=130)  # the first import reads gigabytes and compiles bytecode
+@check(needs=("torch",), seconds=80)  # the first import reads gigabytes and compiles bytecode
 def pytorch(t: Trial) -> None:
     """PyTorch trains a small model, and sees the cap as its total."""
     need_pytorch_for_cuda(t)
@@ -48,7 +48,7 @@ def pytorch(t: Trial) -> None:
 
     trainer = Trainer()
     first, last = trainer.train(1), trainer.train(60)
-    learnt = t.expect(last < first / 2, f"the loss went from {first:.2f} only to {last:.2f}")
+    learnt = t.computed(last < first / 2, f"the loss went from {first:.2f} only to {last:.2f}")
     if learnt and t.shared:
         t.answer(
             f"PyTorch {torch.__version__} trains under gpu-shared: loss {first:.2f} to {last:.2f}"

@@ -19,7 +19,7 @@ LEFT_ALONE = 1  # seconds
 LATE_CODE = 360 * MIB
 
 
-@check(cap=2 * GIB, shared=False, seconds=30)
+@check(cap=2 * GIB, shared=False, seconds=6)
 def overrun(t: Trial) -> None:
     """A process that loads the driver by its path and overruns is killed, and told why."""
     t.need_watchable()
@@ -115,7 +115,7 @@ def pinned_memory(t: Trial) -> None:
     t.note(f"alive, with {mib(t.true_use())} in NVML")
 
 
-@check(cap=2 * GIB, seconds=30)
+@check(cap=2 * GIB, seconds=8)
 def forked_workers(t: Trial) -> None:
     """The memory of a killed process comes back, though it had forked a worker."""
     t.need_watchable()

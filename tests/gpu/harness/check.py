@@ -25,6 +25,12 @@ class Check:
     needs: tuple[str, ...]
     seconds: float
 
+    @property
+    def run(self) -> int:
+        """Which of the runs has it, from 1."""
+        group = self.name.partition(".")[0]
+        return next((i for i, groups in enumerate(checks.RUNS, 1) if group in groups), 2)
+
 
 def check(
     *,
@@ -32,13 +38,13 @@ def check(
     shared: bool = True,
     flags: tuple[str, ...] = (),
     needs: tuple[str, ...] = (),
-    seconds: float = 20,
+    seconds: float = 4,
 ) -> Callable[[Body], Check]:
     """Make a function a check, named MODULE.FUNCTION.
 
-    It runs in a process of its own for at most `seconds`, under
-    `gpu-shared exec --memory CAP FLAGS` if `shared`, and only where the Python
-    modules in `needs` are installed.
+    It runs in a process of its own, under `gpu-shared exec --memory CAP FLAGS` if
+    `shared`, and only where the Python modules in `needs` are installed. `seconds`
+    of its run are kept for it. It may take longer if earlier checks have left time.
     """
 
     def declare(body: Body) -> Check:
@@ -55,5 +61,6 @@ def checks_in(module: str) -> list[Check]:
 
 def all_checks() -> list[Check]:
     modules = [module.name for module in pkgutil.iter_modules(checks.__path__)]
-    rest = [module for module in modules if module not in checks.FIRST]
-    return [found for module in (*checks.FIRST, *rest) for found in checks_in(module)]
+    named = [group for groups in checks.RUNS for group in groups]
+    groups = named + [module for module in modules if module not in named]
+    return sorted((found for group in groups for found in checks_in(group)), key=lambda c: c.run)

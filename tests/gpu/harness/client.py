@@ -17,6 +17,7 @@ from harness.cuda import (
     Cuda,
     IpcHandle,
 )
+from harness.nvml import Nvml
 from harness.trial import Trial
 from harness.units import MIB
 
@@ -81,6 +82,19 @@ class Client(Cuda):
 
     def open_file_handle(self, descriptor: int, size: int) -> int:
         return self.map(self.get("cuMemImportFromShareableHandle", descriptor, FILE_HANDLE), size)
+
+
+class Watcher(Client):
+    """One that also looks at its card, as a monitor inside a training script does."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.card_uuid = self.uuid()
+
+    def processes(self) -> list[tuple[int, int]]:
+        nvml = Nvml(self.card_uuid)
+        nvml.memory()
+        return nvml.processes()
 
 
 def orphan(t: Trial, size: int) -> int:

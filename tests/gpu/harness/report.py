@@ -50,6 +50,8 @@ class Report:
             f"{card.name}, {mib(card.free)} free of {mib(card.total)}, "
             f"driver {card.driver} ({card.cuda_path})"
         )
+        if not card.computes:
+            say("The results of kernels are left unchecked.")
         if not card.watchable:
             say(
                 "NVML gives no figures by process here, so the whole card's use stands in for them."

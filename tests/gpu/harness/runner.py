@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from dataclasses import replace
 from pathlib import Path
 
 from harness.attempt import FAILED, Result, attempt
@@ -20,18 +21,30 @@ from harness.report import Report, detail, say, verdict
 from harness.survey import Card, Survey
 from harness.units import GIB, MIB, mib
 
-# Leaves time, within 10 minutes, to stop the last check and to print the summary.
-SECONDS = 570
+# For each run. It leaves time, within 10 minutes, to stop the last check and print the summary.
+SECONDS = 540
+# A check that hangs is stopped after this many times its own seconds, whatever is to spare.
+STRETCH = 6
 SURVEY_SECONDS = 60
 # A check goes a little past its cap when it is repeated without gpu-shared.
 HEADROOM = 2 * GIB
+# The beginnings of the names of variables that would change what a check sees.
+SETTINGS = (
+    "GPU_SHARED_",
+    "PYTORCH_ALLOC_CONF",
+    "PYTORCH_CUDA_ALLOC_CONF",
+    "PYTORCH_NO_CUDA_MEMORY_CACHING",
+    "XLA_PYTHON_CLIENT_",
+    "XLA_CLIENT_",
+    "CUPY_GPU_MEMORY_LIMIT",
+)
 
 
 class CannotRun(Exception):
     pass
 
 
-def choose(names: list[str]) -> list[Check]:
+def choose(names: list[str], run: int | None) -> list[Check]:
     def named(check: Check, name: str) -> bool:
         return name in (check.name, check.name.partition(".")[0])
 
@@ -39,13 +52,20 @@ def choose(names: list[str]) -> list[Check]:
     for name in names:
         if not any(named(check, name) for check in checks):
             raise CannotRun(f"there is no check or group named {name!r}; see --list")
-    return [check for check in checks if not names or any(named(check, name) for name in names)]
+    chosen = [
+        check
+        for check in checks
+        if run in (None, check.run) and (not names or any(named(check, name) for name in names))
+    ]
+    if not chosen:
+        raise CannotRun(f"run {run} has none of those checks; see --list")
+    return chosen
 
 
 def isolate(scratch: Path) -> None:
-    """Keep a daemon, a config or a request that this machine has out of the checks."""
+    """Keep a daemon, a config, a request or an allocator's settings out of the checks."""
     for name in list(os.environ):
-        if name.startswith("GPU_SHARED_") and name != "GPU_SHARED_DRIVER_ROOT":
+        if name.startswith(SETTINGS) and name != "GPU_SHARED_DRIVER_ROOT":
             del os.environ[name]
     config = scratch / "config.toml"
     config.touch()
@@ -89,56 +109,46 @@ def product_version() -> str:
     return done.stdout.strip()
 
 
-def run_check(check: Check, card: Card, seconds_left: float) -> Result:
+def run_check(check: Check, card: Card, seconds: float) -> Result:
     result = Result(check.name)
     missing = [module for module in check.needs if importlib.util.find_spec(module) is None]
     if missing:
         result.skip(f"not run: {missing[0]} is not installed")
     elif card.free < check.cap + HEADROOM:
         result.skip(f"not run: needs {mib(check.cap + HEADROOM)} free on the card")
-    elif seconds_left < 1:
+    elif seconds < 1:
         result.fail("not run: no time was left")
     else:
-        return attempt(check, card, check.shared, min(check.seconds, seconds_left), detail)
+        return attempt(check, card, check.shared, seconds, detail)
     return result
 
 
 def run_all(checks: list[Check], report: Report, deadline: float) -> None:
-    def left() -> float:
-        return deadline - time.monotonic()
+    def allowed(check: Check, later: list[Check]) -> float:
+        left = deadline - time.monotonic()
+        spare = left - sum(other.seconds for other in later)
+        return min(max(spare, check.seconds), STRETCH * check.seconds, left)
 
-    def repeat(check: Check, result: Result) -> float:
-        say(f"{check.name}, without gpu-shared")
-        result.baseline = attempt(check, report.card, False, min(check.seconds, left()), detail)
-        verdict(result.baseline)
-        report.save()
-        return result.baseline.seconds
-
-    # Past this allowance, repeats wait until every check has had its turn.
-    allowance = left() / 6
-    postponed = []
-    for check in checks:
+    for i, check in enumerate(checks):
         say(check.name)
-        result = run_check(check, report.card, left())
+        result = run_check(check, report.card, allowed(check, checks[i + 1 :]))
         verdict(result)
         report.results.append(result)
         report.save()
-        if result.status == FAILED and check.shared:
-            if allowance > 0 and left() >= 1:
-                allowance -= repeat(check, result)
-            else:
-                postponed.append((check, result))
-    for check, result in postponed:
-        if left() >= 1:
-            repeat(check, result)
+    for check, result in zip(checks, report.results, strict=True):
+        if result.status == FAILED and check.shared and allowed(check, []) >= 1:
+            say(f"{check.name}, without gpu-shared")
+            result.baseline = attempt(check, report.card, False, allowed(check, []), detail)
+            verdict(result.baseline)
+            report.save()
 
 
-def run(names: list[str], json_path: Path | None, seconds: float) -> int:
+def run(checks: list[Check], json_path: Path | None, seconds: float, computes: bool) -> int:
     deadline = time.monotonic() + seconds
-    checks = choose(names)
     with tempfile.TemporaryDirectory(prefix="gpu-checks-", ignore_cleanup_errors=True) as scratch:
         isolate(Path(scratch))
-        report = Report(json_path, product_version(), find_card(SURVEY_SECONDS))
+        version = product_version()
+        report = Report(json_path, version, replace(find_card(SURVEY_SECONDS), computes=computes))
         os.environ["CUDA_VISIBLE_DEVICES"] = report.card.uuid
         if not report.card.sized:
             Path(os.environ["GPU_SHARED_CONFIG"]).write_text(
@@ -172,16 +182,28 @@ def main() -> int:
     parser.add_argument("--list", action="store_true", help="list the checks and run none")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write a report to FILE")
     parser.add_argument(
-        "--seconds", type=int, default=SECONDS, help="time for the whole run (default: %(default)s)"
+        "--run", type=int, choices=(1, 2, 3), help="only one run's checks; each run fits 9 minutes"
+    )
+    parser.add_argument(
+        "--seconds", type=int, help=f"time for all (default: {SECONDS} for each run)"
+    )
+    parser.add_argument(
+        "--no-results",
+        action="store_true",
+        help="kernels compute nothing, as on the simulator, so leave their results unchecked",
     )
     args = parser.parse_args()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
+        checks = choose(args.names, args.run)
         if args.list:
-            for check in choose(args.names):
-                say(f"{check.name:36}{check.body.__doc__ or ''}")
+            for check in checks:
+                say(
+                    f"{check.run} {check.seconds:3.0f} s  {check.name:32}{check.body.__doc__ or ''}"
+                )
             return 0
-        return run(args.names, args.json, args.seconds)
+        seconds = SECONDS * len({c.run for c in checks}) if args.seconds is None else args.seconds
+        return run(checks, args.json, seconds, not args.no_results)
     except (CannotRun, OSError) as error:
         print(f"gpu-shared checks: {error}", file=sys.stderr)
         return 2

@@ -23,6 +23,7 @@ class Card:
     watchable: bool  # NVML gives a process's memory under the pid that the process knows
     cuda_path: str
     nvml_path: str
+    computes: bool = True  # its kernels do, unless the user says otherwise
 
 
 class Survey:

@@ -66,6 +66,10 @@ class Trial:
         """Like expect, for what holds only under gpu-shared."""
         self.expect(holds or not self.shared, otherwise)
 
+    def computed(self, holds: bool, otherwise: str) -> bool:
+        """Like expect, for what rests on the results of kernels."""
+        return self.card.computes and self.expect(holds, otherwise)
+
     def peer(
         self,
         kind: type,

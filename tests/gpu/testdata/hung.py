@@ -8,7 +8,7 @@ from harness.check import check
 from harness.trial import Trial
 
 
-@check(shared=False, seconds=6)
+@check(shared=False, seconds=1)
 def forever(t: Trial) -> None:
     child = os.fork()
     if child:

@@ -134,9 +134,18 @@ cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t *config, const void *fu
 
 cudaError_t cudaFuncGetAttributes(struct cudaFuncAttributes *attr, const void *func UNUSED)
 {
-	*attr = (struct cudaFuncAttributes){
-	    .maxThreadsPerBlock = 1024, .numRegs = 32, .ptxVersion = 75, .binaryVersion = 75};
-	return runtime_note(runtime_enter());
+	int device = 0;
+	int major = 0;
+	cudaError_t error =
+	    cudaGetDevice(&device)
+		?: cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device);
+
+	/* Every kernel is built for the card's own generation. */
+	*attr = (struct cudaFuncAttributes){.maxThreadsPerBlock = 1024,
+	                                    .numRegs = 32,
+	                                    .binaryVersion = major == 7 ? 75 : 10 * major};
+	attr->ptxVersion = attr->binaryVersion;
+	return error ?: runtime_note(runtime_enter());
 }
 
 cudaError_t cudaFuncSetAttribute(const void *func UNUSED, enum cudaFuncAttribute attr UNUSED,
