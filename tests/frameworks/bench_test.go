@@ -46,7 +46,7 @@ func BenchmarkOwnersWaitForACache(b *testing.B) {
 // BenchmarkSmallOperations gives the least time of a loop that Python limits, in a share over bare.
 // Two processes differ a little for life, so several of each kind take turns.
 func BenchmarkSmallOperations(b *testing.B) {
-	const processes, turns, operations = 6, 300, 500
+	const processes, turns, operations = 12, 200, 500
 	r := newRig(b, "h100", func(c *simgpu.Config) { c.Instant = true })
 	kinds := []string{"", "memory=2Gi", "memory=2Gi park-after=1h"}
 	var notebooks []notebook

@@ -118,9 +118,9 @@ func (r rig) owner(keys string) *probe.Probe {
 	return probe.Start(r.t, r.Exec(lab.Keys(keys))).Context(0)
 }
 
-func (r rig) run(args ...string) string {
+func (r rig) run(args ...string) {
 	r.t.Helper()
-	return lab.Output(r.t, r.CLI(args...))
+	lab.Output(r.t, r.CLI(args...))
 }
 
 func (r rig) share(name string) client.ShareStatus {

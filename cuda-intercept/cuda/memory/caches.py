@@ -16,7 +16,7 @@ import time
 WAIT_SECONDS = 10
 
 # A byte that the library reads too. python.c sets this name.
-ending: memoryview
+ending: memoryview = globals()["ending"]
 
 # `ask` marks itself and then looks for a fork or an exit, and those do the reverse. A lock would
 # not do: a forked child could inherit it held, and gevent replaces the locks.

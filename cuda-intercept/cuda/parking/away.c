@@ -56,8 +56,8 @@ static struct {
 } away;
 
 /* The thread's current context, with those that it has pushed in calls that were answered here. */
-static __thread struct {
-	CUcontext stack[8];
+static PER_THREAD struct {
+	CUcontext stack[4];
 	unsigned top;
 	bool changed;
 } contexts;
@@ -67,9 +67,9 @@ AFTER_FORK(forget_away)
 	memset(&away, 0, sizeof(away));
 }
 
-void away_note_context(void)
+void away_note_context(CUcontext current)
 {
-	driver.cuCtxGetCurrent(&contexts.stack[0]);
+	contexts.stack[0] = current;
 }
 
 static void begin_exit(void)

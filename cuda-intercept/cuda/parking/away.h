@@ -19,7 +19,7 @@ struct call {
 };
 
 /* Must follow each call that tells or changes the thread's current context. */
-void away_note_context(void);
+void away_note_context(CUcontext current);
 
 /* These bracket the process's absence, while its calls are held back and the driver answers ours.
  */

@@ -46,7 +46,8 @@ enum { EVERY_HOOK(INDEX) UNHOOKED(INDEX) SPARES(INDEX) ENTRIES, NAMED = INDEX_sp
 enum role {
 	PLAIN,
 	FORBIDS_PARKING, /* once it has succeeded */
-	SHOWS_CONTEXT,   /* it tells or changes the thread's current context */
+	TELLS_CONTEXT,   /* the thread's current one */
+	CHANGES_CONTEXT,
 	/* These need no cuInit and touch no card, so they are no work and wake nobody. NVML makes
 	   some. */
 	STATELESS,
@@ -79,13 +80,13 @@ static const struct {
     {"cuGraphics", FORBIDS_PARKING, OBSTACLE_GRAPHICS},
     {"cuVDPAU", FORBIDS_PARKING, OBSTACLE_GRAPHICS},
     {"cuCheckpointProcessLock", FORBIDS_PARKING, OBSTACLE_CHECKPOINTS},
-    {"cuCtxCreate", SHOWS_CONTEXT, 0},
-    {"cuCtxDestroy", SHOWS_CONTEXT, 0},
-    {"cuCtxDetach", SHOWS_CONTEXT, 0},
-    {"cuCtxGetCurrent", SHOWS_CONTEXT, 0},
-    {"cuCtxPopCurrent", SHOWS_CONTEXT, 0},
-    {"cuCtxPushCurrent", SHOWS_CONTEXT, 0},
-    {"cuCtxSetCurrent", SHOWS_CONTEXT, 0},
+    {"cuCtxCreate", CHANGES_CONTEXT, 0},
+    {"cuCtxDestroy", CHANGES_CONTEXT, 0},
+    {"cuCtxDetach", CHANGES_CONTEXT, 0},
+    {"cuCtxGetCurrent", TELLS_CONTEXT, 0},
+    {"cuCtxPopCurrent", CHANGES_CONTEXT, 0},
+    {"cuCtxPushCurrent", CHANGES_CONTEXT, 0},
+    {"cuCtxSetCurrent", CHANGES_CONTEXT, 0},
     {"cuDriverGetVersion", STATELESS, 0},
     {"cuGetError", STATELESS, 0},
     {"cuGetExportTable", STATELESS, 0},
@@ -103,6 +104,7 @@ __attribute__((noinline)) static CUresult pass(ALL_PARAMETERS, const struct targ
 {
 	CUresult (*call)(ALL_PARAMETERS) = (CUresult(*)(ALL_PARAMETERS))target->call;
 	bool was_held = false;
+	CUcontext context;
 	struct caller *self;
 	CUresult result;
 
@@ -129,8 +131,11 @@ __attribute__((noinline)) static CUresult pass(ALL_PARAMETERS, const struct targ
 	result = call(ALL_ARGUMENTS);
 	if (target->role == FORBIDS_PARKING && result == CUDA_SUCCESS)
 		checkpoint_rule_out(target->obstacle);
-	else if (target->role == SHOWS_CONTEXT)
-		away_note_context();
+	else if (target->role == TELLS_CONTEXT && result == CUDA_SUCCESS)
+		away_note_context(*(CUcontext *)a);
+	else if (target->role == CHANGES_CONTEXT &&
+	         driver.cuCtxGetCurrent(&context) == CUDA_SUCCESS)
+		away_note_context(context);
 	inflight_leave(self);
 	return result;
 }
@@ -158,6 +163,22 @@ __attribute__((always_inline)) static inline CUresult pass_quickly(unsigned inde
 	return result;
 }
 
+/* A runtime asks these two several times for each launch. Each has one parameter. */
+__attribute__((always_inline)) static inline CUresult pass_question(unsigned index, long a)
+{
+	struct caller *self = inflight_enter();
+
+	if (!self)
+		return pass(a, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, NO_MORE, &targets[index]);
+
+	CUresult result = ((CUresult(*)(long))targets[index].call)(a);
+
+	if (index == INDEX_cuCtxGetCurrent && result == CUDA_SUCCESS)
+		away_note_context(*(CUcontext *)a);
+	inflight_leave(self);
+	return result;
+}
+
 #define HOOK_ENTRY(name, ...)                                                                      \
 	EXPORT CUresult entry_##name(HOOK_PARAMETERS) __asm__(#name);                              \
 	CUresult entry_##name(HOOK_PARAMETERS)                                                     \
@@ -168,6 +189,8 @@ __attribute__((always_inline)) static inline CUresult pass_quickly(unsigned inde
 #define DRIVER_ENTRY(name)                                                                         \
 	CUresult entry_##name(ALL_PARAMETERS)                                                      \
 	{                                                                                          \
+		if (INDEX_##name == INDEX_cuCtxGetCurrent || INDEX_##name == INDEX_cuCtxGetDevice) \
+			return pass_question(INDEX_##name, a);                                     \
 		return pass(ALL_ARGUMENTS, &targets[INDEX_##name]);                                \
 	}
 #define NAMED_ENTRY(name)                                                                          \

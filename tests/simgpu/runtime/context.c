@@ -3,6 +3,8 @@
 
 #include <dlfcn.h>
 #include <pthread.h>
+#include <signal.h>
+#include <unistd.h>
 
 enum { MAX_DEVICES = 16 };
 
@@ -46,9 +48,34 @@ static void release_primaries(void)
 	start_result = CUDA_ERROR_DEINITIALIZED;
 }
 
+static void *rest(void *unused)
+{
+	for (;;)
+		pause();
+	return unused;
+}
+
+/*
+ * NVIDIA's driver has threads of its own. A process with none skips the atomic steps in glibc and
+ * libstdc++, and would be faster than any on a card.
+ */
+static void start_thread(void)
+{
+	pthread_t thread;
+	sigset_t all;
+	sigset_t old;
+
+	sigfillset(&all);
+	pthread_sigmask(SIG_SETMASK, &all, &old);
+	if (pthread_create(&thread, NULL, rest, NULL) != 0)
+		abort();
+	pthread_sigmask(SIG_SETMASK, &old, NULL);
+}
+
 static void start(void)
 {
 	start_result = DRIVER(cuInit)(0);
+	start_thread();
 	if (atexit(release_primaries) != 0)
 		abort();
 }
