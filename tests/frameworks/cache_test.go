@@ -146,8 +146,8 @@ func TestAskingDisturbsNoThreadForkOrCapture(t *testing.T) {
 func TestAnInterpreterEndsAsItWouldWhileItIsAsked(t *testing.T) {
 	t.Parallel()
 	for name, cell := range map[string]string{
+		"inside PyTorch": "sys.word = LastWord(); count_asks(2); [time.sleep(0.01) for _ in iter(lambda: being_asked, [None])]; sys.exit(7)",
 		// Frees wait for the kernel, so the thread is inside PyTorch when the exit begins.
-		"inside PyTorch":     "import atexit; atexit.register(time.sleep, 0.05); peak(1); torch.cuda._sleep(300_000_000); time.sleep(0.01); sys.exit(7)",
 		"C's exit":           "peak(1); torch.cuda._sleep(300_000_000); time.sleep(0.01); ctypes.PyDLL(None).exit(7)",
 		"threads outlive it": "asks = count_asks(); threading.Timer(0.2, lambda: (asks.clear(), time.sleep(0.5), asks or os._exit(1))).start(); sys.exit(7)",
 	} {

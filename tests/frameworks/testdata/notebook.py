@@ -12,6 +12,7 @@ import torch
 
 MiB, GiB = 1 << 20, 1 << 30
 pid = os.getpid()
+being_asked: list[None] = []
 
 
 def tensor(size: int, device: int = 0) -> torch.Tensor:
@@ -68,29 +69,41 @@ def fork() -> None:
     child = os.fork()
     if child == 0:
         del values
-        os._exit(0)
+        os._exit(len(being_asked))
     assert os.waitpid(child, 0)[1] == 0
 
 
-def count_asks() -> list[None]:
-    """Return a list that grows whenever the cache is emptied."""
+def count_asks(seconds: float = 0) -> list[None]:
+    """Return a list that grows whenever the cache is emptied, which takes that much longer."""
     asks: list[None] = []
     real = torch.cuda.empty_cache
 
     def counted() -> None:
+        being_asked.append(None)
+        time.sleep(seconds)
         real()
-        asks.append(None)
+        asks.append(being_asked.pop())
 
     torch.cuda.empty_cache = counted
     return asks
 
 
 def while_asked(times: int, work: Callable[[], object]) -> None:
-    asks = count_asks()
+    asks = count_asks(0.001)
     while len(asks) < times:
         tensor(512 * MiB)
         work()
         time.sleep(0.001)
+
+
+class LastWord:
+    """Fails the process if the interpreter is taken apart while a thread is in PyTorch."""
+
+    def __del__(
+        self, asked: list[None] = being_asked, end: Callable[[int], None] = os._exit
+    ) -> None:
+        if asked:
+            end(1)
 
 
 def nvml() -> tuple[int, ...]:
