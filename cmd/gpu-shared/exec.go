@@ -19,7 +19,7 @@ var execCommand = &cli.Command{
 		"The status is COMMAND's; or 75 if --wait runs out, 125 if exec itself fails, 126 if COMMAND cannot run,\n" +
 		"127 if it is not found.",
 	Flags: append(
-		keyFlags("memory", "memory-limit", "compute", "compute-limit", "gpus", "devices", "isolation", "on-overrun", "containers", "name", "user", "wait", "priority", "park-after"),
+		keyFlags(share.InExec),
 		&cli.BoolFlag{Name: limiter.AdoptFlag, Hidden: true},
 		&cli.BoolFlag{Name: limiter.ListCardsFlag, Hidden: true},
 	),
@@ -34,7 +34,7 @@ var execCommand = &cli.Command{
 			return limiter.ListCards(c.App.Writer)
 		}
 		log, errLog := logger(c)
-		fromFlags, errFlags := flagRequest(c)
+		fromFlags, errFlags := flagRequest(c, share.InExec)
 		fromEnv, errEnv := share.Parse(nil, os.Environ())
 		if err := errors.Join(errLog, errFlags, errEnv); err != nil {
 			return cli.Exit(err, limiter.StatusFailed)

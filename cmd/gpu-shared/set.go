@@ -10,6 +10,7 @@ import (
 
 	"gpu-shared.io/gpu-shared/cmd/gpu-shared/internal/describe"
 	"gpu-shared.io/gpu-shared/limiter/client"
+	"gpu-shared.io/gpu-shared/limiter/share"
 )
 
 var setCommand = &cli.Command{
@@ -18,7 +19,7 @@ var setCommand = &cli.Command{
 	ArgsUsage: "SHARE",
 	Description: "SHARE is the share's id from `gpu-shared status`, its name, the container's id, or a unique prefix of an id.\n" +
 		"The change lasts until the tenant stops.",
-	Flags: append(keyFlags("memory", "memory-limit", "compute", "compute-limit", "priority"),
+	Flags: append(keyFlags(share.InSet),
 		&cli.BoolFlag{Name: "force", Usage: "allow a cap below what the tenant uses; the watchdog then kills processes until it fits"}),
 	Action: func(c *cli.Context) error {
 		if !c.Args().Present() {
@@ -27,7 +28,7 @@ var setCommand = &cli.Command{
 		if err := parseTrailingFlags(c); err != nil {
 			return usageError(c, err, true)
 		}
-		request, err := flagRequest(c)
+		request, err := flagRequest(c, share.InSet)
 		if err != nil {
 			return err
 		}

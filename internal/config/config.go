@@ -63,8 +63,7 @@ type Config struct {
 // GivesShares reports whether defaults apply to a container that only asks for a GPU. Those
 // that only order requests, or let them borrow or be parked, do not.
 func GivesShares(defaults share.Request) bool {
-	defaults.Wait, defaults.Priority, defaults.MemoryLimit, defaults.ParkAfter = nil, "", share.Memory{}, 0
-	return !defaults.IsZero()
+	return !defaults.Without(share.Modifier).IsZero()
 }
 
 // Card is the settings of a card. A nil field is not set.
@@ -160,9 +159,8 @@ func parse(data []byte) (Config, error) {
 	c.Pack, errs[0] = isSecond("placement", f.Placement, "spread", "pack")
 	c.SpreadPods = f.Placement != nil && !c.Pack
 	c.ReportOnly, errs[1] = isSecond("watchdog.action", f.Watchdog.Action, "kill", "report")
-	c.Defaults, errs[2] = request("defaults", f.Defaults,
-		"memory", "memory-limit", "compute", "compute-limit", "gpus", "devices", "isolation", "on-overrun", "wait", "priority", "park-after")
-	c.Max, errs[3] = request("max", f.Max, "memory", "memory-limit", "compute", "gpus", "priority")
+	c.Defaults, errs[2] = request("defaults", f.Defaults, share.InDefaults)
+	c.Max, errs[3] = request("max", f.Max, share.InMax)
 	c.Card, errs[4] = f.card("")
 	c.Cards, errs[5] = cards(f.GPU)
 	c.MetricsAddress, errs[6] = address(f.Metrics.Address)
@@ -215,7 +213,8 @@ func isSecond(name string, value any, first, second string) (bool, error) {
 	return word == second, nil
 }
 
-func request(table string, values map[string]any, allowed ...string) (share.Request, error) {
+func request(table string, values map[string]any, place share.Trait) (share.Request, error) {
+	allowed := share.Names(place)
 	var r share.Request
 	for _, written := range slices.Sorted(maps.Keys(values)) {
 		name := strings.ToLower(written)

@@ -64,6 +64,7 @@ func (p Priority) Rank() int {
 
 // Request is what a user asks for. A field's zero value means that its key was
 // not given. In JSON it is an object of keys and values as users write them.
+// Each field has a row in the table in keys.go.
 type Request struct {
 	Memory       Memory
 	Compute      Percent
@@ -83,86 +84,15 @@ type Request struct {
 	ParkAfter time.Duration
 }
 
-// A key reads and writes one field. get gives "" for a field that is not set.
-type key struct {
-	name string
-	set  func(r *Request, value string) error
-	get  func(r *Request) string
-}
-
-func newKey[T any](name string, field func(*Request) *T, parse func(string) (T, error), format func(T) string) key {
-	var zero T
-	return key{
-		name: name,
-		set: func(r *Request, value string) error {
-			parsed, err := parse(value)
-			if err == nil {
-				*field(r) = parsed
-			}
-			return err
-		},
-		get: func(r *Request) string {
-			if value := format(*field(r)); value != format(zero) {
-				return value
-			}
-			return ""
-		},
-	}
-}
-
-// capKeys say what a tenant is held to, so a slip in one of their names could leave it uncapped.
-var capKeys = []key{
-	newKey("memory", func(r *Request) *Memory { return &r.Memory }, ParseMemory, Memory.exact),
-	newKey("memory-limit", func(r *Request) *Memory { return &r.MemoryLimit }, ParseMemory, Memory.exact),
-	newKey("compute", func(r *Request) *Percent { return &r.Compute }, parsePercent, Percent.String),
-	newKey("compute-limit", func(r *Request) *Percent { return &r.ComputeLimit }, parsePercent, Percent.String),
-	newKey("gpus", func(r *Request) *int { return &r.GPUs }, parseCount, strconv.Itoa),
-	newKey("devices", func(r *Request) *[]string { return &r.Devices }, ParseDevices, joinList),
-	newKey("isolation", func(r *Request) *Isolation { return &r.Isolation },
-		oneOf(IsolationAuto, IsolationMIG, IsolationSoft), func(i Isolation) string { return string(i) }),
-	newKey("on-overrun", func(r *Request) *Overrun { return &r.OnOverrun },
-		oneOf(KillProcess, KillContainer), func(o Overrun) string { return string(o) }),
-	newKey("containers", func(r *Request) *[]string { return &r.Containers }, parseContainers, joinList),
-}
-
-var otherKeys = []key{
-	newKey("name", func(r *Request) *string { return &r.Name }, parseName, quoteIfNeeded),
-	newKey("user", func(r *Request) *string { return &r.User }, parseUser, quoteIfNeeded),
-	newKey("wait", func(r *Request) **time.Duration { return &r.Wait }, parseWait, formatWait),
-	newKey("priority", func(r *Request) *Priority { return &r.Priority },
-		oneOf(PriorityLow, PriorityNormal, PriorityHigh), func(p Priority) string { return string(p) }),
-	newKey("park-after", func(r *Request) *time.Duration { return &r.ParkAfter }, parseParkAfter, func(d time.Duration) string { return formatWait(&d) }),
-}
-
-var keys = slices.Concat(capKeys, otherKeys)
-
-func findKey(name string) (key, bool) {
-	i := slices.IndexFunc(keys, func(k key) bool { return k.name == name })
-	if i < 0 {
-		return key{}, false
-	}
-	return keys[i], true
-}
-
 // Set gives one key a value, both as users write them. The error does not say
 // where the value came from, which only the caller knows.
 func (r *Request) Set(name, value string) error {
-	k, ok := findKey(name)
-	if !ok {
-		names := make([]string, len(keys))
-		for i, k := range keys {
-			names[i] = k.name
+	for _, k := range r.keys() {
+		if k.Name == name {
+			return k.set(value)
 		}
-		return fmt.Errorf("no such key; the keys are %s", strings.Join(names, ", "))
 	}
-	value, err := cleanValue(value)
-	if err != nil {
-		return err
-	}
-	if err := k.set(r, value); err != nil {
-		return fmt.Errorf("%.64q: %w", value, err)
-	}
-	return nil
+	return fmt.Errorf("no such key; the keys are %s", strings.Join(Names(0), ", "))
 }
 
 // IsZero reports whether no key was given.
@@ -170,11 +100,36 @@ func (r Request) IsZero() bool {
 	return len(r.values()) == 0
 }
 
+// Given gives the names of the keys that were given, in alphabetical order.
+func (r Request) Given() []string {
+	return slices.Sorted(maps.Keys(r.values()))
+}
+
 // Or fills each key that r lacks from defaults.
 func (r Request) Or(defaults Request) Request {
-	for _, k := range keys {
-		if value := k.get(&defaults); value != "" && k.get(&r) == "" {
-			_ = k.set(&r, value) // a default that does not parse is no default
+	values := defaults.values()
+	for _, k := range r.keys() {
+		if value, ok := values[k.Name]; ok && k.get() == "" {
+			_ = k.set(value) // a default that does not parse is no default
+		}
+	}
+	return r
+}
+
+// Only drops the keys that lack a trait.
+func (r Request) Only(trait Trait) Request {
+	return r.drop(func(k Key) bool { return !k.has(trait) })
+}
+
+// Without drops the keys that have a trait.
+func (r Request) Without(trait Trait) Request {
+	return r.drop(func(k Key) bool { return k.has(trait) })
+}
+
+func (r Request) drop(which func(Key) bool) Request {
+	for _, k := range r.keys() {
+		if which(k) {
+			k.field.SetZero()
 		}
 	}
 	return r
@@ -182,9 +137,9 @@ func (r Request) Or(defaults Request) Request {
 
 func (r Request) values() map[string]string {
 	values := map[string]string{}
-	for _, k := range keys {
-		if value := k.get(&r); value != "" {
-			values[k.name] = value
+	for _, k := range r.keys() {
+		if value := k.get(); value != "" {
+			values[k.Name] = value
 		}
 	}
 	return values
@@ -325,8 +280,4 @@ func parseList(s string, parse func(string) (string, error)) ([]string, error) {
 		}
 	}
 	return list, nil
-}
-
-func joinList(list []string) string {
-	return strings.Join(list, ",")
 }

@@ -57,58 +57,54 @@ func parseEnv(env []string) (Request, error) {
 		values[name] = value
 	}
 	var r Request
-	for _, k := range keys {
+	for _, k := range r.keys() {
 		if value, ok := values[k.variable()]; ok {
-			if err := r.Set(k.name, value); err != nil {
+			if err := k.set(value); err != nil {
 				return Request{}, fmt.Errorf("variable %s: %w", k.variable(), err)
 			}
 			delete(values, k.variable())
 		}
 	}
 	for _, name := range slices.Sorted(maps.Keys(values)) {
-		if meant, ok := nearMiss(name); ok {
-			return Request{}, fmt.Errorf("variable %.80q is not one of ours; did you mean %s?", name, meant.variable())
+		if meant := nearMiss(name); meant != "" {
+			return Request{}, fmt.Errorf("variable %.80q is not one of ours; did you mean %s?", name, meant)
 		}
 	}
 	return r, nil
 }
 
-func (k key) variable() string {
-	return variablePrefix + strings.ToUpper(strings.ReplaceAll(k.name, "-", "_"))
+func (k Key) variable() string {
+	return variablePrefix + strings.ToUpper(strings.ReplaceAll(k.Name, "-", "_"))
 }
 
-// nearMiss gives the key that a variable's name was probably meant to be.
-func nearMiss(name string) (key, bool) {
-	const typos = 2
+// nearMiss gives the variable of ours that a name was probably meant to be, or "".
+func nearMiss(name string) string {
 	bare := separators.Replace(strings.ToUpper(name))
 	if !strings.HasPrefix(bare, "G") && !strings.Contains(bare, "GPU") || serviceLink.MatchString(name) {
-		return key{}, false
+		return ""
+	}
+	// Backwards, so that compute-limit is tried before compute.
+	for _, k := range slices.Backward(Keys(0)) {
+		want, typos := separators.Replace(k.variable()), 1
+		if k.has(confines) {
+			typos = 2
+		}
+		if len(bare) <= len(want)+typos && smetrics.WagnerFischer(bare, want, 1, 1, 1) <= typos {
+			return k.variable()
+		}
 	}
 	rest, ours := strings.CutPrefix(bare, separators.Replace(variablePrefix))
-
-	// Backwards, so that compute-limit is tried before compute.
-	for _, k := range slices.Backward(capKeys) {
-		want := separators.Replace(k.variable())
-		if len(bare) <= len(want)+typos && smetrics.WagnerFischer(bare, want, 1, 1, 1) <= typos && rest != "" {
-			return k, true
-		}
-	}
-	for _, k := range otherKeys {
-		if want := separators.Replace(k.variable()); len(bare) <= len(want)+1 && smetrics.WagnerFischer(bare, want, 1, 1, 1) <= 1 {
-			return k, true
-		}
-	}
 	if !ours || len(rest) < len("MEM") {
-		return key{}, false
+		return ""
 	}
-	for _, k := range capKeys {
-		word := separators.Replace(strings.ToUpper(k.name))
+	for _, k := range Keys(confines) {
+		word := separators.Replace(strings.ToUpper(k.Name))
 		if strings.HasPrefix(word, rest) || strings.Contains(rest, word) {
-			return k, true
+			return k.variable()
 		}
 	}
 	if slices.ContainsFunc(memoryWords, func(word string) bool { return strings.Contains(rest, word) }) {
-		return findKey("memory")
+		return variablePrefix + "MEMORY"
 	}
-	return key{}, false
+	return ""
 }

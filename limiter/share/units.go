@@ -168,14 +168,3 @@ func parseParkAfter(s string) (time.Duration, error) {
 	}
 	return *idle, nil
 }
-
-func formatWait(wait *time.Duration) string {
-	switch {
-	case wait == nil:
-		return ""
-	case *wait == Forever:
-		return "forever"
-	default:
-		return wait.String()
-	}
-}

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"maps"
+	"reflect"
 	"slices"
 	"strings"
 
@@ -15,8 +16,6 @@ import (
 	"gpu-shared.io/gpu-shared/limiter/client"
 	"gpu-shared.io/gpu-shared/limiter/share"
 )
-
-var parameterKeys = []string{"compute-limit", "memory-limit", "on-overrun", "park-after", "priority"}
 
 // askOf gives the share that the scheduler has booked for an allocated claim.
 func askOf(claim *resourceapi.ResourceClaim, status client.Status, settings config.Config) (client.Ask, error) {
@@ -145,12 +144,11 @@ func parametersOf(configs []resourceapi.DeviceAllocationConfiguration) (share.Re
 			return r, err
 		}
 		earlier := bySource[c.Source]
-		one, other := r.Or(earlier), earlier.Or(r)
-		if one.ComputeLimit != other.ComputeLimit || one.OnOverrun != other.OnOverrun || one.Priority != other.Priority || one.MemoryLimit != other.MemoryLimit ||
-			one.ParkAfter != other.ParkAfter {
+		merged := r.Or(earlier)
+		if !reflect.DeepEqual(merged, earlier.Or(r)) {
 			return r, errors.New("two sets of parameters disagree, but all of a claim's requests form one share; give each parameter one value")
 		}
-		bySource[c.Source] = one
+		bySource[c.Source] = merged
 	}
 	return bySource[resourceapi.AllocationConfigSourceClaim].Or(bySource[resourceapi.AllocationConfigSourceClass]), nil
 }
@@ -160,10 +158,11 @@ func parseParameters(raw []byte) (r share.Request, err error) {
 	if err := json.Unmarshal(raw, &values); err != nil {
 		return r, fmt.Errorf("reading its parameters: %w", err)
 	}
+	known := share.Names(share.InClaim)
 	for _, key := range slices.Sorted(maps.Keys(values)) {
-		if !slices.Contains(parameterKeys, key) {
+		if !slices.Contains(known, key) {
 			return r, fmt.Errorf("no parameter is named %.64q; there are %s, and memory and compute go under capacity.requests",
-				key, strings.Join(parameterKeys, ", "))
+				key, strings.Join(known, ", "))
 		}
 		value := ""
 		if values[key] != nil {

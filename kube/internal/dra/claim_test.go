@@ -95,7 +95,7 @@ func TestBadClaimIsRefusedWithItsFix(t *testing.T) {
 		{"", on("a", "padding-cards-0"), "", "does not offer"},
 		{"", "{driver: gpu-shared.io, request: a, device: gpu-0, adminAccess: true}", "", "adminAccess"},
 		{"", "", "", "no device"},
-		{"", one, parameters("FromClaim", "computeLimit: 50"), "compute-limit, memory-limit, on-overrun, park-after, priority"},
+		{"", one, parameters("FromClaim", "computeLimit: 50"), "memory-limit, compute-limit, on-overrun, priority, park-after"},
 		{"", one, parameters("FromClaim", "memory: 8Gi"), "capacity.requests"},
 		{"", one, parameters("FromClaim", "compute-limit: 0.5"), "ambiguous"},
 		{"", one, parameters("FromClass", "on-overrun: null"), "empty"},

@@ -2,6 +2,7 @@ package admit
 
 import (
 	"cmp"
+	"strings"
 
 	"gpu-shared.io/gpu-shared/limiter/client"
 	"gpu-shared.io/gpu-shared/limiter/internal/tenant"
@@ -10,13 +11,11 @@ import (
 
 // Change gives a running tenant as a request would have it. It does not look at the room on the cards.
 func Change(t *tenant.Tenant, r share.Request, cards []Card, policy Policy) (*tenant.Tenant, error) {
-	rest := r
-	rest.Memory, rest.MemoryLimit, rest.Compute, rest.ComputeLimit, rest.Priority = share.Memory{}, share.Memory{}, 0, 0, ""
 	switch owner := t.Share.Owner; {
-	case r.IsZero() || !rest.IsZero():
-		return nil, invalid("only the memory, memory-limit, compute, compute-limit and priority of a running share can change; give one of those")
-	case t.Bare && (r.Compute != 0 || r.ComputeLimit != 0 || r.Priority != ""):
-		return nil, invalid("%v has no intercept library to throttle it; only its memory can change", owner)
+	case r.IsZero() || !r.Without(share.InSet).IsZero():
+		return nil, invalid("only these keys of a running share can change: %s; give one of them", strings.Join(share.Names(share.InSet), ", "))
+	case t.Bare && !r.Only(share.NeedsLibrary).IsZero():
+		return nil, invalid("%v has no intercept library, so only its memory can change", owner)
 	case t.Share.Partitioned():
 		return nil, invalid("%v has a MIG partition, which cannot be resized; restart it with another request", owner)
 	case !t.Lends && r.MemoryLimit != share.Memory{}:

@@ -1,6 +1,7 @@
 package admit
 
 import (
+	"cmp"
 	"slices"
 
 	"gpu-shared.io/gpu-shared/internal/config"
@@ -15,7 +16,7 @@ const maxShares = 1024
 func Complete(ask client.Ask, cards int, policy Policy) (share.Request, error) {
 	defaults := policy.Defaults
 	if len(ask.Exact) > 0 {
-		defaults = share.Request{OnOverrun: defaults.OnOverrun, Priority: defaults.Priority, ParkAfter: defaults.ParkAfter}
+		defaults = defaults.Only(share.ClaimDefault)
 	} else if ask.Request.IsZero() && !config.GivesShares(defaults) && ask.Owner.Kind == share.KindContainer {
 		return share.Request{}, Refuse(client.CodeNoRequest, "%v asks for no share, and this node has no [defaults]", ask.Owner)
 	}
@@ -27,9 +28,9 @@ func Complete(ask client.Ask, cards int, policy Policy) (share.Request, error) {
 		r.Memory.Percent = r.Compute
 	}
 	if policy.Standalone {
-		r.Compute, r.Wait, r.Priority = 0, nil, "" // defaults of the node's, which are for shares that the daemon books
+		r = r.Without(share.NeedsDaemon) // defaults of the node's, which are for shares that the daemon books
 	}
-	if policy.Standalone || ask.Bare || ask.Request.Isolation == share.IsolationMIG {
+	if ask.Bare || ask.Request.Isolation == share.IsolationMIG {
 		r.MemoryLimit, r.ParkAfter = ask.Request.MemoryLimit, ask.Request.ParkAfter // a default is for those that can use it
 	}
 	if r.ParkAfter == share.Forever {
@@ -38,23 +39,14 @@ func Complete(ask client.Ask, cards int, policy Policy) (share.Request, error) {
 	if InPod(ask) {
 		r.Wait = nil
 	}
+	needsDaemon := needing(share.NeedsDaemon, ask.Request)
+	needsLibrary := needing(share.NeedsLibrary, ask.Request.Or(r.Without(share.Modifier)))
 	switch {
-	case policy.Standalone && (ask.Request.Wait != nil || ask.Request.Priority.Rank() != 0):
-		return r, invalid("wait and priority order this request among others, which takes the daemon; start it, or leave them out")
-	case policy.Standalone && r.MemoryLimit != share.Memory{}:
-		return r, invalid("memory-limit borrows from other tenants, which takes the daemon; start it, or give the whole size as memory")
-	case policy.Standalone && r.ParkAfter != 0:
-		return r, invalid("park-after makes room for other tenants, which takes the daemon; start it, or leave park-after out")
-	case ask.Bare && r.ParkAfter != 0:
-		return r, invalid("%v has no intercept library to wake it; leave park-after out, or run it through gpu-shared-runtime", ask.Owner)
-	case ask.Bare && r.MemoryLimit != share.Memory{}:
-		return r, invalid("%v has no intercept library to borrow through; leave memory-limit out, or run it through gpu-shared-runtime", ask.Owner)
-	case ask.Bare && ask.Request.Priority.Rank() != 0:
-		return r, invalid("%v has no intercept library to throttle it; leave priority out, or run it through gpu-shared-runtime", ask.Owner)
-	case policy.Standalone && ask.Request.Compute != 0:
-		return r, invalid("compute is a guarantee against other tenants, which takes the daemon; start it, or use compute-limit")
-	case ask.Bare && (r.Compute != 0 || r.ComputeLimit != 0):
-		return r, invalid("%v has no intercept library to throttle it; leave compute and compute-limit out, or run it through gpu-shared-runtime", ask.Owner)
+	case policy.Standalone && needsDaemon != "":
+		return r, invalid("%s bears on other tenants, which takes the daemon; start it, or leave %[1]s out "+
+			"(memory and compute-limit need no daemon)", needsDaemon)
+	case ask.Bare && needsLibrary != "":
+		return r, invalid("%v has no intercept library, which %s needs; leave %[2]s out, or run it through gpu-shared-runtime", ask.Owner, needsLibrary)
 	case len(r.Containers) > 0:
 		return r, invalid("%v asks for containers, which is not supported outside a pod; leave it out", ask.Owner)
 	case r.Memory == (share.Memory{}) && len(ask.Exact) == 0:
@@ -66,6 +58,17 @@ func Complete(ask client.Ask, cards int, policy Policy) (share.Request, error) {
 		compute = max(compute, g.Compute)
 	}
 	return r, policy.checkCompute(ask.Owner, compute, r.ComputeLimit)
+}
+
+// needing gives a key of r that has such a need, or "". A value that turns its feature off needs nothing.
+func needing(need share.Trait, r share.Request) string {
+	if r.Priority == share.PriorityNormal {
+		r.Priority = ""
+	}
+	if r.ParkAfter == share.Forever {
+		r.ParkAfter = 0
+	}
+	return cmp.Or(r.Only(need).Given()...)
 }
 
 // InPod reports whether Kubernetes makes a request.

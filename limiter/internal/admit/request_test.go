@@ -42,6 +42,13 @@ func TestDefaultsAndTheEngineCompleteARequest(t *testing.T) {
 		{keys: "memory=1Gi compute=60", standalone: true, want: "takes the daemon"},
 		{keys: "memory=1Gi compute-limit=50", defaults: "compute=60", standalone: true, want: "[1Gi]"},
 		{keys: "memory=1Gi compute=10", ask: client.Ask{Bare: true}, want: "no intercept library"},
+		{keys: "memory=1Gi wait=0", standalone: true, want: "leave wait out"},
+		{keys: "memory=1Gi priority=normal park-after=never", defaults: "wait=1m memory-limit=2Gi", standalone: true, want: "[1Gi]"},
+		{defaults: "compute=25", standalone: true, want: "[4Gi]"},
+		{keys: "memory=1Gi", defaults: "priority=low park-after=1m memory-limit=2Gi", ask: client.Ask{Bare: true}, want: "[1Gi]"},
+		{keys: "memory=1Gi", defaults: "compute-limit=50", ask: client.Ask{Bare: true}, want: "leave compute-limit out"},
+		{keys: "memory=1Gi park-after=1m", ask: client.Ask{Bare: true}, want: "leave park-after out"},
+		{defaults: "wait=1m priority=low memory-limit=2Gi park-after=1m", want: "has no [defaults]"},
 		{keys: "memory=1Gi containers=a", want: "outside a pod"},
 	} {
 		cards := cardsWith(0, 0, 0)
@@ -95,7 +102,7 @@ func TestOnlyWhatGrowsNeedsRoom(t *testing.T) {
 		{keys: "memory=25% compute=30", others: 16, want: "4Gi, compute 30%"},
 		{keys: "compute=31", want: "30% of its time left"},
 		{keys: "compute-limit=10", want: "raise compute-limit"},
-		{keys: "gpus=2", want: "only the memory"},
+		{keys: "gpus=2", want: "can change: memory, memory-limit"},
 	} {
 		cards := cardsWith(c.others)
 		cards[0].Compute = 70
