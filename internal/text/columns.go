@@ -2,29 +2,16 @@ package text
 
 import (
 	"strings"
-	"unicode"
 
-	"golang.org/x/text/width"
+	"github.com/mattn/go-runewidth"
 )
 
-// Width gives the columns that printable text takes on a terminal.
-func Width(s string) (columns int) {
-	for _, r := range s {
-		columns += runeWidth(r)
-	}
-	return columns
-}
+// terminal ignores the locale, so that a table is the same for every reader.
+var terminal = runewidth.Condition{StrictEmojiNeutral: true}
 
-func runeWidth(r rune) int {
-	const asEmoji = '\ufe0f' // widens the character before it
-	switch kind := width.LookupRune(r).Kind(); {
-	case r != asEmoji && unicode.In(r, unicode.Mn, unicode.Me):
-		return 0
-	case kind == width.EastAsianWide || kind == width.EastAsianFullwidth:
-		return 2
-	default:
-		return 1
-	}
+// Width gives the columns that printable text takes on a terminal.
+func Width(s string) int {
+	return terminal.StringWidth(s)
 }
 
 // Cut fits printable text into so many columns. It puts ~ in place of the middle,
@@ -33,20 +20,13 @@ func Cut(s string, columns int) string {
 	if Width(s) <= columns {
 		return s
 	}
-	runes := []rune(s)
-	head, tail, room := 0, len(runes), columns-len("~")
-	for ; room-runeWidth(runes[head]) >= columns/2; head++ {
-		room -= runeWidth(runes[head])
-	}
-	for ; room >= runeWidth(runes[tail-1]); tail-- {
-		room -= runeWidth(runes[tail-1])
-	}
-	return string(runes[:head]) + "~" + string(runes[tail:])
+	head := terminal.Truncate(s, (columns-1)/2, "")
+	return head + terminal.TruncatePrefix(s[len(head):], columns-Width(head), "~")
 }
 
 // Pad adds spaces until s takes so many columns.
 func Pad(s string, columns int) string {
-	return s + strings.Repeat(" ", max(columns-Width(s), 0))
+	return terminal.FillRight(s, columns)
 }
 
 // Table lines up rows of equal length. text/tabwriter would count a wide character as one column.

@@ -33,6 +33,15 @@ func TestCutKeepsBothEndsWithinTheColumns(t *testing.T) {
 	}
 }
 
+func TestAnEmojiIsMeasuredAndCutWhole(t *testing.T) {
+	for _, emoji := range []string{"👩\u200d🔬", "👍🏽", "🇳🇴"} {
+		got, want := Cut(strings.Repeat(emoji, 9), 6), emoji+"~"+emoji
+		if got != want || Width(emoji) != 2 {
+			t.Errorf("%q takes %d columns, and is cut to %q", emoji, Width(emoji), got)
+		}
+	}
+}
+
 func TestTableLinesUpWideCharacters(t *testing.T) {
 	if got, want := Table([][]string{{"NAME", "CAP"}, {"訓練場", "4Gi"}}), "NAME    CAP\n訓練場  4Gi\n"; got != want {
 		t.Errorf("got\n%swant\n%s", got, want)
