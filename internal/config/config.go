@@ -154,78 +154,80 @@ func parse(data []byte) (Config, error) {
 		return Config{}, err
 	}
 
-	var c Config
-	var errs [13]error
-	c.Pack, errs[0] = isSecond("placement", f.Placement, "spread", "pack")
+	var r reader
+	c := Config{
+		Pack:           r.choice("placement", f.Placement, "spread", "pack") == "pack",
+		ReportOnly:     r.choice("watchdog.action", f.Watchdog.Action, "kill", "report") == "report",
+		Defaults:       r.request("defaults", f.Defaults, share.InDefaults),
+		Max:            r.request("max", f.Max, share.InMax),
+		Card:           r.card("", f.cardFile),
+		Cards:          r.cards(f.GPU),
+		MetricsAddress: r.address(f.Metrics.Address),
+		Schedulers:     r.enforced(f.Schedulers.Enforce),
+		Quota:          r.quota("quota.", f.Quota.quotaFile),
+		Quotas:         r.quotas(f.Quota.User),
+		Outsiders:      r.outsiders(f.Outsiders),
+	}
 	c.SpreadPods = f.Placement != nil && !c.Pack
-	c.ReportOnly, errs[1] = isSecond("watchdog.action", f.Watchdog.Action, "kill", "report")
-	c.Defaults, errs[2] = request("defaults", f.Defaults, share.InDefaults)
-	c.Max, errs[3] = request("max", f.Max, share.InMax)
-	c.Card, errs[4] = f.card("")
-	c.Cards, errs[5] = cards(f.GPU)
-	c.MetricsAddress, errs[6] = address(f.Metrics.Address)
-	if list := asText(f.MIG.Enable); list != "" {
-		if c.EnableMIG, err = share.ParseDevices(list); err != nil {
-			errs[7] = fmt.Errorf("mig.enable: %w", err)
-		}
+	c.Kubernetes = r.kubernetes(f.Kubernetes, c.Cards)
+	if asText(f.MIG.Enable) != "" {
+		c.EnableMIG = r.as("devices", "mig.enable", f.MIG.Enable).Devices
 	}
-	if errs[5] == nil {
-		c.Kubernetes, errs[8] = f.Kubernetes.read(c.Cards)
+	if size := f.Parking.HostMemory; size != nil && !isZero(asText(size)) {
+		c.ParkingMemory = r.size("parking.host-memory", size).Bytes
 	}
-	c.Schedulers, errs[9] = enforced(f.Schedulers.Enforce)
-	c.Quota, c.Quotas, errs[10] = f.Quota.read()
-	c.Outsiders, errs[11] = f.Outsiders.read()
-	c.ParkingMemory, errs[12] = hostMemory(f.Parking.HostMemory)
-	return c, errors.Join(errs[:]...)
+	return c, errors.Join(r.errs...)
 }
 
-func hostMemory(value any) (share.Bytes, error) {
-	if value == nil || isZero(asText(value)) {
-		return 0, nil
-	}
-	size, err := memory("parking.host-memory", value)
-	if err != nil {
-		return 0, err
-	}
-	if size.Percent != 0 {
-		return 0, errors.New("parking.host-memory: write a size like 64Gi, not a percentage")
-	}
-	return size.Bytes, nil
+// reader turns a file's values into settings. It goes on past a mistake, so that the operator learns of several at once.
+type reader struct {
+	errs []error
 }
 
-func address(value any) (string, error) {
+func (r *reader) fail(format string, args ...any) {
+	const most = 10
+	if len(r.errs) < most {
+		r.errs = append(r.errs, fmt.Errorf(format, args...))
+	}
+}
+
+// as reads a setting that is written like a key of a request.
+func (r *reader) as(key, name string, value any) (request share.Request) {
+	if err := request.Set(key, asText(value)); err != nil {
+		r.fail("%s: %w", name, err)
+	}
+	return request
+}
+
+// choice reads a setting that is one of a few words. It gives "" if there is none.
+func (r *reader) choice(name string, value any, words ...string) string {
+	word := strings.ToLower(asText(value))
+	if value != nil && !slices.Contains(words, word) {
+		last := len(words) - 1
+		r.fail(`%s: %.64q: write "%s" or %q`, name, asText(value), strings.Join(words[:last], `", "`), words[last])
+	}
+	return word
+}
+
+func (r *reader) address(value any) string {
 	written := asText(value)
 	if _, port, err := net.SplitHostPort(written); written != "" && (err != nil || port == "") {
-		return "", fmt.Errorf(`metrics.address: %.64q: write a host and a port in quotes, like address = "127.0.0.1:9835"`, written)
+		r.fail(`metrics.address: %.64q: write a host and a port in quotes, like address = "127.0.0.1:9835"`, written)
 	}
-	return written, nil
+	return written
 }
 
-// isSecond reads a setting with two values, of which the first is the default.
-func isSecond(name string, value any, first, second string) (bool, error) {
-	if value == nil {
-		return false, nil
-	}
-	word := strings.ToLower(asText(value))
-	if word != first && word != second {
-		return false, fmt.Errorf("%s: %.64q: write %q or %q", name, asText(value), first, second)
-	}
-	return word == second, nil
-}
-
-func request(table string, values map[string]any, place share.Trait) (share.Request, error) {
+func (r *reader) request(table string, values map[string]any, place share.Trait) (request share.Request) {
 	allowed := share.Names(place)
-	var r share.Request
 	for _, written := range slices.Sorted(maps.Keys(values)) {
-		name := strings.ToLower(written)
-		if !slices.Contains(allowed, name) {
-			return r, fmt.Errorf("[%s] has no key %.64q; its keys are %s", table, written, strings.Join(allowed, ", "))
-		}
-		if err := r.Set(name, asText(values[written])); err != nil {
-			return r, fmt.Errorf("%s.%s: %w", table, name, err)
+		key := strings.ToLower(written)
+		if !slices.Contains(allowed, key) {
+			r.fail("[%s] has no key %.64q; its keys are %s", table, written, strings.Join(allowed, ", "))
+		} else if err := request.Set(key, asText(values[written])); err != nil {
+			r.fail("%s.%s: %w", table, key, err)
 		}
 	}
-	return r, nil
+	return request
 }
 
 // asText turns a TOML value into what a user would write in an annotation.
@@ -246,34 +248,30 @@ func asText(value any) string {
 	}
 }
 
-func cards(tables map[string]gpuFile) (map[string]Card, error) {
+func (r *reader) cards(tables map[string]gpuFile) map[string]Card {
 	const most = 1024
 	if len(tables) > most {
-		return nil, fmt.Errorf("there are %d [gpu.N] tables, and the most is %d; keep those of this node's GPUs", len(tables), most)
+		r.fail("there are %d [gpu.N] tables, and the most is %d; keep those of this node's GPUs", len(tables), most)
+		return nil
 	}
 	all, written := map[string]Card{}, map[string]string{}
 	for _, name := range slices.Sorted(maps.Keys(tables)) {
 		devices, err := share.ParseDevices(name)
 		if err != nil || len(devices) != 1 || devices[0] == "all" {
-			return nil, fmt.Errorf("[gpu.%.64q]: name one GPU by its index or UUID, like [gpu.0]", name)
+			r.fail("[gpu.%.64q]: name one GPU by its index or UUID, like [gpu.0]", name)
+			continue
 		}
 		for earlier := range all {
 			if sameCard(earlier, devices[0]) {
-				return nil, fmt.Errorf("[gpu.%.64s] and [gpu.%.64s] name the same GPU; merge them into one table", written[earlier], text.Plain(name))
+				r.fail("[gpu.%.64s] and [gpu.%.64s] name the same GPU; merge them into one table", written[earlier], text.Plain(name))
 			}
 		}
-		written[devices[0]] = text.Plain(name)
 		prefix := "gpu." + devices[0] + "."
-		card, err := tables[name].card(prefix)
-		if err != nil {
-			return nil, err
-		}
-		if card.Offer, err = offer(prefix+"offer", tables[name].Offer); err != nil {
-			return nil, err
-		}
-		all[devices[0]] = card
+		card := r.card(prefix, tables[name].cardFile)
+		card.Offer = r.offer(prefix+"offer", tables[name].Offer)
+		all[devices[0]], written[devices[0]] = card, text.Plain(name)
 	}
-	return all, nil
+	return all
 }
 
 // sameCard reports whether two names are equal, or one is the start of the other's UUID.
@@ -287,28 +285,30 @@ func isZero(size string) bool {
 	return size != "" && regexp.MustCompile(`(?i)^(0+\.?0*|\.0+)\s*([kmgt]i?b?|b|%)?$`).MatchString(size)
 }
 
-func (f cardFile) card(prefix string) (c Card, err error) {
-	if isZero(asText(f.Reserve)) {
-		c.Reserve = new(share.Memory)
-	} else if c.Reserve, err = memory(prefix+"reserve", f.Reserve); err != nil {
-		return c, err
+func (r *reader) card(prefix string, f cardFile) Card {
+	c := Card{Reserve: r.memory(prefix+"reserve", f.Reserve)}
+	if f.Capacity != nil {
+		c.Capacity = new(r.size(prefix+"capacity", f.Capacity))
 	}
-	if c.Capacity, err = memory(prefix+"capacity", f.Capacity); err != nil {
-		return c, err
-	}
-	if c.Capacity != nil && c.Capacity.Percent != 0 {
-		return c, fmt.Errorf("%scapacity: write a size like 96Gi, not a percentage", prefix)
-	}
-	return c, nil
+	return c
 }
 
-func memory(name string, value any) (*share.Memory, error) {
-	if value == nil {
-		return nil, nil //nolint:nilnil // the setting is optional
+// memory reads an optional size or percentage, which may be 0.
+func (r *reader) memory(name string, value any) *share.Memory {
+	switch {
+	case value == nil:
+		return nil
+	case isZero(asText(value)):
+		return new(share.Memory)
+	default:
+		return new(r.as("memory", name, value).Memory)
 	}
-	m, err := share.ParseMemory(asText(value))
-	if err != nil {
-		return nil, fmt.Errorf("%s: %.64q: %w", name, asText(value), err)
+}
+
+func (r *reader) size(name string, value any) share.Memory {
+	size := r.as("memory", name, value).Memory
+	if size.Percent != 0 {
+		r.fail("%s: write a size like 64Gi, not a percentage", name)
 	}
-	return &m, nil
+	return size
 }

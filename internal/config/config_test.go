@@ -116,6 +116,25 @@ func TestBadConfigNamesItsCause(t *testing.T) {
 	}
 }
 
+func TestSeveralMistakesAreReportedAtOnceWithoutTheirEchoes(t *testing.T) {
+	_, err := loadText(t, `[quota]
+shares = -1
+[outsiders]
+action = "warn"
+[parking]
+host-memory = "5%"
+[kubernetes]
+offer = "slice"
+slices = 4`)
+	want := `quota.shares: "-1": write a whole number, or "unlimited"
+outsiders.action: "warn": write "ignore", "report" or "kill"
+kubernetes.offer: "slice": write "memory-gib", "slices", "dra" or "none"
+parking.host-memory: write a size like 64Gi, not a percentage`
+	if err == nil || !strings.HasSuffix(err.Error(), "config.toml: "+want) {
+		t.Errorf("got %v, want %s", err, want)
+	}
+}
+
 func TestOneSettingWrittenTwiceIsAnError(t *testing.T) {
 	for text, want := range map[string]string{
 		"[watchdog]\naction = 'kill'\n[Watchdog]\naction = 'report'": `"Watchdog" and "watchdog"`,

@@ -2,7 +2,6 @@ package config
 
 import (
 	"cmp"
-	"errors"
 	"fmt"
 	"maps"
 	"regexp"
@@ -95,64 +94,56 @@ func (c Config) Resources() map[string]Offer {
 	return resources
 }
 
-func (f kubernetesFile) read(cards map[string]Card) (k Kubernetes, err error) {
-	if k.Offer, err = offer("kubernetes.offer", f.Offer); err != nil {
-		return k, err
-	}
+func (r *reader) kubernetes(f kubernetesFile, cards map[string]Card) (k Kubernetes) {
+	k.Offer = r.offer("kubernetes.offer", f.Offer)
 	for _, class := range slices.Sorted(maps.Keys(f.Priorities)) {
-		var r share.Request
-		if err := r.Set("priority", asText(f.Priorities[class])); err != nil {
-			return k, fmt.Errorf("kubernetes.priority-classes.%.64q: %w", class, err)
-		}
 		if k.Priorities == nil {
 			k.Priorities = map[string]share.Priority{}
 		}
-		k.Priorities[strings.ToLower(class)] = r.Priority
+		name := fmt.Sprintf("kubernetes.priority-classes.%.64q", class)
+		k.Priorities[strings.ToLower(class)] = r.as("priority", name, f.Priorities[class]).Priority
 	}
-	if k.Priorities != nil && !(Config{Kubernetes: k, Cards: cards}).KubeletAllocates() {
-		return k, errors.New("kubernetes.priority-classes has no effect unless a card has an offer, as a runtime is not told a pod's class; " +
+	switch c := (Config{Kubernetes: k, Cards: cards}); {
+	case c.Offers(OfferSlices):
+		k.Slices, k.SliceResource = r.slices(f)
+	case len(r.errs) > 0: // a misspelt offer is the likely cause of what follows
+	case k.Priorities != nil && !c.KubeletAllocates():
+		r.fail("kubernetes.priority-classes has no effect unless a card has an offer, as a runtime is not told a pod's class; " +
 			"add one, or use the annotation gpu-shared.io/priority")
+	case f.Slices != nil || f.SliceResource != nil:
+		r.fail(`kubernetes.slices and slice-resource have no effect unless a card has offer = "slices"; add that, or remove them`)
 	}
-	if !(Config{Kubernetes: k, Cards: cards}).Offers(OfferSlices) {
-		if f.Slices != nil || f.SliceResource != nil {
-			return k, errors.New(`kubernetes.slices and slice-resource have no effect unless a card has offer = "slices"; add that, or remove them`)
-		}
-		return k, nil
-	}
-	if k.Slices, err = strconv.Atoi(asText(f.Slices)); err != nil || k.Slices < 1 || k.Slices > maxSlices {
-		return k, fmt.Errorf("kubernetes.slices: write how many slices make a card, from 1 to %d, like slices = 4", maxSlices)
-	}
-	k.SliceResource = defaultSliceResource
-	if f.SliceResource != nil {
-		k.SliceResource = asText(f.SliceResource)
-	}
-	if name := k.SliceResource; !resourceName().MatchString(name) || strings.Contains(name, "kubernetes.io/") ||
-		strings.HasPrefix(name, "requests.") || name == MemoryResource {
-		return k, fmt.Errorf("kubernetes.slice-resource: %.64q: write an extended resource name that nothing else uses, like %q", name, defaultSliceResource)
-	}
-	return k, nil
+	return k
 }
 
-func offer(name string, value any) (Offer, error) {
-	if value == nil {
-		return "", nil
+func (r *reader) slices(f kubernetesFile) (count int, resource string) {
+	count, err := strconv.Atoi(asText(f.Slices))
+	if err != nil || count < 1 || count > maxSlices {
+		r.fail("kubernetes.slices: write how many slices make a card, from 1 to %d, like slices = 4", maxSlices)
 	}
-	way := Offer(strings.ToLower(asText(value)))
-	if !slices.Contains([]Offer{OfferMemory, OfferSlices, OfferDRA, OfferNone}, way) {
-		return "", fmt.Errorf("%s: %.64q: write %q, %q, %q or %q", name, asText(value), OfferMemory, OfferSlices, OfferDRA, OfferNone)
+	if f.SliceResource == nil {
+		return count, defaultSliceResource
 	}
-	return way, nil
+	resource = asText(f.SliceResource)
+	reserved := strings.Contains(resource, "kubernetes.io/") || strings.HasPrefix(resource, "requests.") || resource == MemoryResource
+	if reserved || !resourceName().MatchString(resource) {
+		r.fail("kubernetes.slice-resource: %.64q: write an extended resource name that nothing else uses, like %q", resource, defaultSliceResource)
+	}
+	return count, resource
 }
 
-func enforced(list any) ([]string, error) {
-	var names []string
+func (r *reader) offer(name string, value any) Offer {
+	return Offer(r.choice(name, value, string(OfferMemory), string(OfferSlices), string(OfferDRA), string(OfferNone)))
+}
+
+func (r *reader) enforced(list any) (names []string) {
 	for name := range strings.SplitSeq(strings.ToLower(asText(list)), ",") {
 		switch name = strings.TrimSpace(name); {
 		case slices.Contains(schedulers.Names(), name):
 			names = append(names, name)
 		case name != "":
-			return nil, fmt.Errorf("schedulers.enforce: %.64q: write any of %s", name, strings.Join(schedulers.Names(), ", "))
+			r.fail("schedulers.enforce: %.64q: write any of %s", name, strings.Join(schedulers.Names(), ", "))
 		}
 	}
-	return names, nil
+	return names
 }

@@ -2,7 +2,6 @@ package config
 
 import (
 	"cmp"
-	"errors"
 	"fmt"
 	"maps"
 	"math"
@@ -58,40 +57,28 @@ type quotasFile struct {
 	User map[string]quotaFile `toml:"user"`
 }
 
-func (f quotasFile) read() (general Quota, users map[string]Quota, err error) {
-	general, err = f.quota("quota.")
-	for _, name := range slices.Sorted(maps.Keys(f.User)) {
-		if users == nil {
-			users = map[string]Quota{}
-		}
-		own, errOwn := f.User[name].quota(fmt.Sprintf("quota.user.%.64s.", text.Plain(name)))
-		users[strings.ToLower(name)], err = own, cmp.Or(err, errOwn)
+func (r *reader) quotas(tables map[string]quotaFile) map[string]Quota {
+	users := map[string]Quota{}
+	for _, name := range slices.Sorted(maps.Keys(tables)) {
+		users[strings.ToLower(name)] = r.quota(fmt.Sprintf("quota.user.%.64s.", text.Plain(name)), tables[name])
 	}
-	return general, users, err
+	return users
 }
 
 func unlimited(value any) bool {
 	return strings.EqualFold(asText(value), "unlimited")
 }
 
-func memoryQuota(name string, value any) (*share.Memory, error) {
-	switch {
-	case unlimited(value):
-		return new(noMemoryLimit), nil
-	case isZero(asText(value)):
-		return new(share.Memory), nil
-	default:
-		return memory(name, value)
+func (r *reader) memoryQuota(name string, value any) *share.Memory {
+	if unlimited(value) {
+		return new(noMemoryLimit)
 	}
+	return r.memory(name, value)
 }
 
-func (f quotaFile) quota(prefix string) (q Quota, err error) {
-	if q.Memory, err = memoryQuota(prefix+"memory", f.Memory); err != nil {
-		return q, err
-	}
-	if q.MemoryLimit, err = memoryQuota(prefix+"memory-limit", f.MemoryLimit); err != nil {
-		return q, err
-	}
+func (r *reader) quota(prefix string, f quotaFile) (q Quota) {
+	q.Memory = r.memoryQuota(prefix+"memory", f.Memory)
+	q.MemoryLimit = r.memoryQuota(prefix+"memory-limit", f.MemoryLimit)
 	if written := asText(f.Compute); unlimited(f.Compute) {
 		q.Compute = new(share.Percent(noLimit))
 	} else if f.Compute != nil {
@@ -99,7 +86,7 @@ func (f quotaFile) quota(prefix string) (q Quota, err error) {
 		number, signed := strings.CutSuffix(written, "%")
 		percent, err := strconv.ParseFloat(strings.TrimSpace(number), 64)
 		if !isZero(written) && (err != nil || !signed || !(percent >= 0 && percent < noLimit)) {
-			return q, fmt.Errorf(`%scompute: %.64q: write a percentage of one GPU, like "150%%", or "unlimited"`, prefix, written)
+			r.fail(`%scompute: %.64q: write a percentage of one GPU, like "150%%", or "unlimited"`, prefix, written)
 		}
 		q.Compute = new(share.Percent(percent))
 	}
@@ -108,10 +95,10 @@ func (f quotaFile) quota(prefix string) (q Quota, err error) {
 	} else if f.Shares != nil {
 		count, err := strconv.Atoi(asText(f.Shares))
 		if q.Shares = &count; err != nil || count < 0 {
-			return q, fmt.Errorf(`%sshares: %.64q: write a whole number, or "unlimited"`, prefix, asText(f.Shares))
+			r.fail(`%sshares: %.64q: write a whole number, or "unlimited"`, prefix, asText(f.Shares))
 		}
 	}
-	return q, nil
+	return q
 }
 
 // Outsiders is the policy for GPU processes that have no share. The zero value ignores them.
@@ -126,23 +113,15 @@ type outsidersFile struct {
 	Allow  any `toml:"allow"`
 }
 
-func (f outsidersFile) read() (o Outsiders, err error) {
-	switch action := strings.ToLower(asText(f.Action)); {
-	case action == "report", action == "kill":
-		o.Report, o.Kill, o.Allow = true, action == "kill", []string{"root"}
-	case action != "ignore" && f.Action != nil:
-		err = fmt.Errorf(`outsiders.action: %.64q: write "ignore", "report" or "kill"`, asText(f.Action))
+func (r *reader) outsiders(f outsidersFile) (o Outsiders) {
+	action := r.choice("outsiders.action", f.Action, "ignore", "report", "kill")
+	o.Kill = action == "kill"
+	o.Report = action == "report" || o.Kill
+	if o.Report && f.Allow == nil {
+		o.Allow = []string{"root"}
 	}
-	if f.Allow == nil {
-		return o, err
+	for name := range strings.FieldsFuncSeq(asText(f.Allow), func(c rune) bool { return c == ',' }) {
+		o.Allow = append(o.Allow, r.as("user", "outsiders.allow", name).User)
 	}
-	o.Allow = nil
-	for name := range strings.FieldsFuncSeq(asText(f.Allow), func(r rune) bool { return r == ',' }) {
-		var r share.Request
-		if errName := r.Set("user", name); errName != nil {
-			err = errors.Join(err, fmt.Errorf("outsiders.allow: %w", errName))
-		}
-		o.Allow = append(o.Allow, r.User)
-	}
-	return o, err
+	return o
 }
