@@ -103,7 +103,8 @@ func (r *reader) kubernetes(f kubernetesFile, cards map[string]Card) (k Kubernet
 		name := fmt.Sprintf("kubernetes.priority-classes.%.64q", class)
 		k.Priorities[strings.ToLower(class)] = r.as("priority", name, f.Priorities[class]).Priority
 	}
-	switch c := (Config{Kubernetes: k, Cards: cards}); {
+	c := Config{Kubernetes: k, Cards: cards}
+	switch {
 	case c.Offers(OfferSlices):
 		k.Slices, k.SliceResource = r.slices(f)
 	case len(r.errs) > 0: // a misspelt offer is the likely cause of what follows
