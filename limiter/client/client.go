@@ -7,7 +7,6 @@ import (
 	"errors"
 	"fmt"
 	"net/url"
-	"strings"
 	"time"
 
 	"gpu-shared.io/gpu-shared/internal/layout"
@@ -50,13 +49,6 @@ func (c *Client) Grant(ctx context.Context, ask Ask) (Grant, error) {
 		grant, err := call[Grant](ctx, c, "POST", "/v1/shares", ask)
 		refusal, answered := errors.AsType[*Error](err)
 		switch {
-		case isTooNew(err) && ask.Pod+ask.Container != "":
-			ask.Pod, ask.Container = "", ""
-			continue
-		case isTooNew(err) && ask.Command+ask.Image+ask.Namespace+ask.PriorityClass != "":
-			// A daemon that does not know these has no history or quota to use them for.
-			ask.Command, ask.Image, ask.Namespace, ask.PriorityClass = "", "", "", ""
-			continue
 		case answered && refusal.Waiter != nil:
 			if w := refusal.Waiter; queued == nil || away || w.Place != queued.Place || w.Reason != queued.Reason {
 				tell(refusal.Message)
@@ -80,18 +72,9 @@ func (c *Client) Grant(ctx context.Context, ask Ask) (Grant, error) {
 	}
 }
 
-// isTooNew reports whether the daemon is older than a field that it was sent, as during an upgrade.
-func isTooNew(err error) bool {
-	return CodeOf(err) == CodeInvalid && strings.Contains(err.Error(), "json: unknown field")
-}
-
 // Bind ties a share to a container that has been created but not started.
 func (c *Client) Bind(ctx context.Context, id share.ID, binding Binding) error {
 	_, err := call[struct{}](ctx, c, "POST", sharePath(string(id))+"/bindings", binding)
-	if isTooNew(err) && binding.TerminationLog != "" {
-		binding.TerminationLog = ""
-		return c.Bind(ctx, id, binding)
-	}
 	return err
 }
 

@@ -158,18 +158,6 @@ func TestContainerOfTheReleaseSurvivesAnUpgrade(t *testing.T) {
 	checkContainer(t, node, runc, tenant)
 }
 
-// The release's daemon then names today's hook, with the release's command lines.
-func TestContainerStartsBetweenTheNewFilesAndTheDaemonsRestart(t *testing.T) {
-	t.Parallel()
-	node, upgradeFiles := releasedNode(t, "")
-	upgradeFiles()
-	runc := node.Runc()
-	tenant := startContainer(t, runc)
-	tenant.Refused(1536 * MiB)
-	restartDaemon(node)
-	checkContainer(t, node, runc, tenant)
-}
-
 func TestReleasedLibraryWorksOnTodaysPages(t *testing.T) {
 	t.Parallel()
 	node := lab.NewNode(t, "t4")

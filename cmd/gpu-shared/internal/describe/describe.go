@@ -77,7 +77,7 @@ func Kind(kind share.Kind) string {
 // State gives "" for a share that is simply running.
 func State(s client.ShareStatus) string {
 	switch {
-	case s.State == client.StateBooked, s.State == "" && !s.Bound: // an older daemon sends no state
+	case s.State == client.StateBooked:
 		return "not started"
 	case s.State == client.StateRunning:
 		return ""

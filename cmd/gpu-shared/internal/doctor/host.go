@@ -98,9 +98,6 @@ func (v *visit) checkDaemon(ctx context.Context) {
 
 // checkDaemonsConfig compares the config that the daemon read with that file as it is now.
 func (v *visit) checkDaemonsConfig(read client.ConfigFile) {
-	if read.Path == "" { // an older daemon does not say
-		return
-	}
 	switch now, err := config.Load(read.Path); {
 	case errors.Is(err, fs.ErrPermission):
 	case err != nil:

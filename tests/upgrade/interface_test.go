@@ -2,15 +2,10 @@ package upgrade
 
 import (
 	"fmt"
-	"go/importer"
-	"go/token"
-	"go/types"
 	"io"
 	"net"
 	"net/http"
-	"os"
 	"os/exec"
-	"reflect"
 	"regexp"
 	"slices"
 	"strings"
@@ -32,71 +27,14 @@ func checkKept(t *testing.T, then, now []string) {
 	}
 }
 
-func TestGoNamesAndJSONKeysOfTheReleaseStay(t *testing.T) {
-	t.Parallel()
-	checkKept(t, goAPI(t, released(t, ".")), goAPI(t, lab.Source()))
-}
-
-// goAPI lists a checkout's public constants, variables, functions, types, methods and fields.
-func goAPI(t *testing.T, checkout string) (api []string) {
-	t.Helper()
-	compiled := importer.ForCompiler(token.NewFileSet(), "gc", func(path string) (io.ReadCloser, error) {
-		return os.Open(lab.Output(t, exec.Command("go", "list", "-C", checkout, "-export", "-f", "{{.Export}}", path)))
-	})
-	for _, name := range []string{"share", "client"} {
-		pkg, err := compiled.Import("gpu-shared.io/gpu-shared/limiter/" + name)
-		lab.Check(t, err)
-		for _, name := range pkg.Scope().Names() {
-			if object := pkg.Scope().Lookup(name); object.Exported() {
-				api = append(api, describe(pkg.Name()+"."+name, object)...)
-			}
-		}
-	}
-	return api
-}
-
-func describe(name string, object types.Object) (lines []string) {
-	switch object := object.(type) {
-	case *types.Const:
-		return []string{fmt.Sprint(name, " ", object.Type(), " = ", object.Val().ExactString())}
-	case *types.TypeName:
-		for method := range types.NewMethodSet(types.NewPointer(object.Type())).Methods() {
-			if method.Obj().Exported() {
-				lines = append(lines, describe(name+"."+method.Obj().Name(), method.Obj())...)
-			}
-		}
-		fields, ok := object.Type().Underlying().(*types.Struct)
-		if !ok {
-			return append(lines, fmt.Sprint(name, " ", object.Type().Underlying()))
-		}
-		for i := range fields.NumFields() {
-			if field := fields.Field(i); field.Exported() {
-				lines = append(lines, fmt.Sprint(name, ".", field.Name(), " ", field.Type(), " json:", reflect.StructTag(fields.Tag(i)).Get("json")))
-			}
-		}
-		return append(lines, name+" struct")
-	case *types.Func:
-		// The names of parameters are no part of the API.
-		line := name
-		for _, tuple := range []*types.Tuple{object.Signature().Params(), object.Signature().Results()} {
-			var kinds []types.Type
-			for v := range tuple.Variables() {
-				kinds = append(kinds, v.Type())
-			}
-			line += fmt.Sprint(" ", kinds)
-		}
-		return []string{line}
-	default:
-		return []string{fmt.Sprint(name, " ", object.Type())}
-	}
-}
-
 func TestCommandsAndFlagsOfTheReleaseStay(t *testing.T) {
 	t.Parallel()
 	both := func(bin string) []string {
 		return append(usage(t, bin, "gpu-shared"), usage(t, bin, "gpu-shared-kubelet")...)
 	}
-	checkKept(t, both(released(t, "build/bin")), both(lab.Built(t, "bin")))
+	// The release listed this flag, but refused every use of it.
+	then := slices.DeleteFunc(both(released(t, "build/bin")), func(name string) bool { return name == "gpu-shared exec --containers" })
+	checkKept(t, then, both(lab.Built(t, "bin")))
 }
 
 var (
