@@ -6,20 +6,6 @@
 
 struct driver driver;
 
-static nvmlReturn_t missing(void)
-{
-	return NVML_ERROR_FUNCTION_NOT_FOUND;
-}
-
-#define BIND_HOOKED(name, ...) {#name, &driver.name, (function)(name)},
-#define BIND_CALLED(name, ...) {#name, &driver.name, NULL},
-__attribute__((constructor)) static void bind_driver(void)
-{
-	static const struct binding bindings[] = {HOOKED(BIND_HOOKED) CALLED(BIND_CALLED)};
-
-	loader_bind("driver/libnvidia-ml.so", bindings, COUNT_OF(bindings), (function)missing);
-}
-
 /* NVML spells a UUID as "GPU-" or "MIG-", and then hexadecimal digits among dashes. */
 static bool parse_uuid(const char *text, uint8_t uuid[16])
 {

@@ -9,7 +9,7 @@
 
 /* X(name, parameters...), in groups by the file that holds the hook. */
 #define HOOKED(X) \
-	/* driver.c */ \
+	/* init.c */ \
 	X(cuInit, unsigned) \
 	X(cuGetProcAddress, const char *, void **, int, uint64_t) \
 	X(cuGetProcAddress_v2, const char *, void **, int, uint64_t, CUdriverProcAddressQueryResult *) \

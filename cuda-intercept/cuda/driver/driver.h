@@ -1,7 +1,7 @@
 /*
  * Our libcuda.so.1 hooks what allocates, frees, reports or launches.
  *
- * Includes run one way: driver/ loads the real library and names its devices, memory/
+ * Includes and calls run one way: driver/ has the real library's functions and devices, memory/
  * builds on it, compute/ on both, and parking/ and the hooks beside those folders on all three.
  *
  * Lock order: context mutexes by rising GPU; the pools' mutex; pool accounts' mutexes
