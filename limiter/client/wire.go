@@ -27,7 +27,7 @@ type Ask struct {
 	Count int `json:"count,omitempty"`
 	// Exact is what a scheduler chose: the cards, with the cap and compute on
 	// each, or one partition's profile and start. Request then gives no memory,
-	// compute or cards, and of the node's defaults only on-overrun applies.
+	// compute or cards, and the node's defaults for those do not apply.
 	Exact []share.GPU `json:"exact,omitempty"`
 	// Existing asks for the share that the owner has, and never for a new one.
 	Existing bool `json:"existing,omitempty"`
@@ -43,13 +43,16 @@ type Ask struct {
 	// room then stays booked for a short time, unless the share is released.
 	Restarts bool `json:"restarts,omitempty"`
 	// Namespace is set for a pod, a container in one, an allotment or a claim. It is then
-	// the user, and the request does not wait, as Kubernetes has a queue of its own.
+	// the user. An allotment that gets CodeNoRoom keeps its place in the queue while it asks
+	// again within a minute, and until the id that the status gives it is released.
 	Namespace string `json:"namespace,omitempty"`
 	// Pod and Container are the names in that namespace, for the status and the metrics.
 	Pod       string `json:"pod,omitempty"`
 	Container string `json:"container,omitempty"`
 	// PriorityClass is the pod's, which the node's config may give a priority.
 	PriorityClass string `json:"priorityClass,omitempty"`
+	// PodPriority is the pod's spec.priority, which orders the queue before the request's own priority.
+	PodPriority int32 `json:"podPriority,omitempty"`
 	// Command and Image are for the history, which keeps their first 256 bytes.
 	Command string `json:"command,omitempty"`
 	Image   string `json:"image,omitempty"`
@@ -108,7 +111,7 @@ type Status struct {
 	DriverRoot string        `json:"driverRoot,omitempty"`
 	GPUs       []GPUStatus   `json:"gpus"`
 	Shares     []ShareStatus `json:"shares"`
-	// Queue is the requests that wait for room, the next first, and then the pods that do.
+	// Queue is the requests that wait for room, the next first.
 	Queue []Waiter `json:"queue"`
 	// Users are those that have a share or wait for one, by name.
 	Users []UserStatus `json:"users"`
@@ -126,7 +129,7 @@ type HostMemory struct {
 	Limit share.Bytes `json:"hostMemoryLimit"`
 }
 
-// Waiter is a request in the queue.
+// Waiter is a request in the queue. Its share will have the same ID.
 type Waiter struct {
 	ID      share.ID      `json:"id"`
 	Owner   share.Owner   `json:"owner"`
@@ -138,6 +141,8 @@ type Waiter struct {
 	// Place counts from 1.
 	Place  int        `json:"place"`
 	Reason WaitReason `json:"reason"`
+	// Behind is the service that is in its way, with WaitService.
+	Behind share.Owner `json:"behind,omitzero"`
 }
 
 // WaitReason is what a request waits for. Readers must expect reasons that they don't know.
@@ -145,10 +150,12 @@ type WaitReason string
 
 // The reasons to wait.
 const (
-	WaitRoom   WaitReason = "room"   // no card has enough free
-	WaitTurn   WaitReason = "turn"   // the free room is kept for an earlier request
-	WaitQuota  WaitReason = "quota"  // its user's shares must end first
-	WaitCaller WaitReason = "caller" // the process that asked has stopped answering
+	WaitRoom    WaitReason = "room"    // no card has enough free
+	WaitTurn    WaitReason = "turn"    // the free room is kept for an earlier request
+	WaitQuota   WaitReason = "quota"   // its user's shares must end first
+	WaitService WaitReason = "service" // a share that is not expected to end is in its way, so no room is kept for it
+	WaitCard    WaitReason = "card"    // too few cards could take it even if they were empty, so no room is kept for it
+	WaitCaller  WaitReason = "caller"  // the process that asked has stopped answering
 )
 
 // UserStatus is what one user's shares add up to, over all cards.
@@ -204,7 +211,7 @@ type GPUStatus struct {
 	Others share.Bytes `json:"others"`
 	// Unlisted is the part of Others that NVML gives to no process.
 	Unlisted share.Bytes `json:"unlisted,omitempty"`
-	// Free is what can still be booked.
+	// Free is what can still be booked. It is below 0 where the card has less than is promised.
 	Free share.Bytes `json:"free"`
 	// Outsiders use the card without a share.
 	Outsiders []Process `json:"outsiders"`
@@ -310,8 +317,9 @@ type ParkingStatus struct {
 	Obstacle string `json:"obstacle,omitempty"`
 	// HostMemory is what it has booked there.
 	HostMemory share.Bytes `json:"hostMemory"`
-	// WaitingSince is set while it waits to be back on its cards.
-	WaitingSince time.Time `json:"waitingSince,omitzero"`
+	// WaitingSince is set while it waits to be back on its cards, and Reason while it waits for room there.
+	WaitingSince time.Time  `json:"waitingSince,omitzero"`
+	Reason       WaitReason `json:"reason,omitempty"`
 	ParkingTotals
 }
 
@@ -409,7 +417,7 @@ type Error struct {
 	Message string `json:"message"`
 	// Waiter is set with CodeQueued.
 	Waiter *Waiter `json:"waiter,omitempty"`
-	// Reason is WaitQuota if a pod gets CodeNoRoom, and room alone would not help it.
+	// Reason may be set with CodeNoRoom.
 	Reason WaitReason `json:"reason,omitempty"`
 }
 

@@ -60,6 +60,9 @@ func parseBytes(s string) (Bytes, error) {
 // String gives the size as users write it. It rounds down, so that a size
 // reported as free can be asked for.
 func (b Bytes) String() string {
+	if b < 0 && b != math.MinInt64 {
+		return "-" + (-b).String()
+	}
 	for _, unit := range []struct {
 		size Bytes
 		name string
