@@ -109,8 +109,8 @@ func Open(ctx context.Context, options Options) (*Node, error) {
 	}
 	n.shares = &lifecycle.Shares{Cards: n.cards, StateDir: options.StateDir, Standalone: options.Standalone, Log: options.Log}
 	if !options.Standalone {
-		n.shares.History = history.Open(layout.HistoryDir(options.StateDir), func(err error) {
-			options.Events.AddSeldom("history", client.Event{Kind: client.EventWarning, Message: fmt.Sprintf("an ended share is missing from the history: %v", err)})
+		n.shares.History = history.Open(options.StateDir, func(err error) {
+			options.Events.AddSeldom("history", client.Event{Kind: client.EventWarning, Message: err.Error()})
 		})
 	}
 	live, err := n.shares.Recover(records, n.boot, func(r ledger.Record) string {

@@ -125,3 +125,13 @@ func (p *Pages) Refusals() uint64 {
 	}
 	return binary.NativeEndian.Uint64(word[:])
 }
+
+// MostProcesses gives the most processes that have had a slot at one time.
+func (p *Pages) MostProcesses() int {
+	p.mu.RLock()
+	defer p.mu.RUnlock()
+	if p.usage == nil {
+		return 0
+	}
+	return len(new(Reader).slots(p)) / slotSize(p.gpus)
+}

@@ -122,6 +122,7 @@ func (w *Watcher) reportChange(was, is error, begins client.EventKind, beginning
 	case was == nil && is != nil:
 		w.reportOfCard(begins, fmt.Sprintf(beginning, w.Card, is))
 	case was != nil && is == nil:
+		w.view.WatchedSince = time.Now()
 		w.reportOfCard(ends, fmt.Sprintf(ending, w.Card))
 	}
 }

@@ -25,7 +25,9 @@ type View struct {
 	// Blind says why the processes that use the card are not known, which Err implies.
 	// Only Used is sure to be right then.
 	Blind error
-	Used  share.Bytes
+	// WatchedSince is when the watcher started, or the card's last problem ended.
+	WatchedSince time.Time
+	Used         share.Bytes
 	// Unlisted is the used memory that NVML gives to no process, or 0 if it is next to none.
 	Unlisted share.Bytes
 	// Returning is the memory that the driver still holds for processes that have
@@ -129,6 +131,7 @@ func (w *Watcher) renewView() {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	view.Err, view.Withheld, view.Exclusive, view.Blind = w.view.Err, w.view.Withheld, w.view.Exclusive, w.view.Blind
+	view.WatchedSince = w.view.WatchedSince
 	w.view = view
 }
 

@@ -90,7 +90,7 @@ func New(card *gpu.Card, options Options) *Watcher {
 		Card:    card,
 		options: options,
 		wake:    make(chan struct{}, 1),
-		view:    View{Err: card.Err, ContextCost: pages.DefaultContextCost},
+		view:    View{Err: card.Err, WatchedSince: time.Now(), ContextCost: pages.DefaultContextCost},
 		meters:  map[share.ID]*meter{},
 		costs:   contextCosts{typical: pages.DefaultContextCost},
 	}
