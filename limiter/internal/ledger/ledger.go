@@ -54,6 +54,33 @@ type Record struct {
 	// Away is set from the start of a park to the end of the wake.
 	Away   Away                 `json:"away,omitzero"`
 	Totals client.ParkingTotals `json:"parkingTotals,omitzero"`
+	// Booked is summed up to the share's last change.
+	Booked Booked `json:"booked,omitzero"`
+}
+
+// Booked is what a share has booked from its creation until some time.
+type Booked struct {
+	Until time.Time `json:"until"`
+	// ByteSeconds is the sum of each cap times how long it was booked.
+	ByteSeconds float64     `json:"byteSeconds"`
+	LargestCap  share.Bytes `json:"largestCap"`
+}
+
+// BookedUntil gives Booked with the time since the last change counted in.
+func (r Record) BookedUntil(now time.Time) Booked {
+	sum := r.Booked
+	var seconds float64
+	if sum.Until.IsZero() {
+		seconds = now.Sub(r.Share.Created).Seconds() - r.ParkingTotals(now).ParkedSeconds
+	} else if !r.OffCards() {
+		seconds = now.Sub(sum.Until).Seconds()
+	}
+	for _, g := range r.Share.GPUs {
+		sum.ByteSeconds += max(seconds, 0) * float64(g.Cap)
+		sum.LargestCap = max(sum.LargestCap, g.Cap)
+	}
+	sum.Until = now
+	return sum
 }
 
 // Away is a tenant's stay in host memory.

@@ -34,8 +34,12 @@ type Outcome struct {
 }
 
 // In gives a copy of the tenant in that state, for the caller to change.
+// It sums up what was booked so far, so that a new cap or a park counts only from now.
 func (t *Tenant) In(state client.State) *Tenant {
-	return &Tenant{Record: t.Clone(), State: state, Pages: t.Pages, Called: t.Called, Outcome: t.Outcome}
+	next := *t
+	next.Record, next.State = t.Clone(), state
+	next.Booked = t.BookedUntil(cmp.Or(t.Ended, time.Now()))
+	return &next
 }
 
 // Live reports whether the tenant runs, on its cards or away from them.
