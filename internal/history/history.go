@@ -4,6 +4,7 @@ package history
 
 import (
 	"bufio"
+	"cmp"
 	"errors"
 	"fmt"
 	"io"
@@ -27,21 +28,26 @@ const (
 	Exited  End = "exited"
 	Killed  End = "killed"  // by the watchdog
 	Stopped End = "stopped" // by `gpu-shared stop`
-	Unknown End = "unknown" // while the daemon was away
+	Unknown End = "unknown" // while the daemon was away, or with the machine
 )
 
 // Record is one ended share. Name, Command and Image are users' text. A later release may add fields.
+// DecodeHead relies on the order of the fields up to End for its speed.
 type Record struct {
 	User string `json:"user"`
-	// Seconds is how long the share was booked, and WaitSeconds how long it was in the queue before.
+	// Seconds is how long the share lasted, and WaitSeconds how long it was in the queue before.
 	Seconds     float64 `json:"seconds"`
 	WaitSeconds float64 `json:"waitSeconds"`
-	// GPUSeconds is the sum over its cards. Cap and Peak are the largest on any of them.
+	// GPUSeconds is the sum over its cards. Cap and Peak are the largest on any of them, at any time.
 	GPUSeconds float64     `json:"gpuSeconds"`
 	GPUs       int         `json:"gpus"`
 	Cap        share.Bytes `json:"cap"`
 	Peak       share.Bytes `json:"peak"`
-	End        End         `json:"end"`
+	// ByteSeconds is the sum of each cap times how long it was booked. Read it with Booked.
+	ByteSeconds float64 `json:"byteSeconds,omitempty"`
+	// Kills is how many of its processes the watchdog killed.
+	Kills uint64 `json:"kills,omitempty"`
+	End   End    `json:"end"`
 	// ExitStatus is known only for an exec.
 	ExitStatus *int       `json:"exitStatus,omitempty"`
 	Ended      time.Time  `json:"ended"`
@@ -63,10 +69,16 @@ type Record struct {
 	Enough share.Bytes `json:"enough,omitempty"`
 }
 
-// Enough gives Record.Enough for a job that ran well: its peak and a quarter, if that is at most half of its cap.
-func Enough(limit, peak share.Bytes) share.Bytes {
+// Booked gives ByteSeconds. In a record that has none, the cap stands for the whole time.
+func (r *Record) Booked() float64 {
+	return cmp.Or(r.ByteSeconds, r.Seconds*float64(r.GPUs)*float64(r.Cap))
+}
+
+// Enough gives Record.Enough for a job that ran well: its peak and a quarter, and room
+// for its contexts on another card, if that is at most half of its cap.
+func Enough(limit, peak, contexts share.Bytes) share.Bytes {
 	const step = 256 * share.MiB
-	enough := (peak + peak/4 + 2*step - 1) / step * step // a step more, for what the library keeps back
+	enough := (peak + peak/4 + contexts + 2*step - 1) / step * step // a step more, for what the library keeps back
 	if peak == 0 || enough > limit/2 {
 		return 0
 	}

@@ -11,55 +11,77 @@ import (
 	"gpu-shared.io/gpu-shared/internal/history"
 	"gpu-shared.io/gpu-shared/limiter/client"
 	"gpu-shared.io/gpu-shared/limiter/internal/ledger"
+	"gpu-shared.io/gpu-shared/limiter/internal/pages"
 	"gpu-shared.io/gpu-shared/limiter/internal/tenant"
+	"gpu-shared.io/gpu-shared/limiter/share"
 )
 
-// saveEvery bounds what a crash of the daemon loses of the tenants' peaks and GPU time.
+// saveEvery bounds what a crash of the daemon or a power loss takes from the figures of running shares.
 const saveEvery = 30 * time.Second
 
-// recordOf describes a share whose processes have gone. With no time of its end, that was while the daemon was away.
+// recordOf describes a share. If its end was not seen, that is unknown, and counts as now.
 func (l *Shares) recordOf(t *tenant.Tenant) history.Record {
 	round := func(seconds float64) float64 { return math.Round(seconds*100) / 100 }
-	s := &t.Share
+	s, ended := &t.Share, cmp.Or(t.Ended, time.Now())
+	booked, parking := t.BookedUntil(ended), t.ParkingTotals(ended)
 	r := history.Record{
 		Share: s.ID, Kind: s.Owner.Kind, Name: cmp.Or(s.Owner.Name, s.Owner.ID), User: s.User, Command: t.Command, Image: t.Image,
-		GPUs: len(s.GPUs), WaitSeconds: round(t.Waited.Seconds()), End: history.Exited, ExitStatus: t.ExitStatus,
-		Ended: cmp.Or(t.Ended, time.Now()),
+		GPUs: len(s.GPUs), Cap: booked.LargestCap, ByteSeconds: math.Round(booked.ByteSeconds),
+		Seconds: round(max(ended.Sub(s.Created), 0).Seconds()), WaitSeconds: round(t.Waited.Seconds()),
+		End: history.Exited, ExitStatus: t.ExitStatus, Ended: ended.UTC().Truncate(time.Second),
+		Parks: parking.Parks, ParkedSeconds: round(parking.ParkedSeconds), WakeSeconds: round(parking.WakeSeconds), HostMemory: parking.PeakHostMemory,
 	}
-	r.Seconds, r.Ended = round(max(r.Ended.Sub(s.Created), 0).Seconds()), r.Ended.UTC().Truncate(time.Second)
-	parking := t.ParkingTotals(cmp.Or(t.Ended, time.Now()))
-	r.Parks, r.ParkedSeconds, r.WakeSeconds, r.HostMemory = parking.Parks, round(parking.ParkedSeconds), round(parking.WakeSeconds), parking.PeakHostMemory
-	var kills uint64
 	for i, use := range l.Cards.Use(s) {
-		r.Cap, r.Peak = max(r.Cap, s.GPUs[i].Cap), max(r.Peak, use.Peak)
+		r.Peak, r.GPUSeconds, r.Kills = max(r.Peak, use.Peak), round(r.GPUSeconds+use.GPUSeconds), r.Kills+use.Kills
 		if limit := s.GPUs[i].Limit; limit != 0 {
-			r.Limit, r.Borrowed = max(r.Limit, limit), max(r.Borrowed, use.Peak-s.GPUs[i].Cap)
+			r.Limit, r.Borrowed = max(r.Limit, limit), max(r.Borrowed, use.Peak-r.Cap)
 		}
-		r.GPUSeconds, kills = round(r.GPUSeconds+use.GPUSeconds), kills+use.Kills
 	}
 	succeeded := t.ExitStatus != nil && *t.ExitStatus == 0
 	switch {
 	case t.Stopped:
 		r.End = history.Stopped
-	case kills > 0 && !succeeded:
+	case r.Kills > 0 && !succeeded:
 		r.End = history.Killed
 	case t.Ended.IsZero():
 		r.End = history.Unknown
-	case (succeeded || t.ExitStatus == nil) && t.Pages.Refusals() == 0:
-		r.Enough = history.Enough(r.Cap, r.Peak)
+	case (succeeded || t.ExitStatus == nil) && r.Kills == 0:
+		r.Enough = l.enough(t, r.Cap, r.Peak)
 	}
 	return r
 }
 
-// SaveUsage writes the tenants' peaks and counts down from time to time, and a last time when closing ends.
+// enough gives a cap under which a job that ran well would run on any card of the node.
+// It gives 0 if the peak may be short of what the job needs.
+func (l *Shares) enough(t *tenant.Tenant, limit, peak share.Bytes) share.Bytes {
+	processes := t.Pages.MostProcesses()
+	if processes == 0 || t.Pages.Refusals() > 0 || t.Ended.Sub(t.Share.Created) < time.Second {
+		return 0
+	}
+	largestContext := pages.DefaultContextCost // which the library charges on a card that is not yet measured
+	for _, c := range l.Cards {
+		view := c.View()
+		watched := view.Blind == nil && view.WatchedSince.Before(t.Share.Created)
+		if !watched && t.Share.Index(c.Card.UUID) >= 0 {
+			return 0
+		}
+		largestContext = max(largestContext, view.ContextCost)
+	}
+	return history.Enough(limit, peak, share.Bytes(processes)*largestContext)
+}
+
+// SaveUsage writes down the running shares' figures: at once, from time to time, and when closing ends.
+// It returns when the history is on disk, or has failed to get there.
 func (l *Shares) SaveUsage(closing context.Context, records *ledger.Ledger) {
+	defer l.History.Flush()
 	var saved ledger.Usage
-	for closing.Err() == nil {
+	for l.saveRunning(); closing.Err() == nil; {
 		sleep(closing, saveEvery)
 		usage := ledger.Usage{}
 		if len(l.Store.Tenants().All()) > 0 {
 			l.Cards.Sample(l.ctx)
 		}
+		l.saveRunning()
 		for _, t := range l.Store.Tenants().All() {
 			if uses := l.Cards.Use(&t.Share); slices.ContainsFunc(uses, func(use client.Use) bool { return use != client.Use{} }) {
 				usage[t.Share.ID] = uses
@@ -74,4 +96,14 @@ func (l *Shares) SaveUsage(closing context.Context, records *ledger.Ledger) {
 			saved = usage
 		}
 	}
+}
+
+func (l *Shares) saveRunning() {
+	var running []history.Record
+	for _, t := range l.Store.Tenants().All() {
+		if t.Live() || t.State == client.StateDraining {
+			running = append(running, l.recordOf(t))
+		}
+	}
+	l.History.SetRunning(running)
 }
