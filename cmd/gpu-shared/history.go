@@ -2,6 +2,7 @@ package main
 
 import (
 	"bufio"
+	"bytes"
 	"cmp"
 	"encoding/json"
 	"errors"
@@ -14,7 +15,6 @@ import (
 	"strings"
 	"time"
 
-	"github.com/tidwall/gjson"
 	"github.com/urfave/cli/v2"
 
 	"gpu-shared.io/gpu-shared/cmd/gpu-shared/internal/describe"
@@ -33,7 +33,7 @@ var historyCommand = &cli.Command{
 	Flags: []cli.Flag{
 		&cli.StringFlag{Name: "user", Usage: "show only the shares of `NAME`"},
 		&cli.UintFlag{Name: "last", Usage: "list the latest `NUMBER` shares", Value: 20},
-		&cli.BoolFlag{Name: "json", Usage: "print every share, a JSON object a line, with sizes in bytes"},
+		&cli.BoolFlag{Name: "json", Usage: "print every share, or the --last ones, a JSON object a line, with sizes in bytes"},
 	},
 	Action: func(c *cli.Context) error {
 		if c.Uint("last") > maxLast {
@@ -42,14 +42,19 @@ var historyCommand = &cli.Command{
 		out := bufio.NewWriterSize(c.App.Writer, 64<<10)
 		report := &historyReport{latest: make([][]byte, c.Uint("last")), totals: map[string]*userTotal{}}
 		wanted, asJSON := strings.TrimSpace(c.String("user")), c.Bool("json")
+		everyLine := asJSON && !c.IsSet("last")
+		var head history.Record
 		damaged, err := history.Read(layout.HistoryDir(paths(c).StateDir), func(line []byte) {
-			switch name := gjson.GetBytes(line, "user").Str; {
-			case wanted != "" && !strings.EqualFold(name, wanted):
-			case asJSON:
+			if wanted != "" || !everyLine {
+				history.DecodeHead(line, &head)
+			}
+			switch {
+			case wanted != "" && !strings.EqualFold(head.User, wanted):
+			case everyLine:
 				report.count++
 				_, _ = out.Write(line) // Flush gives the error
 			default:
-				report.add(name, line)
+				report.add(&head, line)
 			}
 		})
 		if errors.Is(err, fs.ErrPermission) {
@@ -67,6 +72,8 @@ var historyCommand = &cli.Command{
 		}
 		if !asJSON {
 			report.write(out)
+		} else if !everyLine {
+			_, _ = out.Write(bytes.Join(report.last(), nil))
 		}
 		return out.Flush()
 	},
@@ -85,42 +92,33 @@ type userTotal struct {
 	waited, gpuTime, booked, atPeak float64
 }
 
-func (h *historyReport) add(user string, line []byte) {
+func (h *historyReport) add(r *history.Record, line []byte) {
 	if len(h.latest) > 0 {
 		slot := &h.latest[h.count%len(h.latest)]
 		*slot = append((*slot)[:0], line...)
 	}
 	h.count++
-	t := h.totals[user]
+	t := h.totals[r.User]
 	if t == nil {
 		t = new(userTotal)
-		h.totals[user] = t
+		h.totals[r.User] = t
 	}
-	// One pass that stops early, because decoding whole records would take most of the time.
-	var seconds, gpus, limit, peak float64
-	gjson.ParseBytes(line).ForEach(func(key, value gjson.Result) bool {
-		switch key.Str {
-		case "seconds":
-			seconds = value.Num
-		case "waitSeconds":
-			t.waited += value.Num
-		case "gpuSeconds":
-			t.gpuTime += value.Num
-		case "gpus":
-			gpus = value.Num
-		case "cap":
-			limit = value.Num
-		case "peak":
-			peak = value.Num
-		case "end":
-			if value.Str == string(history.Killed) {
-				t.killed++
-			}
-			return false
-		}
-		return true
-	})
-	t.shares, t.booked, t.atPeak = t.shares+1, t.booked+seconds*gpus*limit, t.atPeak+seconds*gpus*peak
+	t.shares++
+	if r.Kills > 0 || r.End == history.Killed {
+		t.killed++
+	}
+	t.waited += r.WaitSeconds
+	t.gpuTime += r.GPUSeconds
+	t.booked += r.Booked()
+	t.atPeak += r.Booked() * float64(r.Peak) / float64(max(r.Cap, 1))
+}
+
+// last gives the latest lines, oldest first.
+func (h *historyReport) last() (lines [][]byte) {
+	for i := max(h.count-len(h.latest), 0); i < h.count; i++ {
+		lines = append(lines, h.latest[i%len(h.latest)])
+	}
+	return lines
 }
 
 func (h *historyReport) write(w io.Writer) {
@@ -129,9 +127,9 @@ func (h *historyReport) write(w io.Writer) {
 		return
 	}
 	rows, hints := [][]string{{"ENDED", "USER", "NAME", "WAITED", "RAN", "CAP", "PEAK", "GPU TIME", "END", "COMMAND OR IMAGE"}}, []string{}
-	for i := max(h.count-len(h.latest), 0); i < h.count; i++ {
+	for _, line := range h.last() {
 		var r history.Record
-		_ = json.Unmarshal(h.latest[i%len(h.latest)], &r) // a field that a later release has changed stays empty
+		_ = json.Unmarshal(line, &r) // a field that a later release has changed stays empty
 		name, end := describe.Text(r.Name, nameColumns), text.Plain(string(r.End))
 		size := r.Cap.String()
 		if r.Limit != 0 {
@@ -143,6 +141,9 @@ func (h *historyReport) write(w io.Writer) {
 		}
 		if r.End == history.Exited && r.ExitStatus != nil {
 			end = fmt.Sprint(end, " ", *r.ExitStatus)
+		}
+		if r.Kills > 0 && r.End != history.Killed {
+			end += fmt.Sprintf(" (%d killed)", r.Kills)
 		}
 		rows = append(rows, row(r.Ended.Local().Format(time.DateTime), describe.Text(r.User, nameColumns), name, seconds(r.WaitSeconds), ran,
 			size, r.Peak, seconds(r.GPUSeconds), end, text.Cut(text.Line(cmp.Or(r.Image, r.Command)), nameColumns)))

@@ -1,18 +1,11 @@
 package users
 
 import (
-	"bufio"
-	"encoding/json"
 	"fmt"
-	"os"
-	"path/filepath"
 	"slices"
-	"syscall"
 	"testing"
 	"time"
 
-	"gpu-shared.io/gpu-shared/internal/history"
-	"gpu-shared.io/gpu-shared/internal/layout"
 	"gpu-shared.io/gpu-shared/limiter/client"
 	"gpu-shared.io/gpu-shared/limiter/share"
 	"gpu-shared.io/gpu-shared/tests/lab"
@@ -76,31 +69,4 @@ func BenchmarkHandover(b *testing.B) {
 		}
 		report(b, "handover", times)
 	}
-}
-
-func BenchmarkHistoryOfAMillion(b *testing.B) {
-	node := lab.NewNode(b, "t4")
-	path := filepath.Join(layout.HistoryDir(node.StateDir()), "00000001.jsonl")
-	lab.WriteFile(b, path, "", 0o644)
-	file, err := os.Create(path)
-	lab.Check(b, err)
-	defer file.Close()
-	out := bufio.NewWriter(file)
-	for i := range 1_000_000 {
-		lab.Check(b, json.NewEncoder(out).Encode(history.Record{
-			User: fmt.Sprint("user", i%50), Seconds: 1234.56, WaitSeconds: 78.9, GPUSeconds: 987.65, GPUs: 1, Cap: 8 * GiB, Peak: 5 * GiB,
-			End: history.Exited, ExitStatus: new(0), Ended: time.Unix(1.8e9, 0).UTC(), Share: share.ID(fmt.Sprintf("%012x", i)), Kind: share.KindExec,
-			Name: fmt.Sprint("sweep-", i), Command: "python train.py --learning-rate 0.001 --batch-size 64",
-		}))
-	}
-	lab.Check(b, out.Flush())
-	for b.Loop() {
-		for name, args := range map[string][]string{"table": {"history"}, "json": {"history", "--json"}} {
-			cmd, start := node.CLI(args...), time.Now()
-			lab.Check(b, cmd.Run())
-			b.ReportMetric(time.Since(start).Seconds(), name+"-s")
-			b.ReportMetric(float64(cmd.ProcessState.SysUsage().(*syscall.Rusage).Maxrss)/1024, name+"-MiB")
-		}
-	}
-	b.ReportMetric(0, "ns/op")
 }
