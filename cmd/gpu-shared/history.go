@@ -43,8 +43,12 @@ var historyCommand = &cli.Command{
 		report := &historyReport{latest: make([][]byte, c.Uint("last")), totals: map[string]*userTotal{}}
 		wanted, asJSON := strings.TrimSpace(c.String("user")), c.Bool("json")
 		everyLine := asJSON && !c.IsSet("last")
+		read := history.Skim
+		if asJSON {
+			read = history.Read
+		}
 		var head history.Record
-		damaged, err := history.Read(layout.HistoryDir(paths(c).StateDir), func(line []byte) {
+		damaged, err := read(layout.HistoryDir(paths(c).StateDir), func(line []byte) {
 			if wanted != "" || !everyLine {
 				history.DecodeHead(line, &head)
 			}

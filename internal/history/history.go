@@ -4,6 +4,7 @@ package history
 
 import (
 	"bufio"
+	"bytes"
 	"cmp"
 	"errors"
 	"fmt"
@@ -105,6 +106,19 @@ func numbers(dir string) (all []int, err error) {
 // Read passes each record's line to each, oldest first, and says how many were damaged.
 // The line ends with its newline, and is good only until each returns.
 func Read(dir string, each func(line []byte)) (damaged int, err error) {
+	return readFiles(dir, gjson.ValidBytes, each)
+}
+
+// Skim is a faster Read for a caller that prints no line. It finds each line that was cut short, but not all other damage.
+func Skim(dir string, each func(line []byte)) (damaged int, err error) {
+	return readFiles(dir, func(line []byte) bool {
+		// A record has no object inside it, so only its end has a brace outside quotes.
+		closed := bytes.HasSuffix(line, []byte("}\n")) && bytes.IndexByte(line, '\\') < 0 && bytes.Count(line, []byte(`"`))%2 == 0
+		return closed || gjson.ValidBytes(line)
+	}, each)
+}
+
+func readFiles(dir string, valid func(line []byte) bool, each func(line []byte)) (damaged int, err error) {
 	all, err := numbers(dir)
 	if errors.Is(err, fs.ErrNotExist) {
 		return 0, nil
@@ -113,7 +127,7 @@ func Read(dir string, each func(line []byte)) (damaged int, err error) {
 		var file *os.File
 		if file, err = os.Open(pathOf(dir, all[i])); err == nil {
 			var bad int
-			bad, err = readLines(file, each)
+			bad, err = readLines(file, valid, each)
 			damaged, err = damaged+bad, errors.Join(err, file.Close())
 		} else if errors.Is(err, fs.ErrNotExist) {
 			err = nil // it was the oldest, and has just been dropped
@@ -122,14 +136,14 @@ func Read(dir string, each func(line []byte)) (damaged int, err error) {
 	return damaged, err
 }
 
-func readLines(r io.Reader, each func(line []byte)) (damaged int, err error) {
+func readLines(r io.Reader, valid func(line []byte) bool, each func(line []byte)) (damaged int, err error) {
 	for lines := bufio.NewReaderSize(r, 256<<10); ; {
 		switch line, err := lines.ReadSlice('\n'); {
 		case errors.Is(err, io.EOF):
 			return damaged, nil // what is left is being written
 		case err != nil && !errors.Is(err, bufio.ErrBufferFull):
 			return damaged, err
-		case err == nil && line[0] == '{' && gjson.ValidBytes(line):
+		case err == nil && line[0] == '{' && valid(line):
 			each(line)
 		case len(line) > 1:
 			damaged++

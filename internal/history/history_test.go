@@ -140,3 +140,22 @@ func TestHeadIsReadAsJSONWouldReadIt(t *testing.T) {
 		checkHead(t, []byte(line))
 	}
 }
+
+func TestSkimPassesOverALineCutAtAnyByte(t *testing.T) {
+	var lines []byte
+	var cuts int
+	for _, command := range []string{"echo ${A}", `echo "}" \"}`} {
+		line := lineOf(Record{User: "a}", Command: command})
+		for cut := 1; cut < len(line); cut++ {
+			lines = append(append(lines, line[:cut]...), '\n')
+		}
+		cuts += len(line) - 2
+	}
+	dir, whole := t.TempDir(), 0
+	if err := os.WriteFile(pathOf(dir, 1), lines, 0o644); err != nil {
+		t.Fatal(err)
+	}
+	if damaged, err := Skim(dir, func([]byte) { whole++ }); whole != 2 || damaged != cuts || err != nil {
+		t.Errorf("got %d whole and %d damaged, want 2 and %d: %v", whole, damaged, cuts, err)
+	}
+}

@@ -80,7 +80,7 @@ func readTail(path string, size int) (lines []byte) {
 	if file, err := os.Open(path); err == nil {
 		defer file.Close()
 		_, _ = file.Seek(-int64(size), io.SeekEnd) // a shorter file is read whole
-		_, _ = readLines(file, func(line []byte) { lines = append(lines, line...) })
+		_, _ = readLines(file, gjson.ValidBytes, func(line []byte) { lines = append(lines, line...) })
 	}
 	return lines
 }

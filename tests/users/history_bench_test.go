@@ -17,7 +17,7 @@ import (
 	"gpu-shared.io/gpu-shared/tests/lab"
 )
 
-// BenchmarkHistoryOfAMillion gives the best of five runs of each, which take turns. The target for table/json is 1.2.
+// BenchmarkHistoryOfAMillion gives the least CPU time of five runs of each, which take turns. The target for table/json is 1.2.
 func BenchmarkHistoryOfAMillion(b *testing.B) {
 	node := lab.NewNode(b, "t4")
 	path := filepath.Join(layout.HistoryDir(node.StateDir()), "00000001.jsonl")
@@ -39,9 +39,9 @@ func BenchmarkHistoryOfAMillion(b *testing.B) {
 		best := map[string]float64{"table": math.Inf(1), "json": math.Inf(1)}
 		for range 5 {
 			for name, args := range map[string][]string{"table": {"history"}, "json": {"history", "--json"}} {
-				cmd, start := node.CLI(args...), time.Now()
+				cmd := node.CLI(args...)
 				lab.Check(b, cmd.Run())
-				best[name] = min(best[name], time.Since(start).Seconds())
+				best[name] = min(best[name], (cmd.ProcessState.UserTime() + cmd.ProcessState.SystemTime()).Seconds())
 				b.ReportMetric(best[name], name+"-s")
 				b.ReportMetric(float64(cmd.ProcessState.SysUsage().(*syscall.Rusage).Maxrss)/1024, name+"-MiB")
 			}
