@@ -4,6 +4,8 @@ package history
 
 import (
 	"bufio"
+	"bytes"
+	"cmp"
 	"errors"
 	"fmt"
 	"io"
@@ -27,21 +29,26 @@ const (
 	Exited  End = "exited"
 	Killed  End = "killed"  // by the watchdog
 	Stopped End = "stopped" // by `gpu-shared stop`
-	Unknown End = "unknown" // while the daemon was away
+	Unknown End = "unknown" // while the daemon was away, or with the machine
 )
 
 // Record is one ended share. Name, Command and Image are users' text. A later release may add fields.
+// DecodeHead relies on the order of the fields up to End for its speed.
 type Record struct {
 	User string `json:"user"`
-	// Seconds is how long the share was booked, and WaitSeconds how long it was in the queue before.
+	// Seconds is how long the share lasted, and WaitSeconds how long it was in the queue before.
 	Seconds     float64 `json:"seconds"`
 	WaitSeconds float64 `json:"waitSeconds"`
-	// GPUSeconds is the sum over its cards. Cap and Peak are the largest on any of them.
+	// GPUSeconds is the sum over its cards. Cap and Peak are the largest on any of them, at any time.
 	GPUSeconds float64     `json:"gpuSeconds"`
 	GPUs       int         `json:"gpus"`
 	Cap        share.Bytes `json:"cap"`
 	Peak       share.Bytes `json:"peak"`
-	End        End         `json:"end"`
+	// ByteSeconds is the sum of each cap times how long it was booked. Read it with Booked.
+	ByteSeconds float64 `json:"byteSeconds,omitempty"`
+	// Kills is how many of its processes the watchdog killed.
+	Kills uint64 `json:"kills,omitempty"`
+	End   End    `json:"end"`
 	// ExitStatus is known only for an exec.
 	ExitStatus *int       `json:"exitStatus,omitempty"`
 	Ended      time.Time  `json:"ended"`
@@ -63,10 +70,16 @@ type Record struct {
 	Enough share.Bytes `json:"enough,omitempty"`
 }
 
-// Enough gives Record.Enough for a job that ran well: its peak and a quarter, if that is at most half of its cap.
-func Enough(limit, peak share.Bytes) share.Bytes {
+// Booked gives ByteSeconds. In a record that has none, the cap stands for the whole time.
+func (r *Record) Booked() float64 {
+	return cmp.Or(r.ByteSeconds, r.Seconds*float64(r.GPUs)*float64(r.Cap))
+}
+
+// Enough gives Record.Enough for a job that ran well: its peak and a quarter, and room
+// for its contexts on another card, if that is at most half of its cap.
+func Enough(limit, peak, contexts share.Bytes) share.Bytes {
 	const step = 256 * share.MiB
-	enough := (peak + peak/4 + 2*step - 1) / step * step // a step more, for what the library keeps back
+	enough := (peak + peak/4 + contexts + 2*step - 1) / step * step // a step more, for what the library keeps back
 	if peak == 0 || enough > limit/2 {
 		return 0
 	}
@@ -93,6 +106,19 @@ func numbers(dir string) (all []int, err error) {
 // Read passes each record's line to each, oldest first, and says how many were damaged.
 // The line ends with its newline, and is good only until each returns.
 func Read(dir string, each func(line []byte)) (damaged int, err error) {
+	return readFiles(dir, gjson.ValidBytes, each)
+}
+
+// Skim is a faster Read for a caller that prints no line. It finds each line that was cut short, but not all other damage.
+func Skim(dir string, each func(line []byte)) (damaged int, err error) {
+	return readFiles(dir, func(line []byte) bool {
+		// A record has no object inside it, so only its end has a brace outside quotes.
+		closed := bytes.HasSuffix(line, []byte("}\n")) && bytes.IndexByte(line, '\\') < 0 && bytes.Count(line, []byte(`"`))%2 == 0
+		return closed || gjson.ValidBytes(line)
+	}, each)
+}
+
+func readFiles(dir string, valid func(line []byte) bool, each func(line []byte)) (damaged int, err error) {
 	all, err := numbers(dir)
 	if errors.Is(err, fs.ErrNotExist) {
 		return 0, nil
@@ -101,7 +127,7 @@ func Read(dir string, each func(line []byte)) (damaged int, err error) {
 		var file *os.File
 		if file, err = os.Open(pathOf(dir, all[i])); err == nil {
 			var bad int
-			bad, err = readLines(file, each)
+			bad, err = readLines(file, valid, each)
 			damaged, err = damaged+bad, errors.Join(err, file.Close())
 		} else if errors.Is(err, fs.ErrNotExist) {
 			err = nil // it was the oldest, and has just been dropped
@@ -110,14 +136,14 @@ func Read(dir string, each func(line []byte)) (damaged int, err error) {
 	return damaged, err
 }
 
-func readLines(r io.Reader, each func(line []byte)) (damaged int, err error) {
+func readLines(r io.Reader, valid func(line []byte) bool, each func(line []byte)) (damaged int, err error) {
 	for lines := bufio.NewReaderSize(r, 256<<10); ; {
 		switch line, err := lines.ReadSlice('\n'); {
 		case errors.Is(err, io.EOF):
 			return damaged, nil // what is left is being written
 		case err != nil && !errors.Is(err, bufio.ErrBufferFull):
 			return damaged, err
-		case err == nil && line[0] == '{' && gjson.ValidBytes(line):
+		case err == nil && line[0] == '{' && valid(line):
 			each(line)
 		case len(line) > 1:
 			damaged++
