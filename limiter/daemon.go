@@ -63,7 +63,7 @@ func Serve(ctx context.Context, paths Paths, log *logrus.Logger) error {
 		return err
 	}
 	defer options.Events.Close()
-	options.Stopping = ctx.Done()
+	options.Serving = ctx
 
 	// With a driver, the socket appears only once the node can serve.
 	starting := &startingNode{options: options}

@@ -78,12 +78,6 @@ func (c *Client) Bind(ctx context.Context, id share.ID, binding Binding) error {
 	return err
 }
 
-// ShowWaitingPods has the status list pods that wait for a card, for the next 10 s.
-func (c *Client) ShowWaitingPods(ctx context.Context, pods []Waiter) error {
-	_, err := call[struct{}](ctx, c, "PUT", "/v1/waiting-pods", &pods)
-	return err
-}
-
 // Command has the daemon run one of gpu-shared's commands that only report, such as doctor, on its node.
 func (c *Client) Command(ctx context.Context, args []string) (Output, error) {
 	return call[Output](ctx, c, "POST", "/v1/commands", &args)

@@ -1,10 +1,9 @@
 // Package admit decides what a request gets: cards and a cap on each, or a refusal.
-// Every function takes values and returns values, so it may run under the store's lock.
+// Every function takes values and returns values, so it may run under any lock.
 package admit
 
 import (
 	"fmt"
-	"slices"
 
 	"gpu-shared.io/gpu-shared/internal/config"
 	"gpu-shared.io/gpu-shared/limiter/client"
@@ -33,8 +32,12 @@ type Card struct {
 	// Waking and WakingCompute are for the parked tenants that wait to come back, before any request.
 	Waking        share.Bytes
 	WakingCompute share.Percent
-	// Caps are those of its shares, of which Booked is the sum.
-	Caps []share.Bytes
+	// Borrowed is what its tenants hold past their guarantees, and could be taken back from them.
+	Borrowed share.Bytes
+	// Unused is what its tenants do not hold, booked or not. Only a plan fills it in.
+	Unused share.Bytes
+	// Unsettled means that it may have more to give in a moment than can be told now.
+	Unsettled bool
 	// Load is the part of the last seconds in which it ran kernels.
 	Load share.Percent
 
@@ -43,8 +46,11 @@ type Card struct {
 	Partitions []mig.Option
 }
 
-// Free is the most that one more share can have.
-func (c Card) Free() share.Bytes {
+// Rounding is how far a sum of percentages may be out.
+const Rounding = 1e-6
+
+// Free is the most that one more share can have. It is below 0 where more is promised than the card has.
+func (c *Card) Free() share.Bytes {
 	if c.Problem != "" {
 		return 0
 	}
@@ -52,23 +58,27 @@ func (c Card) Free() share.Bytes {
 		largest, _ := mig.Largest(c.Partitions)
 		return largest.Profile.Memory
 	}
-	return max(c.balance(), 0)
+	return c.Balance()
 }
 
-// balance is below 0 where more is promised than the card has.
-func (c Card) balance() share.Bytes {
-	return c.Usable - c.Booked - c.Waking - max(c.Others-c.Reserve, 0)
+// Capacity is what processes with no share leave for shares.
+func (c *Card) Capacity() share.Bytes {
+	return c.Usable - max(c.Others-c.Reserve, 0)
 }
 
-// book counts a share as granted. Which partitions are left is known only once its own is made.
-func (c *Card) book(g share.GPU) {
-	c.Booked, c.Compute, c.Caps, c.Partitions = c.Booked+g.Cap, c.Compute+g.Compute, append(slices.Clip(c.Caps), g.Cap), nil
+// Balance is Free for a healthy card that is not partitioned.
+func (c *Card) Balance() share.Bytes {
+	return c.Capacity() - c.Booked - c.Waking
+}
+
+// Book counts a share as granted. Which partitions are left is known only once its own is in the store.
+func (c *Card) Book(g share.GPU) {
+	c.Booked, c.Compute, c.Partitions, c.Unsettled = c.Booked+g.Cap, c.Compute+g.Compute, nil, c.Unsettled || c.MIG != nil
 }
 
 // Guarantees reports whether the card has that much of its time left to promise.
-func (c Card) Guarantees(compute share.Percent) bool {
-	const rounding = 1e-6
-	return compute == 0 || c.Compute+c.WakingCompute+compute <= 100+rounding
+func (c *Card) Guarantees(compute share.Percent) bool {
+	return compute == 0 || c.Compute+c.WakingCompute+compute <= 100+Rounding
 }
 
 // Policy is what the node's config says about admission.

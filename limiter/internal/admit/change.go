@@ -2,9 +2,13 @@ package admit
 
 import (
 	"cmp"
+	"errors"
+	"fmt"
+	"slices"
 	"strings"
 
 	"gpu-shared.io/gpu-shared/limiter/client"
+	"gpu-shared.io/gpu-shared/limiter/internal/mig"
 	"gpu-shared.io/gpu-shared/limiter/internal/tenant"
 	"gpu-shared.io/gpu-shared/limiter/share"
 )
@@ -37,6 +41,9 @@ func Change(t *tenant.Tenant, r share.Request, cards []Card, policy Policy) (*te
 		}
 		next.Share.GPUs[i].Cap = cmp.Or(r.Memory.Of(c.Usable), g.Cap)
 		next.Share.GPUs[i].Compute = cmp.Or(r.Compute, g.Compute)
+		if part := next.Share.GPUs[i]; part.Cap > max(g.Cap, policy.Most(c)) {
+			return nil, Refuse(client.CodeNoRoom, "%v cannot grow to %v: %s. Ask for less", t.Share.Owner, part.Cap, shortfall(c, part, policy))
+		}
 		if err := policy.CheckLimit(t.Share.Owner, share.Memory{Bytes: next.Share.GPUs[i].Cap}, r.MemoryLimit, r.MemoryLimit, []Card{c}); err != nil {
 			return nil, err
 		}
@@ -47,18 +54,37 @@ func Change(t *tenant.Tenant, r share.Request, cards []Card, policy Policy) (*te
 	return next, policy.checkCompute(t.Share.Owner, next.Share.GPUs[0].Compute, next.Share.ComputeLimit)
 }
 
-// Grow refuses a change for which a card has no room. The cards must not count the share itself.
-// What does not grow needs no room, even on a card that others have overfilled.
-func Grow(was, next *share.Share, cards []Card, policy Policy) error {
-	for i, g := range next.GPUs {
-		c, err := Find(cards, g.UUID)
-		if err != nil {
-			return err
-		}
-		if old := was.GPUs[i]; g.Cap > old.Cap && !policy.Fits(c, g) || g.Compute > old.Compute && !c.Guarantees(g.Compute) {
-			return Refuse(client.CodeNoRoom, "%v cannot grow to %s: without it, %s. Ask for less, or see who holds the rest with `gpu-shared status`",
-				was.Owner, next.Terms(), shortfall(c, g, policy))
+// GrowthRefusal says which card has no room for a share to grow by that much.
+func GrowthRefusal(owner share.Owner, more []share.GPU, cards []Card, policy Policy) string {
+	why := "one of its GPUs is gone"
+	for _, g := range more {
+		if c, err := Find(cards, g.UUID); err == nil && (g.Cap > max(c.Free(), 0) || !c.Guarantees(g.Compute)) {
+			why = shortfall(c, g, policy)
 		}
 	}
-	return nil
+	return fmt.Sprintf("%v cannot grow that much: beside what it has, %s. Ask for less, or see who holds the rest with `gpu-shared status`", owner, why)
+}
+
+// ErrNeedsMore means that a request does not fit in the room of its owner's last share.
+var ErrNeedsMore = errors.New("it needs more than its last share had")
+
+// Again places a request within its owner's last share, which the cards must not count. That delays nobody, so it takes no turn.
+func Again(ask client.Ask, last *tenant.Tenant, cards []Card, policy Policy) ([]share.GPU, error) {
+	cards = slices.Clone(cards)
+	for i := range cards {
+		if c := &cards[i]; last.Share.Index(c.UUID) < 0 {
+			c.Problem = "its last share was not there"
+		} else {
+			was := last.Share.GPUs[0].Partition
+			c.Partitions = slices.DeleteFunc(slices.Clone(c.Partitions), func(o mig.Option) bool { return o.Profile.Name != was.Profile || o.Start != was.Start })
+		}
+	}
+	gpus, err := Place(ask, cards, policy)
+	if err != nil || last.OffCards() || last.Share.User != ask.Request.User || slices.ContainsFunc(gpus, func(g share.GPU) bool {
+		was := last.Share.GPUs[last.Share.Index(g.UUID)]
+		return g.Cap > was.Cap || g.Compute > was.Compute || g.Limit > max(was.Cap, was.Limit)
+	}) {
+		return nil, ErrNeedsMore
+	}
+	return gpus, nil
 }

@@ -2,6 +2,7 @@ package admit
 
 import (
 	"cmp"
+	"math"
 	"slices"
 	"strconv"
 
@@ -41,14 +42,14 @@ func Place(ask client.Ask, cards []Card, policy Policy) ([]share.GPU, error) {
 	if obstacle := notForPartition(ask, count); obstacle != "" && ask.Request.Isolation == share.IsolationMIG {
 		return nil, invalid("%v asks for isolation=mig, but a partition cannot serve %s; leave one of the two out", ask.Owner, obstacle)
 	}
-	if gpus := choose(ask, count, candidates, policy); gpus != nil {
+	if gpus := Choose(ask, count, candidates, policy); gpus != nil {
 		return gpus, nil
 	}
 	return nil, refusal(ask, count, candidates, policy)
 }
 
-// choose gives count of the candidates, or nil.
-func choose(ask client.Ask, count int, candidates []Card, policy Policy) []share.GPU {
+// Choose gives count of the candidates, or nil.
+func Choose(ask client.Ask, count int, candidates []Card, policy Policy) []share.GPU {
 	if notForPartition(ask, count) == "" {
 		if g, ok := partition(ask.Request, candidates, policy); ok {
 			return []share.GPU{g}
@@ -59,10 +60,12 @@ func choose(ask client.Ask, count int, candidates []Card, policy Policy) []share
 		return nil
 	}
 	slices.SortStableFunc(fitting, func(a, b Card) int {
+		// What a borrower would have to give back, and may be killed for, counts first.
+		harm := func(c *Card) share.Bytes { return max(Part(*c, ask.Request).Cap+c.Borrowed-c.Free(), 0) }
 		if policy.packs(ask) {
-			return cmp.Compare(a.Free(), b.Free())
+			return cmp.Or(cmp.Compare(harm(&a), harm(&b)), cmp.Compare(a.Free(), b.Free()))
 		}
-		return cmp.Compare(b.spare(), a.spare())
+		return cmp.Or(cmp.Compare(harm(&a), harm(&b)), cmp.Compare(b.idleness(), a.idleness()), cmp.Compare(a.Usable, b.Usable), cmp.Compare(b.Free(), a.Free()))
 	})
 	chosen := fitting[:count]
 	slices.SortFunc(chosen, func(a, b Card) int { return cmp.Compare(a.Index, b.Index) })
@@ -73,9 +76,9 @@ func choose(ask client.Ask, count int, candidates []Card, policy Policy) []share
 	return gpus
 }
 
-// spare ranks cards for spreading. A card that is always busy counts a quarter of its free memory.
-func (c Card) spare() float64 {
-	return float64(c.Free()) * (1 - 0.75*float64(c.Load)/100)
+// idleness ranks cards for spreading: the tenths of its memory that are free. One that is always busy counts a quarter of those.
+func (c *Card) idleness() float64 {
+	return math.Round(10 * float64(c.Free()) / float64(c.Usable) * (1 - 0.75*float64(c.Load)/100))
 }
 
 // narrow gives the cards that the owner allows, and how many it wants.
@@ -174,11 +177,4 @@ func Find(cards []Card, name string) (Card, error) {
 	default:
 		return Card{}, invalid("%d GPUs have a UUID that starts with %.64q; write more of it", len(matches), name)
 	}
-}
-
-// BetterSoon reports whether a request should wait for the cards as they soon will be:
-// it fits only then, or it then gets a better partition than a new one now. now is what Place gives it now.
-func BetterSoon(ask client.Ask, now []share.GPU, soon []Card, policy Policy) bool {
-	then, err := Place(ask, soon, policy)
-	return err == nil && (len(now) == 0 || now[0].Partition.UUID == "" && then[0].Partition.Profile != "" && then[0] != now[0])
 }

@@ -24,6 +24,15 @@ func (t Total) With(gpus []share.GPU) Total {
 	return t
 }
 
+// Grown gives the total with one of its shares changed. What that gives up still counts.
+func (t Total) Grown(was, next []share.GPU) Total {
+	for i, g := range next {
+		t.Memory, t.Compute = t.Memory+max(g.Cap-was[i].Cap, 0), t.Compute+max(g.Compute-was[i].Compute, 0)
+		t.MemoryLimit += max(max(g.Cap, g.Limit)-max(was[i].Cap, was[i].Limit), 0)
+	}
+	return t
+}
+
 // Totals gives each user's. A share that is about to end does not count.
 func Totals(tenants *tenant.Set) map[string]Total {
 	totals := map[string]Total{}
@@ -57,10 +66,9 @@ func (p Policy) User(user string, total Total, cards []Card) client.UserStatus {
 	return status
 }
 
-// overQuota gives nil, or a function that names the quota which a user would pass by going from one total to another.
+// OverQuota gives nil, or a function that names the quota which a user would pass by going from one total to another.
 // What does not grow passes, even where the quota has been lowered meanwhile.
-func (p Policy) overQuota(user string, was, next Total, cards []Card) (say func() string) {
-	const rounding = 1e-6
+func (p Policy) OverQuota(user string, was, next Total, cards []Card) (say func() string) {
 	over := func(what string, next, quota any) func() string {
 		return func() string {
 			return fmt.Sprintf("user %.64q would have %v %s, and has a quota of %v", user, next, what, quota)
@@ -71,18 +79,10 @@ func (p Policy) overQuota(user string, was, next Total, cards []Card) (say func(
 		return over("of GPU memory", next.Memory, *u.MemoryQuota)
 	case u.MemoryLimitQuota != nil && next.MemoryLimit > max(*u.MemoryLimitQuota, was.MemoryLimit):
 		return over("of memory-limit", next.MemoryLimit, *u.MemoryLimitQuota)
-	case u.ComputeQuota != nil && next.Compute > max(*u.ComputeQuota, was.Compute)+rounding:
+	case u.ComputeQuota != nil && next.Compute > max(*u.ComputeQuota, was.Compute)+Rounding:
 		return over("of compute", next.Compute, *u.ComputeQuota)
 	case u.SharesQuota != nil && next.Shares > max(*u.SharesQuota, was.Shares):
 		return over("shares", next.Shares, *u.SharesQuota)
-	}
-	return nil
-}
-
-// GrowQuota refuses a change that would take a share's user past a quota. others is the total of the user's other shares.
-func GrowQuota(was, next *share.Share, others Total, cards []Card, policy Policy) error {
-	if over := policy.overQuota(was.User, others.With(was.GPUs), others.With(next.GPUs), cards); over != nil {
-		return Refuse(client.CodeNoRoom, "%v cannot grow to %s: %s. Ask for less, or end another of the user's shares", was.Owner, next.Terms(), over())
 	}
 	return nil
 }

@@ -90,14 +90,14 @@ func shortfall(c Card, g share.GPU, policy Policy) string {
 		return fmt.Sprintf("%s allows %v a share (max.memory in the node's config)", c.Label, most)
 	case c.MIG != nil:
 		return c.Label + " is in MIG mode"
-	case g.Cap <= c.Free() && !c.Guarantees(g.Compute):
+	case g.Cap <= max(c.Free(), 0) && !c.Guarantees(g.Compute):
 		return fmt.Sprintf("%s has %.4g%% of its time left to guarantee", c.Label, float64(max(100-c.Compute-c.WakingCompute, 0)))
 	case c.Waking > 0:
-		return fmt.Sprintf("%s has %v free of %v (parked tenants wait for %v)", c.Label, c.Free(), c.Usable, c.Waking)
+		return fmt.Sprintf("%s has %v free of %v (parked tenants wait for %v)", c.Label, max(c.Free(), 0), c.Usable, c.Waking)
 	case c.Others > c.Reserve:
-		return fmt.Sprintf("%s has %v free of %v (processes with no share hold %v)", c.Label, c.Free(), c.Usable, c.Others)
+		return fmt.Sprintf("%s has %v free of %v (processes with no share hold %v)", c.Label, max(c.Free(), 0), c.Usable, c.Others)
 	default:
-		return fmt.Sprintf("%s has %v free of %v", c.Label, c.Free(), c.Usable)
+		return fmt.Sprintf("%s has %v free of %v", c.Label, max(c.Free(), 0), c.Usable)
 	}
 }
 

@@ -10,7 +10,8 @@ import (
 	"gpu-shared.io/gpu-shared/limiter/share"
 )
 
-const maxShares = 1024
+// MaxShares is the most that a node holds.
+const MaxShares = 1024
 
 // Complete fills a request from the node's defaults, and refuses what the node cannot enforce.
 func Complete(ask client.Ask, cards int, policy Policy) (share.Request, error) {
@@ -115,15 +116,12 @@ func (p Policy) checkCompute(owner share.Owner, compute, limit share.Percent) er
 	return nil
 }
 
-// OneMore refuses a share that would pass the node's limit, or be a process's second.
+// OneMore refuses a share that would be a process's second.
 func OneMore(caller Caller, owner share.Owner, tenants *tenant.Set) error {
 	for _, t := range tenants.All() {
 		if owner.Kind == share.KindExec && t.Share.Owner.Kind == share.KindExec && t.Caller == caller.Process && !t.Leaving() {
 			return invalid("this process already has share %s; use that one", t.Share.ID)
 		}
-	}
-	if len(tenants.All()) >= maxShares {
-		return Refuse(client.CodeNoRoom, "this node has %d shares, which is the most; wait for one to end", maxShares)
 	}
 	return nil
 }

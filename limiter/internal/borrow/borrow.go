@@ -28,8 +28,8 @@ const (
 	// Margin is how much of a tenant's unused guarantee is never lent. It is for
 	// memory that arrives with no call that could wait, such as lazily loaded code.
 	Margin = 512 * share.MiB
-	// keptBack is the most of a lease that the library keeps for such memory.
-	keptBack = 128 * share.MiB
+	// KeptBack is the most of a lease that the library keeps for such memory.
+	KeptBack = 128 * share.MiB
 )
 
 // Tenant is a share on one card.
@@ -77,7 +77,7 @@ func (t Tenant) Owed() share.Bytes {
 
 // wantsLease gives the lease under which its waiting calls would go ahead.
 func (t Tenant) wantsLease() share.Bytes {
-	return min(t.Held+t.Claim+t.Want+keptBack, t.Limit)
+	return min(t.Held+t.Claim+t.Want+KeptBack, t.Limit)
 }
 
 // Leases gives the lease that each tenant should have, and how much must be taken back from borrowers.

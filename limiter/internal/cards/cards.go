@@ -75,10 +75,10 @@ func New(driver *gpu.Driver, settings config.Config, options watchdog.Options) (
 }
 
 // Run starts to watch and to throttle, until ctx ends.
-func (all Cards) Run(ctx context.Context, tenants func() *tenant.Set) {
+func (all Cards) Run(ctx context.Context, tenants func() *tenant.Set, park watchdog.Park) {
 	for _, c := range all {
 		go c.sampleLoad(ctx, tenants)
-		go c.Run(ctx)
+		go c.Run(ctx, park)
 		go c.pacer.Run(ctx)
 	}
 }
@@ -170,76 +170,4 @@ func (all Cards) Carry(s *share.Share, uses []client.Use) {
 			c.carried[s.ID] = uses[i]
 		}
 	}
-}
-
-// Room gives the card as admission sees it, but for its partitions. With soon, it
-// leaves out the memory of ended processes, which the driver is about to free.
-func (c *Card) Room(view watchdog.View, tenants *tenant.Set, soon bool) admit.Card {
-	room := admit.Card{
-		Index: c.Card.Index, Minor: c.Card.DeviceMinor(), Bus: c.Card.Bus, UUID: c.Card.UUID, Label: c.Card.String(),
-		Reserve: c.Reserve, Usable: c.Usable, Others: view.Unlisted, Load: c.load(),
-	}
-	users := len(view.Outsiders)
-	for _, t := range tenants.On(room.UUID) {
-		switch g := t.Share.GPUs[t.Share.Index(room.UUID)]; {
-		case t.State == client.StateParked && !t.Called.IsZero():
-			room.Waking, room.WakingCompute = room.Waking+g.Cap, room.WakingCompute+g.Compute
-		case t.OffCards():
-		case !soon || t.State != client.StateDraining || t.Restarts:
-			room.Booked, room.Caps = room.Booked+g.Cap, append(room.Caps, g.Cap)
-			room.Compute += g.Compute
-			users++
-		}
-	}
-	// What a share holds past its cap is not free either, unless it is borrowed. On a card that it was not granted, that is all.
-	past := func(id share.ID) share.Bytes {
-		returning := view.Returning[id]
-		if soon {
-			returning = 0
-		}
-		if t := tenants.Get(id); t != nil && t.OffCards() {
-			return view.Held[id] + returning
-		} else if t != nil {
-			return max(view.Held[id]+returning-t.Share.Most(room.UUID), 0)
-		}
-		return returning
-	}
-	for id := range view.Held {
-		room.Others += past(id)
-	}
-	for id := range view.Returning {
-		if _, counted := view.Held[id]; !counted {
-			room.Others += past(id)
-		}
-	}
-	for _, p := range view.Outsiders {
-		room.Others += p.Memory
-	}
-	if view.Blind != nil {
-		room.Others = max(view.Used-booked(tenants, room.UUID), 0)
-	}
-	if free := c.Unbooked.Load(); free != nil {
-		room.Booked += max(room.Free()-*free, 0)
-	}
-
-	switch {
-	case view.Err != nil:
-		room.Problem = "unhealthy: " + view.Err.Error()
-	case view.Withheld != nil:
-		room.Problem = view.Withheld.Error()
-	case view.Exclusive && users > 0 && (view.MIG == nil || !view.MIG.Enabled):
-		room.Problem = fmt.Sprintf("it is in use, and its compute mode EXCLUSIVE_PROCESS allows one process; run `nvidia-smi -i %d -c DEFAULT`", room.Index)
-	case c.Total == 0:
-		room.Problem = "NVML cannot tell its memory; set capacity in the config"
-	}
-	return room
-}
-
-func booked(tenants *tenant.Set, uuid string) (sum share.Bytes) {
-	for _, t := range tenants.On(uuid) {
-		if !t.OffCards() {
-			sum += t.Share.Cap(uuid)
-		}
-	}
-	return sum
 }

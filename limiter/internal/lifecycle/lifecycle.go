@@ -9,6 +9,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"fmt"
 	"os"
 	"path/filepath"
 	"slices"
@@ -108,7 +109,7 @@ func (l *Shares) makePages(t *tenant.Tenant) error {
 	}
 	made, err := pages.Create(l.Dir(t.Share.ID), &t.Share, access)
 	if err != nil {
-		return admit.Refuse(client.CodeInternal, "making the share's pages: %v; check that %s has room", err, l.StateDir)
+		return fmt.Errorf("making the share's pages: %w; check that %s has room", err, l.StateDir)
 	}
 	t.Pages = made
 	for i, g := range t.Share.GPUs {

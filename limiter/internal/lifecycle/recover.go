@@ -17,7 +17,7 @@ import (
 )
 
 // Recover gives the shares in the ledger whose tenants still run, and clears away the
-// rest and whatever a crash left half made. It comes before there is a store.
+// rest and whatever a crash left half made. It comes before the store is loaded.
 func (l *Shares) Recover(records *ledger.Ledger, boot string, userOf func(ledger.Record) string, report func(client.Event)) ([]*tenant.Tenant, error) {
 	dir := layout.SharesDir(l.StateDir)
 	if err := errors.Join(os.MkdirAll(dir, 0o700), os.Chmod(dir, 0o711)); err != nil {

@@ -33,8 +33,7 @@ func (n *Node) complete(ctx context.Context, a *attempt) error {
 		for _, g := range a.Ask.Exact {
 			guarantee.Bytes = max(guarantee.Bytes, g.Cap)
 		}
-		rooms := n.partitions.Rooms(n.store.Tenants(), false)
-		if err := n.policy.CheckLimit(a.Ask.Owner, guarantee, request.MemoryLimit, a.Ask.Request.MemoryLimit, rooms); err != nil {
+		if err := n.policy.CheckLimit(a.Ask.Owner, guarantee, request.MemoryLimit, a.Ask.Request.MemoryLimit, n.rooms()); err != nil {
 			return err
 		}
 	}
@@ -99,14 +98,14 @@ func (a *attempt) record(gpus []share.GPU, boot string) ledger.Record {
 	ask := a.Ask
 	r := ledger.Record{
 		Share: share.Share{
-			ID: ledger.NewID(), Owner: ask.Owner, GPUs: gpus, Created: time.Now(), User: a.user(),
+			ID: a.ID, Owner: ask.Owner, GPUs: gpus, Created: time.Now(), User: a.user(),
 			ComputeLimit: ask.Request.ComputeLimit, OnOverrun: ask.Request.OnOverrun, Priority: ask.Request.Priority,
 			ParkAfterSeconds: ask.Request.ParkAfter.Seconds(), Pod: share.Pod{Namespace: ask.Namespace, Name: shorten(ask.Pod), Container: shorten(ask.Container)},
 		},
 		Boot: boot, UID: a.UID, UserID: a.UserID, Caller: a.Caller, Command: ask.Command, Image: ask.Image,
 		Detached: ask.Detached, Bare: ask.Bare, Restarts: ask.Restarts, InPod: admit.InPod(ask), Lends: !ask.Bare && gpus[0].Partition.Profile == "",
 	}
-	if a.waiting {
+	if a.resumed {
 		r.Waited = time.Since(a.Since)
 	}
 	return r

@@ -1,16 +1,17 @@
 package node
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"strings"
+	"syscall"
 	"time"
 
 	"github.com/sirupsen/logrus"
 	cdi "tags.cncf.io/container-device-interface/specs-go"
 
-	"gpu-shared.io/gpu-shared/internal/retry"
 	"gpu-shared.io/gpu-shared/limiter/client"
 	"gpu-shared.io/gpu-shared/limiter/internal/admit"
 	"gpu-shared.io/gpu-shared/limiter/internal/inject"
@@ -18,52 +19,36 @@ import (
 	"gpu-shared.io/gpu-shared/limiter/internal/lifecycle"
 	"gpu-shared.io/gpu-shared/limiter/internal/pages"
 	"gpu-shared.io/gpu-shared/limiter/internal/proc"
-	"gpu-shared.io/gpu-shared/limiter/internal/queue"
+	"gpu-shared.io/gpu-shared/limiter/internal/schedule"
 	"gpu-shared.io/gpu-shared/limiter/internal/store"
 	"gpu-shared.io/gpu-shared/limiter/internal/tenant"
 	"gpu-shared.io/gpu-shared/limiter/share"
 )
 
-// errNotYet means that a request is to be tried again in a moment.
-var errNotYet = errors.New("room is on its way")
+// fullDiskPause is how long a request that waits leaves a full disk alone.
+const fullDiskPause = time.Second / 2
 
-// attempt is one call for a share, over all its tries.
+// attempt is one call for a share.
 type attempt struct {
 	caller Caller
 	// Queued has the request. Once complete is set, that has the node's defaults and its user.
 	ledger.Queued
 	complete bool
-	// entry is nil for a request that passes the queue. waiting means that it is in the queue.
-	entry   *queue.Entry
-	waiting bool
+	// resumed means that an earlier call left it in the queue.
+	resumed bool
+	// grant is its answer.
+	grant client.Grant
 }
 
-// queues reports whether the request joins the queue if there is no room.
-func (a *attempt) queues() bool {
-	return a.Ask.Request.Wait != nil && *a.Ask.Request.Wait > 0
-}
-
-// Grant books a share and gives the edits that deliver it, or books nothing. It waits for room that the
-// driver is about to free, or that a tenant is leaving for host memory. A request that is in the queue gets CodeQueued after a while, and is then made again.
-func (n *Node) Grant(ctx context.Context, caller Caller, ask client.Ask) (grant client.Grant, err error) {
+// Grant books a share and gives the edits that deliver it, or books nothing. It waits for room that is
+// on its way. A request that is in the queue gets CodeQueued after a while, and is then made again.
+func (n *Node) Grant(ctx context.Context, caller Caller, ask client.Ask) (client.Grant, error) {
 	if err := caller.MayAsk(ask); err != nil {
-		return grant, n.recordRefusal(caller, ask.Owner, "", err)
+		return client.Grant{}, n.recordRefusal(caller, ask.Owner, "", err)
 	}
-	a := &attempt{caller: caller, Queued: ledger.Queued{ID: ledger.NewID(), Ask: ask, UID: caller.UID, Caller: caller.Process, Since: time.Now()}}
-	if a.entry = n.queue.Resume(caller.Process, ask.Owner); a.entry != nil {
-		a.Queued, a.complete, a.waiting = a.entry.Queued, true, true
-		grant, err = n.wait(ctx, a)
-	} else {
-		if !retry.For(ctx, lifecycle.DrainTimeout, 20*time.Millisecond, func() bool {
-			grant, err = n.grant(ctx, a, true)
-			return !errors.Is(err, errNotYet)
-		}) {
-			grant, err = n.grant(ctx, a, false)
-		}
-		if client.CodeOf(err) == client.CodeNoRoom && a.entry != nil && a.Ask.Request.Wait != nil {
-			err = n.join(a, err)
-		}
-	}
+	a := &attempt{caller: caller, Queued: ledger.Queued{Boot: n.boot, ID: ledger.NewID(), Ask: ask, UID: caller.UID, Caller: caller.Process, Since: time.Now()}}
+	err := n.grant(ctx, a)
+	grant := a.grant
 	if code := client.CodeOf(err); code == client.CodeNoRequest || code == client.CodeNotFound || code == client.CodeQueued {
 		return grant, err // these only answer a question
 	} else if err != nil {
@@ -76,129 +61,175 @@ func (n *Node) Grant(ctx context.Context, caller Caller, ask client.Ask) (grant 
 	return grant, nil
 }
 
-// grant is one try. Only with mayWait does it give errNotYet.
-func (n *Node) grant(ctx context.Context, a *attempt, mayWait bool) (grant client.Grant, err error) {
-	ask := a.Ask
-	deliver := func(t *tenant.Tenant) (err error) {
-		grant.Share = t.Share
-		grant.Edits, err = n.edits(ctx, t, ask)
+func (n *Node) grant(ctx context.Context, a *attempt) error {
+	done, err := n.oneAtATime(ctx, a)
+	if err != nil {
 		return err
 	}
-	// An exec's id is the caller's own word, so it gives no claim on an earlier share.
-	last := n.store.Tenants().OwnedBy(ask.Owner)
-	var old *store.Edit
-	if last != nil && ask.Owner.Kind != share.KindExec {
-		if old, err = n.store.Edit(ctx, last.Share.ID); err == nil {
-			defer old.Close()
-		} else if !errors.Is(err, store.ErrEnded) {
-			return grant, err
+	defer done()
+	w := n.resume(a)
+	if a.resumed = w != nil; a.resumed && !w.IsPod() {
+		a.Queued, a.complete = w.Queued, true
+		if t := n.store.Tenants().Get(w.ID); t != nil { // the last daemon ended before it could answer
+			n.leave(w)
+			return n.deliver(ctx, a, t)
+		}
+	} else if answered, err := n.begin(ctx, a); answered || err != nil {
+		return err
+	} else if w, err = n.join(a, w); err != nil {
+		return err
+	}
+	for {
+		d, stays, err := n.turn(ctx, a, w)
+		if err == nil {
+			err = n.book(ctx, a, nil, func(rooms []admit.Card) ([]share.GPU, error) {
+				// A card may have failed, or changed its mode, since the plan.
+				exact := a.Ask
+				exact.Exact = d.Start
+				return admit.Place(exact, rooms, n.policy)
+			})
+			if client.CodeOf(err) == client.CodeNoRoom {
+				n.line.Return(w)
+				continue
+			}
+			if stays = w.Waits && (errors.Is(err, syscall.ENOSPC) || errors.Is(err, syscall.EDQUOT)); stays {
+				err = n.waitForDisk(d, err)
+			}
+		}
+		if !stays {
+			n.leave(w)
+		}
+		return err
+	}
+}
+
+// waitForDisk gives the answer for a request that has room on a card, and none in the state folder.
+func (n *Node) waitForDisk(d schedule.Decision, full error) error {
+	time.Sleep(fullDiskPause)
+	n.line.Return(d.Waiter)
+	if until := d.Until(); d.IsPod() || !until.IsZero() && time.Now().After(until) {
+		n.leave(d.Waiter)
+		return full
+	}
+	n.options.Events.AddSeldom("queue", client.Event{Kind: client.EventWarning, Message: fmt.Sprintf("no request can start: %v", full)})
+	return &client.Error{Code: client.CodeQueued, Waiter: new(waiterOf(d)), Message: fmt.Sprintf("%v goes on waiting: %v", d.Ask.Owner, full)}
+}
+
+// oneAtATime waits until the owner has no other call of Grant open.
+func (n *Node) oneAtATime(ctx context.Context, a *attempt) (done func(), err error) {
+	var key any = share.Owner{Kind: a.Ask.Owner.Kind, ID: a.Ask.Owner.ID}
+	if a.Ask.Owner.Kind == share.KindExec { // its id is the caller's own word
+		key = a.Caller
+	}
+	for mine := make(chan struct{}); ; {
+		other, taken := n.asking.LoadOrStore(key, mine)
+		if !taken {
+			return func() { n.asking.Delete(key); close(mine) }, nil
+		}
+		select {
+		case <-other.(chan struct{}):
+		case <-ctx.Done():
+			return nil, ctx.Err()
 		}
 	}
-	switch {
-	case old != nil && old.Joint() && !old.Leaving():
-		err = deliver(old.Tenant)
-		return grant, err
-	case ask.Existing:
-		return grant, admit.Refuse(client.CodeNotFound, "%v has no share", ask.Owner)
-	case old == nil, old.State == client.StateBooked, old.State == client.StateRestarting:
-	case mayWait && old.Restarts && old.Gone(proc.ID{}):
-		return grant, errNotYet // its own room, once that has drained
-	default:
-		old = nil // it ends by itself
-	}
+}
 
-	if err := n.complete(ctx, a); client.CodeOf(err) == client.CodeNoRequest && ask.WholeCards {
-		return n.wholeCards(ctx, ask)
-	} else if err != nil {
-		return grant, err
+// begin completes a request, and answers it if it needs no more room than its owner has.
+func (n *Node) begin(ctx context.Context, a *attempt) (answered bool, err error) {
+	old, err := n.lastShare(ctx, a.Ask.Owner)
+	if old != nil {
+		defer old.Close()
 	}
-	e, err := n.book(ctx, a, old, mayWait)
+	switch {
+	case err != nil:
+		return false, err
+	case old != nil && old.Joint() && !old.Leaving():
+		return true, n.deliver(ctx, a, old.Tenant)
+	case a.Ask.Existing:
+		return false, admit.Refuse(client.CodeNotFound, "%v has no share", a.Ask.Owner)
+	}
+	if err := n.complete(ctx, a); client.CodeOf(err) == client.CodeNoRequest && a.Ask.WholeCards {
+		a.grant, err = n.wholeCards(ctx, a.Ask)
+		return true, err
+	} else if err := cmp.Or(err, admit.OneMore(a.caller, a.Ask.Owner, n.store.Tenants())); err != nil {
+		return false, err
+	}
+	n.cards.Sample(ctx)
+	if old == nil || old.State != client.StateBooked && old.State != client.StateRestarting {
+		return false, nil // any other ends by itself
+	}
+	if err := n.book(ctx, a, old, func(rooms []admit.Card) ([]share.GPU, error) { return admit.Again(a.Ask, old.Tenant, rooms, n.policy) }); !errors.Is(err, admit.ErrNeedsMore) {
+		return true, err
+	}
+	n.shares.End(old, "its owner asked again")
+	return false, nil
+}
+
+// lastShare opens an owner's last share, if there is one. That of a container which restarts has drained by then.
+func (n *Node) lastShare(ctx context.Context, owner share.Owner) (*store.Edit, error) {
+	draining, stop := context.WithTimeout(ctx, lifecycle.DrainTimeout)
+	defer stop()
+	// An exec's id is the caller's own word, so it gives no claim on an earlier share.
+	for owner.Kind != share.KindExec {
+		last := n.store.Tenants().OwnedBy(owner)
+		if last == nil {
+			break
+		}
+		t, unchanged, done := n.store.Watch(draining, last.Share.ID)
+		if t != nil && t.Restarts && (t.Live() || t.State == client.StateDraining) && t.Gone(proc.ID{}) && draining.Err() == nil {
+			<-unchanged.Done()
+		} else if old, err := n.store.Edit(ctx, last.Share.ID); !errors.Is(err, store.ErrEnded) {
+			done()
+			return old, err
+		}
+		done()
+	}
+	return nil, nil
+}
+
+// book makes the share that place gives under the store's lock. It replaces old, if that is not nil.
+func (n *Node) book(ctx context.Context, a *attempt, old *store.Edit, place func([]admit.Card) ([]share.GPU, error)) error {
+	var rooms []admit.Card
+	e, err := n.store.Add(old, func(others *tenant.Set) (*tenant.Tenant, error) {
+		rooms = n.partitions.Rooms(others, false)
+		gpus, err := place(rooms)
+		if err := cmp.Or(ctx.Err(), admit.OneMore(a.caller, a.Ask.Owner, others), err); err != nil {
+			return nil, err
+		}
+		return &tenant.Tenant{Pages: new(pages.Pages), Record: a.record(gpus, n.boot)}, nil
+	})
 	if err != nil {
-		return grant, err
+		return err
 	}
 	defer e.Close()
-	if err := n.shares.Prepare(ctx, e, deliver); err != nil {
-		return client.Grant{}, err
+	if old != nil {
+		n.shares.End(old, "its owner asked again")
+	}
+	n.line.Notify() // a card in MIG mode has partitions to offer again
+	n.logChoice(a, rooms, e.Share.GPUs)
+	if err := n.shares.Prepare(ctx, e, func(t *tenant.Tenant) error { return n.deliver(ctx, a, t) }); err != nil {
+		return err
 	}
 	var uuids []string
 	for _, g := range e.Share.GPUs {
 		uuids = append(uuids, g.UUID)
 	}
 	n.shares.LogOf(&e.Share).WithField("gpus", strings.Join(uuids, ",")).Info("granted " + e.Share.Terms())
-	return grant, nil
+	return nil
 }
 
-// book places a complete request, and takes its room. It replaces old, the owner's last share, if that is not nil.
-func (n *Node) book(ctx context.Context, a *attempt, old *store.Edit, mayWait bool) (*store.Edit, error) {
-	ask := a.Ask
-	// The new request may differ, and need the room that the old partition takes.
-	if old != nil && old.Share.Partitioned() && old.State == client.StateBooked {
-		n.shares.End(old, "its owner asked again")
-		old = nil
-	}
-	n.cards.Sample(ctx)
-	var rooms []admit.Card
-	var gpus []share.GPU
-	var inTheWay *tenant.Set
-	e, err := n.store.Add(old, func(others *tenant.Set) (_ *tenant.Tenant, err error) {
-		if last := others.OwnedBy(ask.Owner); mayWait && last != nil && last.Joint() && !last.Leaving() {
-			return nil, errNotYet // it has just asked twice, and the next try joins that share
-		}
-		if err := errors.Join(ctx.Err(), admit.OneMore(a.caller, ask.Owner, others)); err != nil {
-			return nil, err
-		}
-		rooms = n.partitions.Rooms(others, false)
-		if mayWait && n.betterSoon(a, others, rooms) {
-			return nil, errNotYet
-		}
-		if gpus, err = n.place(a, others, rooms, old != nil); err != nil {
-			inTheWay = others
-			return nil, err
-		}
-		return &tenant.Tenant{Pages: new(pages.Pages), Record: a.record(gpus, n.boot)}, nil
-	})
-	if mayWait && !a.queues() && inTheWay != nil && client.CodeOf(err) == client.CodeNoRoom && n.parker.MakeRoomFor(ask, inTheWay) {
-		return nil, errNotYet
-	}
-	if log := n.options.Log; log.IsLevelEnabled(logrus.DebugLevel) && !errors.Is(err, errNotYet) {
-		for _, reason := range admit.Explain(ask, rooms, n.policy, gpus) {
-			log.WithField("owner", ask.Owner.String()).Debug(reason)
+func (n *Node) logChoice(a *attempt, rooms []admit.Card, gpus []share.GPU) {
+	if log := n.options.Log; log.IsLevelEnabled(logrus.DebugLevel) {
+		for _, reason := range admit.Explain(a.Ask, rooms, n.policy, gpus) {
+			log.WithField("owner", a.Ask.Owner.String()).Debug(reason)
 		}
 	}
-	if err == nil && old != nil {
-		n.shares.End(old, "its owner asked again")
-	}
-	return e, err
 }
 
-// betterSoon reports whether a request should wait a moment for room that is draining. One
-// that has to join the queue in any case does so at once, and its place counts from then.
-func (n *Node) betterSoon(a *attempt, others *tenant.Set, rooms []admit.Card) bool {
-	now, _ := admit.Place(a.Ask, rooms, n.policy)
-	if now == nil && a.queues() {
-		return false
-	}
-	return admit.BetterSoon(a.Ask, now, n.partitions.Rooms(others, true), n.policy)
-}
-
-// place chooses the cards, under the store's lock. A request passes the queue if it takes the
-// place of its owner's last share, or if a scheduler has chosen for it.
-func (n *Node) place(a *attempt, others *tenant.Set, rooms []admit.Card, replaces bool) (gpus []share.GPU, err error) {
-	takesTurn := !admit.InPod(a.Ask) && len(a.Ask.Exact) == 0
-	if takesTurn && !a.waiting {
-		if a.entry, err = n.queue.NewEntry(a.Queued, rooms); err != nil {
-			return nil, err
-		}
-	}
-	if takesTurn && !replaces {
-		gpus, err = n.queue.Place(a.entry, others, rooms)
-	} else {
-		gpus, err = admit.PlaceNow(a.Ask, rooms, admit.Totals(others)[a.user()], n.policy)
-	}
-	if err == nil && takesTurn {
-		n.queue.Started(a.entry)
-	}
-	return gpus, err
+func (n *Node) deliver(ctx context.Context, a *attempt, t *tenant.Tenant) (err error) {
+	a.grant.Share = t.Share
+	a.grant.Edits, err = n.edits(ctx, t, a.Ask)
+	return err
 }
 
 func (n *Node) edits(ctx context.Context, t *tenant.Tenant, ask client.Ask) (cdi.ContainerEdits, error) {
@@ -206,7 +237,7 @@ func (n *Node) edits(ctx context.Context, t *tenant.Tenant, ask client.Ask) (cdi
 	case t.Bare:
 		return cdi.ContainerEdits{}, nil
 	case t.Share.Owner.Kind == share.KindExec:
-		return n.injector.Exec(&t.Share, dir, admit.Numbers(&t.Share, ask.Minors, n.partitions.Rooms(n.store.Tenants(), false)))
+		return n.injector.Exec(&t.Share, dir, admit.Numbers(&t.Share, ask.Minors, n.rooms()))
 	case t.Share.Partitioned():
 		card, instance, err := n.partitions.Instance(ctx, &t.Share)
 		if err != nil {
@@ -221,7 +252,7 @@ func (n *Node) edits(ctx context.Context, t *tenant.Tenant, ask client.Ask) (cdi
 // wholeCards serves a container that asks for GPUs and for no share. Nothing is booked.
 func (n *Node) wholeCards(ctx context.Context, ask client.Ask) (grant client.Grant, err error) {
 	n.cards.Sample(ctx)
-	uuids, err := admit.WholeCards(ask, n.partitions.Rooms(n.store.Tenants(), false))
+	uuids, err := admit.WholeCards(ask, n.rooms())
 	if err == nil {
 		grant.Edits, err = n.injector.WholeCardEdits(ctx, uuids)
 	}

@@ -1,5 +1,6 @@
 // Package node joins the parts of the limiter, and gives each call of the API its course:
-// admit decides, store books, lifecycle and partition make and end, and inject delivers.
+// admit says what a request may have and schedule says when, store books, lifecycle and
+// partition make and end, and inject delivers.
 package node
 
 import (
@@ -8,7 +9,6 @@ import (
 	"fmt"
 	"path/filepath"
 	"sync"
-	"sync/atomic"
 
 	"github.com/sirupsen/logrus"
 
@@ -27,9 +27,8 @@ import (
 	"gpu-shared.io/gpu-shared/limiter/internal/park"
 	"gpu-shared.io/gpu-shared/limiter/internal/partition"
 	"gpu-shared.io/gpu-shared/limiter/internal/proc"
-	"gpu-shared.io/gpu-shared/limiter/internal/queue"
+	"gpu-shared.io/gpu-shared/limiter/internal/schedule"
 	"gpu-shared.io/gpu-shared/limiter/internal/store"
-	"gpu-shared.io/gpu-shared/limiter/internal/tenant"
 	"gpu-shared.io/gpu-shared/limiter/internal/users"
 	"gpu-shared.io/gpu-shared/limiter/internal/watchdog"
 	"gpu-shared.io/gpu-shared/limiter/share"
@@ -46,10 +45,10 @@ type Options struct {
 	DriverRoot string
 	// Standalone is for a node that lives inside one exec, and knows of no other share.
 	Standalone bool
-	// Stopping is closed when the daemon is about to end, so that calls which wait in the queue return.
-	Stopping <-chan struct{}
-	Events   *events.Journal
-	Log      *logrus.Logger
+	// Serving ends when the daemon is about to end, so that calls which wait in the queue return.
+	Serving context.Context
+	Events  *events.Journal
+	Log     *logrus.Logger
 }
 
 // Caller is who makes a call.
@@ -70,10 +69,12 @@ type Node struct {
 	shares     *lifecycle.Shares
 	partitions *partition.Partitions
 	injector   *inject.Injector
-	queue      *queue.Queue
+	records    *ledger.Ledger
+	line       *schedule.Scheduler
 	parker     *park.Parker
 	users      users.Directory
-	pods       atomic.Pointer[waitingPods]
+	// asking has, for each owner with a call of Grant open, a channel that is closed after that.
+	asking sync.Map
 }
 
 // Open finds the cards, takes up the shares in the ledger, and starts watching. ctx bounds only the opening.
@@ -94,65 +95,60 @@ func Open(ctx context.Context, options Options) (*Node, error) {
 		return nil, fmt.Errorf("%w: %w", ErrNoDriver, err)
 	}
 	n.injector = &inject.Injector{Driver: n.driver, Install: install, StateDir: options.StateDir, Log: options.Log}
-	n.cards, err = cards.New(n.driver, settings, watchdog.Options{
-		Tenants: func() *tenant.Set { return n.store.Tenants() },
-		Park:    func(id share.ID, why string) bool { return n.parker.Evict(id, why) },
-		Report:  n.report, ReportOnly: settings.ReportOnly, Log: options.Log,
+	if n.records, err = ledger.Open(filepath.Join(options.StateDir, "ledger")); err != nil {
+		return nil, err
+	}
+	n.store, n.line = store.New(n.records), schedule.New()
+	n.cards, err = cards.New(n.driver, settings, watchdog.Options{Tenants: n.store.Tenants, Report: n.report, ReportOnly: settings.ReportOnly, Log: options.Log})
+	if err != nil {
+		return nil, err
+	}
+	running, stop := context.WithCancel(context.WithoutCancel(ctx))
+	n.Close = stop
+	if err := n.start(ctx, running); err != nil {
+		stop()
+		return nil, err
+	}
+	return n, nil
+}
+
+// start makes each part from those before it, and runs them until running ends.
+func (n *Node) start(ctx, running context.Context) (err error) {
+	options, settings := n.options, n.options.Config
+	n.partitions, err = partition.Open(running, partition.Options{
+		Cards: n.cards, Store: n.store, Ledger: n.records, Boot: n.boot,
+		Standalone: options.Standalone, Report: options.Events.Add, Log: options.Log,
 	})
 	if err != nil {
-		return nil, err
+		return err
 	}
-
-	records, err := ledger.Open(filepath.Join(options.StateDir, "ledger"))
-	if err != nil {
-		return nil, err
-	}
-	n.shares = &lifecycle.Shares{Cards: n.cards, StateDir: options.StateDir, Standalone: options.Standalone, Log: options.Log}
+	n.parker = park.New(running, park.Options{
+		Store: n.store, Cards: n.cards, Line: n.line, Driver: n.driver.Version, HostMemory: settings.ParkingMemory, Report: n.report,
+	})
+	n.shares = &lifecycle.Shares{Store: n.store, Cards: n.cards, Partitions: n.partitions, StateDir: options.StateDir, Standalone: options.Standalone, Log: options.Log}
 	if !options.Standalone {
 		n.shares.History = history.Open(options.StateDir, func(err error) {
 			options.Events.AddSeldom("history", client.Event{Kind: client.EventWarning, Message: err.Error()})
 		})
 	}
-	live, err := n.shares.Recover(records, n.boot, func(r ledger.Record) string {
+	live, err := n.shares.Recover(n.records, n.boot, func(r ledger.Record) string {
 		user, _ := n.users.ByID(ctx, r.UID) // or else its number will do
 		return user.Name
 	}, options.Events.Add)
 	if err != nil {
-		return nil, err
+		return err
 	}
-	n.queue = queue.New(queue.Options{
-		Ledger: records, Boot: n.boot, Policy: n.policy, Sample: n.cards.Sample,
-		Tenants: func() *tenant.Set { return n.store.Tenants() },
-		Rooms:   func(tenants *tenant.Set) []admit.Card { return n.partitions.Rooms(tenants, false) },
-	})
-	n.store = store.New(records, func() { n.cards.Wake(); n.queue.Wake(); n.parker.Wake() }, live...)
-
-	running, stop := context.WithCancel(context.WithoutCancel(ctx))
-	n.parker = park.New(running, park.Options{
-		Store: n.store, Cards: n.cards, Policy: n.policy, Driver: n.driver.Version, HostMemory: settings.ParkingMemory,
-		Rooms:  func(tenants *tenant.Set, soon bool) []admit.Card { return n.partitions.Rooms(tenants, soon) },
-		Queued: n.waitingForRoom, Report: n.report,
-	})
-	n.partitions, err = partition.Open(running, partition.Options{
-		Cards: n.cards, Store: n.store, Ledger: records, Boot: n.boot,
-		Standalone: options.Standalone, Report: options.Events.Add, Log: options.Log,
-	})
-	if err != nil {
-		stop()
-		return nil, err
-	}
-	n.Close, n.shares.Store, n.shares.Partitions = stop, n.store, n.partitions
-	n.cards.Run(running, n.store.Tenants)
+	n.store.Load(func() { n.cards.Wake(); n.line.Notify(); n.parker.Wake() }, live...)
+	n.cards.Run(running, n.store.Tenants, n.parker.Evict)
 	n.shares.Run(running)
+	go n.line.Run(running, scheduled{n})
 	if options.Standalone {
-		return n, nil
+		return nil
 	}
 	n.partitions.Enable(ctx, settings.EnableMIG)
-	if err := n.queue.Recover(ctx); err != nil {
-		stop()
-		return nil, err
+	if err := n.recoverQueue(ctx); err != nil {
+		return err
 	}
-	go n.queue.Run(running)
 	go n.parker.Run()
 	if policy := settings.Outsiders; policy.Report {
 		policy.Kill = policy.Kill && !settings.ReportOnly
@@ -160,9 +156,10 @@ func Open(ctx context.Context, options Options) (*Node, error) {
 	}
 	open, closing := context.WithCancel(running)
 	var saver sync.WaitGroup
-	saver.Go(func() { n.shares.SaveUsage(open, records) })
+	saver.Go(func() { n.shares.SaveUsage(open, n.records) })
+	stop := n.Close
 	n.Close = func() { closing(); saver.Wait(); stop() }
-	return n, nil
+	return nil
 }
 
 // report records an event, with the user of its share.
@@ -186,8 +183,11 @@ func (n *Node) Bind(ctx context.Context, caller Caller, id share.ID, container c
 	return n.recordRefusal(caller, owner, user, n.shares.Bind(ctx, id, container))
 }
 
-// Release ends a share that nothing draws on, and leaves any other. exitStatus may be nil.
+// Release ends a share that nothing draws on, and leaves any other. It also takes a pod out of the queue. exitStatus may be nil.
 func (n *Node) Release(ctx context.Context, caller Caller, id share.ID, exitStatus *int) error {
+	if w := n.line.Find(func(w *schedule.Waiter) bool { return w.ID == id && w.IsPod() }); w != nil && caller.Admin {
+		n.cancel(w, admit.Refuse(client.CodeInvalid, "%v has been released", w.Ask.Owner))
+	}
 	return n.shares.Release(ctx, caller, id, exitStatus)
 }
 

@@ -45,16 +45,3 @@ func (n *Node) move(ctx context.Context, caller Caller, name, verb string, do fu
 	}
 	return n.shareStatus(t), nil
 }
-
-// waitingForRoom gives the first requests in the queue that parking might help.
-func (n *Node) waitingForRoom() (asks []client.Ask) {
-	const most = 16
-	for _, e := range n.queue.Entries() {
-		if w, _ := n.queue.Status(e); w.Reason == client.WaitRoom || w.Reason == client.WaitTurn {
-			if asks = append(asks, e.Ask); len(asks) == most {
-				break
-			}
-		}
-	}
-	return asks
-}

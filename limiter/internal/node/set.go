@@ -4,10 +4,12 @@ import (
 	"cmp"
 	"context"
 	"fmt"
+	"time"
 
 	"gpu-shared.io/gpu-shared/limiter/client"
 	"gpu-shared.io/gpu-shared/limiter/internal/admit"
 	"gpu-shared.io/gpu-shared/limiter/internal/cards"
+	"gpu-shared.io/gpu-shared/limiter/internal/schedule"
 	"gpu-shared.io/gpu-shared/limiter/internal/store"
 	"gpu-shared.io/gpu-shared/limiter/internal/tenant"
 	"gpu-shared.io/gpu-shared/limiter/share"
@@ -37,7 +39,7 @@ func (n *Node) Set(ctx context.Context, caller Caller, name string, change clien
 	}
 	defer e.Close()
 	was := e.Share
-	next, err := admit.Change(e.Tenant, change.Request, n.partitions.Rooms(n.store.Tenants(), false), n.policy)
+	next, err := admit.Change(e.Tenant, change.Request, n.rooms(), n.policy)
 	if err == nil && e.Pages.Lost() {
 		err = admit.Refuse(client.CodeInvalid, "the pages of share %s are lost, so its library would not hear of a change; restart it", was.ID)
 	}
@@ -63,6 +65,12 @@ func (n *Node) resize(ctx context.Context, e *store.Edit, next *tenant.Tenant, f
 		was.Pages.Trim(ctx) // what does not fit may be only a framework's cache
 		own.Sample(ctx)
 	}
+	w := schedule.NewGrowth(&next.Share, time.Now())
+	n.line.Join(w)
+	defer n.line.Leave(w)
+	if d, err := n.line.Try(ctx, w); err != nil || d.Start == nil {
+		return cmp.Or(err, admit.Refuse(client.CodeNoRoom, "%s", d.Why))
+	}
 	defer func() { setCaps(e.Tenant, e.Tenant) }()
 	if !force {
 		// Twice: the first spares the tenant a needless squeeze, and the second
@@ -76,19 +84,7 @@ func (n *Node) resize(ctx context.Context, e *store.Edit, next *tenant.Tenant, f
 			return err
 		}
 	}
-	err := e.Resize(next, func(others *tenant.Set) error {
-		rooms := n.partitions.Rooms(others, false)
-		err := cmp.Or(
-			admit.Grow(&was.Share, &next.Share, rooms, n.policy),
-			admit.GrowQuota(&was.Share, &next.Share, admit.Totals(others)[was.Share.User], rooms, n.policy),
-		)
-		if err == nil && !n.queue.Spares(&was.Share, &next.Share, others.With(was)) {
-			err = admit.Refuse(client.CodeNoRoom, "%v cannot grow to %s, as the free room is kept for a request in the queue; try again later",
-				was.Share.Owner, next.Share.Terms())
-		}
-		return err
-	})
-	if err != nil {
+	if err := e.Resize(next, nil); err != nil {
 		return err
 	}
 	if err := n.shares.RenewDriverLimits(context.WithoutCancel(ctx), e); err != nil {

@@ -29,7 +29,11 @@ func (n *Node) Status(ctx context.Context) client.Status {
 		Parking: client.HostMemory{Used: park.HostMemoryUsed(tenants), Limit: n.options.Config.ParkingMemory},
 	}
 	rooms := n.partitions.Rooms(tenants, false)
+	queue, waking := n.line.Queue()
 	for i, room := range rooms {
+		if waking != nil {
+			room.Waking = waking[i]
+		}
 		c := n.cards[i]
 		view := c.View()
 		card := client.GPUStatus{
@@ -50,7 +54,8 @@ func (n *Node) Status(ctx context.Context) client.Status {
 		status.Shares = append(status.Shares, n.shareStatus(t))
 	}
 	totals, waiting := admit.Totals(tenants), map[string]int{}
-	for _, w := range n.waiters() {
+	for _, d := range queue {
+		w := waiterOf(d)
 		w.Place = len(status.Queue) + 1
 		status.Queue = append(status.Queue, w)
 		if waiting[w.User]++; totals[w.User].Shares == 0 {

@@ -11,7 +11,7 @@ import (
 func (n *Node) Discount(daemon []client.GPUStatus) {
 	for _, g := range daemon {
 		if c := n.cards.Get(g.UUID); c != nil {
-			c.Unbooked.Store(&g.Free)
+			c.Unbooked.Store(new(max(g.Free, 0)))
 		}
 	}
 }

@@ -64,6 +64,8 @@ func (p *Parker) examine(t *tenant.Tenant) ([]ledger.Image, error) {
 	for _, c := range p.Cards.Of(&t.Share) {
 		if view := c.View(); view.Bypassed[t.Share.ID] {
 			return nil, errors.New("one of its processes goes around the intercept library, so nothing could wake that")
+		} else if view.Returning[t.Share.ID] > 0 {
+			return nil, errors.New("the driver still holds memory of one of its processes that has ended, as it does while a forked child lives")
 		} else if slices.ContainsFunc(view.Members[t.Share.ID], func(m watchdog.Member) bool { return !m.OnlyCompute }) {
 			return nil, errors.New(obstacles[pages.Graphics])
 		}

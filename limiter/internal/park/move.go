@@ -20,8 +20,6 @@ const (
 	answerTimeout = 5 * time.Second
 	// A checkpoint gets copyTimeout, and a second for each slowestCopy.
 	copyTimeout, slowestCopy = 30 * time.Second, 256 * share.MiB
-	// restoreSlack is free memory beyond its images that a restore waits for, as far as its cap has it.
-	restoreSlack = 128 * share.MiB
 
 	minBackoff, maxBackoff = 10 * time.Second, time.Hour
 
@@ -163,110 +161,4 @@ func (p *Parker) await(t *tenant.Tenant, timeout time.Duration, done func() bool
 		}
 	}
 	return false
-}
-
-// bringBack finishes a wake, or undoes a park. The tenant's room is booked.
-func (p *Parker) bringBack(id share.ID) (err error) {
-	defer func() {
-		if err != nil {
-			time.Sleep(tick) // before it is started again
-		}
-	}()
-	t := p.Store.Tenants().Get(id)
-	if t == nil || t.State != client.StateParking && t.State != client.StateWaking {
-		return nil
-	}
-	if t.State == client.StateParking {
-		if t.Pages.Order().Step() == pages.Stay {
-			t.Pages.Give(pages.Leave) // its room was never given up
-		}
-		// A restart makes the same move, so a full disk need not keep it locked.
-		if err := p.change(id, client.StateParking, func(e *store.Edit, next *tenant.Tenant) error {
-			next.State, next.Away.State, t = client.StateWaking, client.StateWaking, next
-			return e.Move(next)
-		}); err != nil {
-			return err
-		}
-	}
-	began := time.Now()
-	if !p.await(t, share.Forever, func() bool { return p.letRun(t) }) {
-		return errEnded
-	}
-	restoring := time.Now()
-	var broken *pages.Report
-	if !p.await(t, share.Forever, func() bool {
-		reports, _ := t.Pages.Parking()
-		if i := slices.IndexFunc(reports, func(r pages.Report) bool { return r.State == pages.Broken }); i >= 0 {
-			broken = &reports[i]
-		}
-		return !slices.ContainsFunc(reports, func(r pages.Report) bool { return r.State != pages.Running && r.State != pages.Broken })
-	}) {
-		return errEnded
-	}
-	return p.finish(t, began, restoring, broken)
-}
-
-// letRun orders Run if a restore would find its memory, and reports whether that is the order.
-func (p *Parker) letRun(t *tenant.Tenant) bool {
-	step := t.Pages.Order().Step()
-	if step == pages.Run {
-		return true
-	}
-	own := p.Cards.Of(&t.Share)
-	own.Sample(p.ctx)
-	away := ledger.Away{Images: slices.DeleteFunc(slices.Clone(t.Away.Images), hasEnded)}
-	for _, c := range own {
-		view, image := c.View(), away.Size(c.Card.UUID)
-		missing, slack := image-view.Held[t.Share.ID], min(max(t.Share.Cap(c.Card.UUID)-image, 0), restoreSlack)
-		if step != pages.Lock && missing > 0 && (view.Err != nil || c.Total-c.Card.Reserved-view.Used < missing+slack) {
-			return false
-		}
-	}
-	leased := func() bool {
-		return !slices.ContainsFunc(t.Share.GPUs, func(g share.GPU) bool {
-			lease := t.Pages.Lease(t.Share.Index(g.UUID))
-			return lease != 0 && lease < min(away.Size(g.UUID), t.Share.Most(g.UUID))
-		})
-	}
-	// As a library does for an allocation, we count the memory as held first, and read the lease afterwards.
-	if step == pages.Stay {
-		if !leased() {
-			return false
-		}
-		if t.Pages.Give(pages.Leave); !leased() {
-			t.Pages.Give(pages.Stay)
-			return false
-		}
-	}
-	t.Pages.Give(pages.Run)
-	return true
-}
-
-// finish records that a tenant runs again.
-func (p *Parker) finish(t *tenant.Tenant, began, restoring time.Time, broken *pages.Report) error {
-	now, away := time.Now(), t.Away
-	if !t.Called.IsZero() {
-		began = t.Called
-	}
-	p.mu.Lock()
-	p.noteOf(t.Share.ID).active = now
-	p.mu.Unlock()
-	err := p.change(t.Share.ID, client.StateWaking, func(e *store.Edit, next *tenant.Tenant) error {
-		if next.Totals = next.ParkingTotals(now); !away.Since.IsZero() {
-			took := now.Sub(began).Seconds()
-			next.Totals.Wakes, next.Totals.WakeSeconds, next.Totals.LastWakeSeconds = next.Totals.Wakes+1, next.Totals.WakeSeconds+took, took
-		}
-		next.State, next.Away, next.Called = client.StateRunning, ledger.Away{}, time.Time{}
-		return e.Save(next)
-	})
-	switch {
-	case err != nil:
-	case broken != nil:
-		p.report(t, client.EventWarning, away.Size(""), "the driver could not bring back a process of %v (share %s), whose CUDA calls now fail (CUDA error %d). "+
-			"Start it again without park-after, and see `dmesg`", t.Share.Owner, t.Share.ID, broken.Error)
-	case !away.Since.IsZero():
-		p.report(t, client.EventWake, away.Size(""), "%v (share %s) woke in %v, of which it waited %v for room",
-			t.Share.Owner, t.Share.ID, now.Sub(began).Round(time.Millisecond), restoring.Sub(began).Round(time.Millisecond))
-	}
-	return err
 }

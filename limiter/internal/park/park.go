@@ -1,4 +1,4 @@
-// Package park moves idle tenants to host memory when their room is needed, and back when they call.
+// Package park moves tenants to host memory and back. Who moves, and when, is for package schedule to say.
 //
 // Each process checkpoints itself, on an order in its limits page. These always hold:
 //
@@ -23,6 +23,7 @@ import (
 	"gpu-shared.io/gpu-shared/limiter/internal/cards"
 	"gpu-shared.io/gpu-shared/limiter/internal/ledger"
 	"gpu-shared.io/gpu-shared/limiter/internal/pages"
+	"gpu-shared.io/gpu-shared/limiter/internal/schedule"
 	"gpu-shared.io/gpu-shared/limiter/internal/store"
 	"gpu-shared.io/gpu-shared/limiter/internal/tenant"
 	"gpu-shared.io/gpu-shared/limiter/share"
@@ -33,16 +34,13 @@ const tick = time.Second / 4
 
 // Options join a Parker to its node.
 type Options struct {
-	Store  *store.Store
-	Cards  cards.Cards
-	Policy admit.Policy
+	Store *store.Store
+	Cards cards.Cards
+	Line  *schedule.Scheduler
 	// Driver is its version, and HostMemory is the config's.
 	Driver     string
 	HostMemory share.Bytes
-	// Rooms is as in package partition. Queued gives the first requests that wait for room.
-	Rooms  func(tenants *tenant.Set, soon bool) []admit.Card
-	Queued func() []client.Ask
-	Report func(client.Event)
+	Report     func(client.Event)
 }
 
 // Parker parks and wakes the tenants of one node.
@@ -51,7 +49,7 @@ type Parker struct {
 	ctx      context.Context // ends when the node closes
 	notifier *pages.Notifier
 
-	// mu is taken before the store's lock, if at all, and is held over memory alone.
+	// mu is taken last, and is held over memory alone.
 	mu    sync.Mutex
 	notes map[share.ID]*note // guarded by mu
 }
@@ -69,8 +67,9 @@ type note struct {
 }
 
 type move struct {
-	done chan struct{}
-	err  error // set before done is closed
+	parks bool // or else it wakes
+	done  chan struct{}
+	err   error // set before done is closed
 }
 
 // New gives a Parker that acts until ctx ends.
@@ -78,7 +77,7 @@ func New(ctx context.Context, options Options) *Parker {
 	return &Parker{Options: options, ctx: ctx, notifier: pages.NewNotifier(), notes: map[share.ID]*note{}}
 }
 
-// Wake must follow each change to the tenants or the queue.
+// Wake must follow each change to the tenants.
 func (p *Parker) Wake() {
 	p.notifier.Interrupt()
 }
@@ -92,12 +91,12 @@ func (p *Parker) noteOf(id share.ID) *note {
 }
 
 // start runs step for a tenant, unless one is under way, and gives whichever is.
-func (p *Parker) start(id share.ID, step func() error) *move {
+func (p *Parker) start(id share.ID, parks bool, step func() error) *move {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	n := p.noteOf(id)
 	if n.move == nil {
-		m := &move{done: make(chan struct{})}
+		m := &move{parks: parks, done: make(chan struct{})}
 		n.move = m
 		go func() {
 			m.err = step()
@@ -106,6 +105,7 @@ func (p *Parker) start(id share.ID, step func() error) *move {
 			p.mu.Unlock()
 			close(m.done)
 			p.Wake()
+			p.Line.Notify()
 		}()
 	}
 	return n.move
@@ -127,9 +127,6 @@ func (p *Parker) Run() {
 			}
 			p.observe(t)
 			pause = tick
-		}
-		if pause == tick {
-			p.serve()
 		}
 		// A tenant can touch its page without end.
 		time.Sleep(min(time.Since(began), tick/50))
@@ -174,19 +171,21 @@ func (p *Parker) observe(t *tenant.Tenant) {
 	id := t.Share.ID
 	switch reports, _ := p.read(t); {
 	case t.State == client.StateParking || t.State == client.StateWaking:
-		p.start(id, func() error { return p.bringBack(id) })
+		p.start(id, false, func() error { return p.wake(id) })
 	case t.State != client.StateParked:
 	case slices.ContainsFunc(t.Away.Images, hasEnded):
 		_ = p.change(id, client.StateParked, func(e *store.Edit, next *tenant.Tenant) error { // the next round tries again
 			next.Away.Images = slices.DeleteFunc(slices.Clone(next.Away.Images), hasEnded)
 			return e.Save(next)
 		})
-	case t.Called.IsZero() && slices.ContainsFunc(reports, waits):
+	case !t.Called.IsZero():
+		p.start(id, false, func() error { return p.wake(id) })
+	case slices.ContainsFunc(reports, waits):
 		_ = p.call(id) // it fails only for a tenant that is no longer parked
 	}
 }
 
-// call puts a parked tenant in the line of those that are to wake.
+// call notes that a parked tenant is to wake.
 func (p *Parker) call(id share.ID) error {
 	return p.change(id, client.StateParked, func(e *store.Edit, next *tenant.Tenant) error {
 		next.Called = cmp.Or(next.Called, time.Now())
@@ -228,6 +227,9 @@ func (p *Parker) Status(t *tenant.Tenant) *client.ParkingStatus {
 	}
 	_, idle := p.read(t)
 	status.IdleSeconds, status.HostMemory, status.WaitingSince = idle.Seconds(), t.Away.Size(""), t.Called
+	if w := p.Line.Find(func(w *schedule.Waiter) bool { return w.ID == t.Share.ID && w.Class == schedule.Wake }); w != nil {
+		status.Reason = p.Line.Last(w).Reason
+	}
 	if t.State == client.StateRunning {
 		_, err := p.examine(t)
 		if err = cmp.Or(err, p.recentFailure(t.Share.ID)); err != nil {
@@ -251,7 +253,7 @@ func (p *Parker) Evict(id share.ID, why string) bool {
 	if p.recentFailure(id) != nil {
 		return false
 	}
-	p.start(id, func() error { return p.park(id, why, true) })
+	p.start(id, true, func() error { return p.park(id, why, true) })
 	return true
 }
 
@@ -263,7 +265,7 @@ func (p *Parker) Park(ctx context.Context, id share.ID, why string) error {
 			return nil
 		}
 		ours := false
-		m := p.start(id, func() error { ours = true; return p.park(id, why, true) })
+		m := p.start(id, true, func() error { ours = true; return p.park(id, why, true) })
 		select {
 		case <-ctx.Done():
 			return nil

@@ -110,9 +110,6 @@ func Handler(backend Backend, journal *events.Journal) *http.ServeMux {
 	nodeRoute(mux, backend, "PUT /v1/gpus/{name}/mig", func(n *node.Node, r *http.Request, caller node.Caller, mode client.MIGMode) (any, error) {
 		return n.SetMIGMode(r.Context(), caller, r.PathValue("name"), mode.Enabled)
 	})
-	nodeRoute(mux, backend, "PUT /v1/waiting-pods", func(n *node.Node, _ *http.Request, caller node.Caller, pods []client.Waiter) (any, error) {
-		return struct{}{}, n.ShowWaitingPods(caller, pods)
-	})
 	route(mux, "POST /v1/events", func(_ *http.Request, caller node.Caller, notice client.Notice) (any, error) {
 		if err := caller.MayActFor(notice.Owner); err != nil {
 			return nil, err

@@ -55,15 +55,21 @@ func newEntry() *entry {
 	return e
 }
 
-// New gives a store of tenants that are in the ledger already. It calls changed
-// after each change, with no lock held.
-func New(l Ledger, changed func(), tenants ...*tenant.Tenant) *Store {
-	s := &Store{ledger: l, changed: changed, entries: map[share.ID]*entry{}}
-	s.tenants.Store(tenant.NewSet(tenants...))
+// New gives a store that is empty until Load.
+func New(l Ledger) *Store {
+	s := &Store{ledger: l, changed: func() {}, entries: map[share.ID]*entry{}}
+	s.tenants.Store(tenant.NewSet())
+	return s
+}
+
+// Load takes up the tenants that are in the ledger already. It comes before any change.
+// The store calls changed after each of those, with no lock held.
+func (s *Store) Load(changed func(), tenants ...*tenant.Tenant) {
+	s.changed = changed
 	for _, t := range tenants {
 		s.entries[t.Share.ID] = newEntry()
 	}
-	return s
+	s.tenants.Store(tenant.NewSet(tenants...))
 }
 
 // Tenants gives the shares at this moment. It takes no lock.
@@ -179,12 +185,12 @@ func (e *Edit) Move(next *tenant.Tenant) error {
 	return e.publish(next, nil)
 }
 
-// Resize is Save for a record that may book more, if fits finds room for that beside the other shares.
+// Resize is Save for a record that may book more, unless fits, which may be nil, refuses that beside the other shares.
 func (e *Edit) Resize(next *tenant.Tenant, fits func(others *tenant.Set) error) error {
 	both := e.In(e.State)
 	for i, g := range next.Share.GPUs {
 		old := &both.Share.GPUs[i]
-		old.Cap, old.Compute = max(old.Cap, g.Cap), max(old.Compute, g.Compute)
+		old.Cap, old.Limit, old.Compute = max(old.Cap, g.Cap), max(old.Limit, g.Limit), max(old.Compute, g.Compute)
 	}
 	return e.take(both, next, fits)
 }

@@ -53,7 +53,7 @@ func (d *disk) Remove(id share.ID) error {
 
 func newStore(before func(share.ID) error) (*Store, *disk) {
 	d := &disk{before: before, caps: map[share.ID]share.Bytes{}}
-	return New(d, func() {}), d
+	return New(d), d
 }
 
 func fits(size share.Bytes) func(*tenant.Set) error {

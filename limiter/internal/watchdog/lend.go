@@ -84,7 +84,7 @@ func (w *Watcher) lend(now time.Time) {
 	}
 	l.asking, l.shortSince = true, cmp.Or(l.shortSince, now)
 	if waited := now.Sub(l.shortSince); waited >= trimGrace && !owed.beforeKill {
-		if waited < parkGrace && w.options.Park != nil {
+		if waited < parkGrace {
 			w.parkBorrowers(card, tenants)
 		}
 		w.takeBack(card, tenants)
@@ -171,7 +171,7 @@ func (w *Watcher) parkBorrowers(card borrow.Card, tenants []borrow.Tenant) {
 		if _, short, _ := borrow.Leases(card, tenants); short == 0 {
 			return
 		}
-		if candidates[i].Held = 0; w.options.Park(w.granted[i].tenant.Share.ID, why) {
+		if candidates[i].Held = 0; w.park(w.granted[i].tenant.Share.ID, why) {
 			tenants[i].Held = 0
 		}
 	}

@@ -33,14 +33,15 @@ type Options struct {
 	Tenants func() *tenant.Set
 	// Report records an event. It must not block.
 	Report func(client.Event)
-	// Park has a borrower parked, for a reason that names the tenant in need. It reports whether
-	// that is under way, and must not block. It may be nil.
-	Park func(id share.ID, why string) bool
 	// ReportOnly records overruns and kills nothing.
 	ReportOnly bool
 	// Log gets, at debug level, each sample that led to a kill. It may be nil.
 	Log logrus.FieldLogger
 }
+
+// Park has a borrower parked, for a reason that names the tenant in need. It reports whether
+// that is under way, and must not block.
+type Park func(id share.ID, why string) bool
 
 // Watcher watches one card.
 type Watcher struct {
@@ -56,6 +57,7 @@ type Watcher struct {
 	asked chan struct{} // closed when a sample has renewed view; nil if nobody waits; guarded by mu
 
 	// The rest belongs to the goroutine in Run.
+	park      Park
 	lister    *gpu.Lister
 	inspector *gpu.Inspector
 	unable    error // why no process can be followed on this kernel
@@ -107,7 +109,8 @@ func (w *Watcher) Wake() {
 }
 
 // Run watches until ctx ends and NVML has answered.
-func (w *Watcher) Run(ctx context.Context) {
+func (w *Watcher) Run(ctx context.Context, park Park) {
+	w.park = park
 	if w.Card.Err != nil {
 		w.reportOfCard(client.EventUnhealthy, fmt.Sprintf("%v takes no shares, and is not watched: %v. "+
 			"Look for Xid errors in `dmesg`, and restart the daemon once `nvidia-smi` shows the card", w.Card, w.Card.Err))

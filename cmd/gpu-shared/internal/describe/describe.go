@@ -36,7 +36,7 @@ func Queue(queue []client.Waiter, now time.Time, nameColumns int) [][]string {
 		}
 		rows = append(rows, []string{
 			strconv.Itoa(w.Place), string(w.ID), Name(w.Owner, nameColumns), Text(w.User, nameColumns/2+2), memory,
-			max(now.Sub(w.Since), 0).Round(time.Second).String(), text.Plain(string(w.Reason)),
+			max(now.Sub(w.Since), 0).Round(time.Second).String(), awaited(w, nameColumns),
 		})
 	}
 	return rows
@@ -82,10 +82,17 @@ func State(s client.ShareStatus) string {
 	case s.State == client.StateRunning:
 		return ""
 	case s.State == client.StateParked && s.Parking != nil && !s.Parking.WaitingSince.IsZero():
-		return "parked, waits for room"
+		return "parked, waits for " + text.Plain(string(cmp.Or(s.Parking.Reason, client.WaitRoom)))
 	default:
 		return string(s.State)
 	}
+}
+
+func awaited(w client.Waiter, nameColumns int) string {
+	if w.Reason == client.WaitService {
+		return "service " + Name(w.Behind, nameColumns)
+	}
+	return text.Plain(string(w.Reason))
 }
 
 // A Warning is something wrong with a card that may still take shares.

@@ -1,0 +1,52 @@
+package node
+
+import (
+	"context"
+	"time"
+
+	"gpu-shared.io/gpu-shared/limiter/client"
+	"gpu-shared.io/gpu-shared/limiter/internal/admit"
+	"gpu-shared.io/gpu-shared/limiter/internal/park"
+	"gpu-shared.io/gpu-shared/limiter/internal/schedule"
+	"gpu-shared.io/gpu-shared/limiter/share"
+)
+
+// scheduled is the node as its scheduler sees it.
+type scheduled struct{ *Node }
+
+func (n *Node) rooms() []admit.Card {
+	return n.partitions.Rooms(n.store.Tenants(), false)
+}
+
+func (n scheduled) State() schedule.State {
+	tenants := n.store.Tenants()
+	state := schedule.State{
+		Now: time.Now(), Cards: n.partitions.Rooms(tenants, false), Soon: n.partitions.Rooms(tenants, true),
+		Totals: admit.Totals(tenants), HostMemory: n.parker.HostMemory - park.HostMemoryUsed(tenants), Policy: n.policy,
+	}
+	for _, t := range tenants.All() {
+		s := schedule.Share{
+			Share: &t.Share, Parked: t.OffCards(), Ending: t.State == client.StateDraining && !t.Restarts, Service: t.Restarts,
+			Uses: n.cards.Unlent(t), Parking: n.parker.Standing(t),
+		}
+		if s.Leaving && t.State == client.StateRunning { // it has not booked its host memory yet
+			state.HostMemory -= s.Image
+		}
+		state.Shares = append(state.Shares, s)
+	}
+	return state
+}
+
+func (n scheduled) Sample(ctx context.Context) {
+	n.cards.Sample(ctx)
+}
+
+func (n scheduled) Park(ids []share.ID, why string) bool {
+	return n.parker.ParkIdle(ids, why)
+}
+
+func (n scheduled) DropIfAbandoned(w *schedule.Waiter) {
+	if !w.IsPod() && w.Caller.Gone() {
+		n.leave(w)
+	}
+}

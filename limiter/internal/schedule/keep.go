@@ -1,0 +1,198 @@
+package schedule
+
+import (
+	"math"
+	"slices"
+	"time"
+
+	"gpu-shared.io/gpu-shared/limiter/client"
+	"gpu-shared.io/gpu-shared/limiter/internal/admit"
+	"gpu-shared.io/gpu-shared/limiter/share"
+)
+
+// serviceAge is how long a share must have run before it is taken for a service.
+const serviceAge = 2 * time.Hour
+
+// keptRoom is a card's being kept for the first request that waits for it. Later ones may take only
+// what that one would leave over, whichever of the card's tenants end first and let it start. That
+// is backfilling, with no need to know how long anything runs.
+type keptRoom struct {
+	waiter *Waiter
+	// What later ones may take.
+	memory  share.Bytes
+	compute share.Percent
+}
+
+func (k keptRoom) spares(g share.GPU) bool {
+	return g.Cap <= max(k.memory, 0) && g.Compute <= max(k.compute, 0)
+}
+
+// lasts reports whether a waiter cannot expect a share to end. One that began while it waited must
+// outlive that wait too, so jobs of any length hold it up only so often.
+func (p *planner) lasts(s *Share, w *Waiter) bool {
+	// A pod of higher priority may have the others evicted.
+	if s.Ending || s.ID == w.ID || w.Ask.PodPriority > 0 {
+		return false
+	}
+	return s.Service || p.Now.Sub(s.Created) > serviceAge+max(s.Created.Sub(w.Since), 0)
+}
+
+// prospect says whether a part of a card can ever be had, or only if a service ends. If it can, it gives the caps that may go.
+func (p *planner) prospect(w *Waiter, card int, part share.GPU, image share.Bytes) (possible bool, service *Share, caps []share.Bytes) {
+	c := &p.soon[card]
+	if c.Problem != "" || c.MIG == nil && max(part.Cap, image) > c.Capacity() {
+		return false, nil, nil
+	}
+	memory, compute, unused := c.Capacity()-part.Cap, 100-part.Compute, c.Capacity()-image
+	for i := range p.Shares {
+		s := &p.Shares[i]
+		j := s.Index(c.UUID)
+		switch {
+		case j < 0 || s.Parked || s.Ending || s.Leaving || s.ID == w.ID:
+		case !p.lasts(s, w):
+			caps = append(caps, s.GPUs[j].Cap)
+		default:
+			memory, compute, unused = memory-s.GPUs[j].Cap, compute-s.GPUs[j].Compute, unused-s.Uses[j]
+			if service == nil || s.GPUs[j].Cap > service.Cap(c.UUID) {
+				service = s
+			}
+		}
+	}
+	if memory >= 0 && (part.Compute == 0 || compute >= -admit.Rounding) && (image == 0 || unused >= 0) {
+		service = nil
+	}
+	return true, service, caps
+}
+
+// keepRoom keeps room for a waiter that cannot start, if that can be expected to gather, or else says why not.
+func (p *planner) keepRoom(d *Decision) {
+	w := d.Waiter
+	if !w.Waits {
+		return
+	}
+	cards, parts, count := p.wanted(w)
+	promising := map[int]keptRoom{}
+	possible := 0
+	var behind *Share
+	for j, card := range cards {
+		var image share.Bytes
+		if w.Images != nil && w.Images[j] > parts[j].Cap {
+			image = w.Images[j]
+		}
+		ok, service, caps := p.prospect(w, card, parts[j], image)
+		if !ok {
+			continue
+		}
+		if possible++; service != nil {
+			behind = service
+		} else if p.kept[card].waiter != nil || w.Class == Wake {
+			promising[card] = p.kept[card]
+		} else {
+			promising[card] = p.keptFor(w, card, parts[j], caps)
+		}
+	}
+	switch {
+	case possible < count:
+		d.Reason = client.WaitCard
+	case len(promising) < count:
+		d.Reason, d.Behind = client.WaitService, behind.Owner
+	case w.Class == Wake:
+		p.keepForWake(d)
+	default:
+		for card, kept := range promising {
+			p.kept[card] = kept
+		}
+	}
+}
+
+// wanted gives the cards that could serve a waiter, its part of each, and how many it needs.
+func (p *planner) wanted(w *Waiter) (cards []int, parts []share.GPU, count int) {
+	if w.GPUs == nil {
+		return w.reach.Cards, w.reach.Parts, w.reach.Count
+	}
+	p.onCards(w.GPUs, func(card, _ int) { cards = append(cards, card) })
+	return cards, w.GPUs, len(w.GPUs)
+}
+
+func (p *planner) keptFor(w *Waiter, card int, part share.GPU, caps []share.Bytes) keptRoom {
+	c, kept := &p.soon[card], keptRoom{waiter: w, compute: 100}
+	if part.Compute > 0 {
+		kept.compute = 100 - c.Compute - c.WakingCompute - part.Compute
+	}
+	if c.MIG == nil {
+		kept.memory = leftOver(part.Cap-c.Balance(), caps)
+	}
+	return kept
+}
+
+// keepForWake keeps all that a waking tenant needs from everyone after it.
+func (p *planner) keepForWake(d *Decision) {
+	w := d.Waiter
+	if d.Start == nil && w.granted == nil {
+		p.onCards(w.GPUs, func(card, j int) {
+			p.soon[card].Waking += w.GPUs[j].Cap
+			p.soon[card].WakingCompute += w.GPUs[j].Compute
+		})
+	}
+	p.keepImage(w)
+}
+
+// keepImage keeps what a waking tenant must borrow from being booked.
+func (p *planner) keepImage(w *Waiter) {
+	if w.Class != Wake {
+		return
+	}
+	p.onCards(w.GPUs, func(card, j int) {
+		loan, unused := p.lacks(w, j)
+		p.soon[card].Waking += loan
+		p.soon[card].Unused -= unused
+	})
+	p.settle()
+}
+
+// keepQuota has a user's later requests wait behind one that is over the quota, if the quota can be expected to come free.
+func (p *planner) keepQuota(w *Waiter) {
+	if !w.Waits || p.overQuota[w.user()] {
+		return
+	}
+	var lasting admit.Total
+	for i := range p.Shares {
+		if s := &p.Shares[i]; s.User == w.user() && p.lasts(s, w) {
+			lasting = lasting.With(s.GPUs)
+		}
+	}
+	possible := 0
+	for j, card := range w.reach.Cards {
+		if ok, service, _ := p.prospect(w, card, w.reach.Parts[j], 0); ok && service == nil {
+			possible++
+		}
+	}
+	p.overQuota[w.user()] = possible >= w.reach.Count && p.Policy.OverQuota(w.user(), lasting, lasting.With(w.least()), p.now) == nil
+}
+
+// leftOver gives the least by which the sum of some of caps passes lacking, or 0 if none is known to.
+func leftOver(lacking share.Bytes, caps []share.Bytes) share.Bytes {
+	if lacking <= 0 {
+		return -lacking
+	}
+	const mostSums = 1024
+	least := share.Bytes(math.MaxInt64)
+	sums := []share.Bytes{0} // those that fall short
+	for _, size := range caps {
+		for _, sum := range sums {
+			if sum += size; sum >= lacking {
+				least = min(least, sum-lacking)
+			} else {
+				sums = append(sums, sum)
+			}
+		}
+		slices.Sort(sums)
+		if sums = slices.Compact(sums); len(sums) > mostSums {
+			return 0
+		}
+	}
+	if least == math.MaxInt64 {
+		return 0
+	}
+	return least
+}

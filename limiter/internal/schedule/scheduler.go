@@ -1,0 +1,286 @@
+package schedule
+
+import (
+	"context"
+	"fmt"
+	"slices"
+	"sync"
+	"time"
+
+	"gpu-shared.io/gpu-shared/limiter/client"
+	"gpu-shared.io/gpu-shared/limiter/share"
+)
+
+const (
+	// A caller may take this long to call again before later requests pass it. kubelet is slower.
+	absentAfter, podAbsentAfter = 10 * time.Second, time.Minute
+	// maxPassed is how many later requests of its priority may start before the oldest one does.
+	maxPassed = 16
+	// While anyone waits, the cards are sampled at every tick: that finds the room that processes with
+	// no share give up. The quick one is for a caller that is held for room that is on its way.
+	tick, quickTick = time.Second / 2, 20 * time.Millisecond
+)
+
+// Node is what a Scheduler plans for.
+type Node interface {
+	// State must not block. Sample brings what it gives up to date.
+	State() State
+	Sample(context.Context)
+	// Park starts to park all of some idle tenants, or reports that one of them cannot be.
+	Park(ids []share.ID, why string) bool
+	// DropIfAbandoned has a request with no call open leave the line, if its caller has gone for good.
+	DropIfAbandoned(*Waiter)
+}
+
+// Scheduler is a node's one line. Room goes only to a waiter that has a call open, so never to a caller
+// that has gone. It counts as booked from then on; the caller puts it in the store, and then leaves the line.
+//
+// Lock order: a store.Edit; Scheduler.mu; any lock that Node.State takes. mu is held over memory alone.
+type Scheduler struct {
+	changed chan struct{}
+
+	mu      sync.Mutex
+	waiters []*Waiter     // oldest first; guarded by mu
+	waking  []share.Bytes // of the last plan; guarded by mu
+}
+
+// New gives a Scheduler that decides nothing until Run.
+func New() *Scheduler {
+	return &Scheduler{changed: make(chan struct{}, 1)}
+}
+
+// Notify must follow each change to what Node.State gives, other than by Node.Sample.
+func (s *Scheduler) Notify() {
+	signal(s.changed)
+}
+
+func signal(c chan struct{}) {
+	select {
+	case c <- struct{}{}:
+	default:
+	}
+}
+
+// Join puts a waiter in the line. Leave must follow.
+func (s *Scheduler) Join(w *Waiter) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	w.decided, w.lastCall, w.decision = make(chan struct{}, 1), time.Now(), Decision{Waiter: w, Reason: client.WaitRoom}
+	i := len(s.waiters)
+	for i > 0 && w.Since.Before(s.waiters[i-1].Since) {
+		i--
+	}
+	s.waiters = slices.Insert(s.waiters, i, w)
+}
+
+// Leave takes a waiter out of the line. What it was granted is free again, unless the store has it by now.
+func (s *Scheduler) Leave(w *Waiter) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.waiters = slices.DeleteFunc(s.waiters, func(other *Waiter) bool { return other == w })
+	s.Notify()
+}
+
+// Return gives back what a waiter was granted, and keeps its place.
+func (s *Scheduler) Return(w *Waiter) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	w.granted, w.decision.Start = nil, nil
+	s.Notify()
+}
+
+// Cancel has a waiter's call end with an error. It reports false if the waiter has been granted its room.
+func (s *Scheduler) Cancel(w *Waiter, why error) bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if w.granted != nil {
+		return false
+	}
+	w.err = why
+	signal(w.decided)
+	s.Notify()
+	return true
+}
+
+// Try is a call that returns once a new plan has decided. A waiter that does not wait is held while its room is on its way.
+// The decision has either Start or Why.
+func (s *Scheduler) Try(ctx context.Context, w *Waiter) (Decision, error) {
+	return s.call(ctx, w, true, nil)
+}
+
+// Await is a call that returns once the decision has Start, or after a time.
+func (s *Scheduler) Await(ctx context.Context, w *Waiter, hold time.Duration) (Decision, error) {
+	return s.call(ctx, w, false, time.After(hold))
+}
+
+func (s *Scheduler) call(ctx context.Context, w *Waiter, curious bool, due <-chan time.Time) (Decision, error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	// A call that only renews a wait needs no plan, or a long queue would be planned without end.
+	if curious || w.absent || w.decision.Start != nil || w.decision.Place == 0 {
+		s.Notify()
+	}
+	w.calling, w.curious, w.absent = true, curious, false
+	for over := false; !over && w.granted == nil && w.err == nil && w.curious == curious; {
+		s.mu.Unlock()
+		select {
+		case <-w.decided:
+		case <-due:
+			over = true
+		case <-ctx.Done():
+			over = true
+		}
+		s.mu.Lock()
+	}
+	w.calling, w.curious, w.lastCall = false, false, time.Now()
+	d := w.decision
+	if d.Start = w.granted; w.err != nil {
+		return d, w.err
+	}
+	return d, ctx.Err()
+}
+
+// Last gives the last decision for a waiter.
+func (s *Scheduler) Last(w *Waiter) Decision {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return w.decision
+}
+
+// Find gives a waiter for which match is true, or nil.
+func (s *Scheduler) Find(match func(*Waiter) bool) *Waiter {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if i := slices.IndexFunc(s.waiters, match); i >= 0 {
+		return s.waiters[i]
+	}
+	return nil
+}
+
+// Count gives for how many of the requests that wait match is true.
+func (s *Scheduler) Count(match func(*Waiter) bool) (count int) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for _, w := range s.waiters {
+		if w.isQueued() && match(w) {
+			count++
+		}
+	}
+	return count
+}
+
+func (w *Waiter) isQueued() bool {
+	return w.Class == Request && w.Waits && w.granted == nil && w.err == nil && w.decision.Place > 0
+}
+
+// Queue gives the requests that wait, in their order, and Result.Waking. Both are as last planned.
+func (s *Scheduler) Queue() (queue []Decision, waking []share.Bytes) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for _, w := range s.waiters {
+		if w.isQueued() {
+			queue = append(queue, w.decision)
+		}
+	}
+	slices.SortFunc(queue, func(a, b Decision) int { return a.Place - b.Place })
+	return queue, s.waking
+}
+
+// Run plans after each change, until ctx ends. With nobody in the line, it sleeps.
+func (s *Scheduler) Run(ctx context.Context, node Node) {
+	var due <-chan time.Time
+	sampled := make(chan struct{}, 1)
+	sampling, pause := false, tick
+	for s.Notify(); ; {
+		select {
+		case <-ctx.Done():
+			return
+		case <-due:
+			// A card that hangs must not hold up the plans.
+			due, sampling = nil, true
+			go func() { s.dropAbandoned(node); node.Sample(ctx); signal(sampled) }()
+			continue
+		case <-sampled:
+			sampling = false
+		case <-s.changed:
+		}
+		next := s.step(node)
+		if next > 0 && !sampling && (due == nil || next < pause) {
+			due, pause = time.After(next), next
+		}
+	}
+}
+
+// step makes a plan and carries it out. It gives the time until the next sample, or 0 for none.
+func (s *Scheduler) step(node Node) (pause time.Duration) {
+	var parks []Decision
+	s.mu.Lock()
+	if s.waking = nil; len(s.waiters) > 0 {
+		parks, pause = s.apply(node.State())
+	}
+	s.mu.Unlock()
+	for _, d := range parks {
+		if !node.Park(d.Parks, fmt.Sprintf("it was idle, and %v needed room", d.Ask.Owner)) {
+			s.Notify()
+			break // the later ones may have counted on these
+		}
+	}
+	return pause
+}
+
+// apply needs s.mu.
+func (s *Scheduler) apply(state State) (parks []Decision, pause time.Duration) {
+	for _, w := range s.waiters {
+		patience := absentAfter
+		if w.IsPod() {
+			patience = podAbsentAfter
+		}
+		w.absent = w.err != nil || !w.calling && w.granted == nil && state.Now.Sub(w.lastCall) > patience
+	}
+	plan := Plan(state, s.waiters)
+	s.waking, pause = plan.Waking, tick
+	for _, w := range plan.KeptFor {
+		w.first = true
+	}
+	for _, d := range plan.Decisions {
+		w := d.Waiter
+		w.decision = d
+		switch {
+		case d.Start != nil && w.calling:
+			s.grant(w, d.Start)
+		case w.curious && d.Coming && !w.Waits:
+			pause = quickTick
+		case w.curious:
+			w.curious = false
+			signal(w.decided)
+		}
+		if d.Parks != nil {
+			parks = append(parks, d)
+		}
+	}
+	return parks, pause
+}
+
+// grant needs s.mu.
+func (s *Scheduler) grant(w *Waiter, gpus []share.GPU) {
+	w.granted = gpus
+	signal(w.decided)
+	i := slices.IndexFunc(s.waiters, func(other *Waiter) bool {
+		return other == w || other.Waits && other.rank() == w.rank() && !other.absent && other.granted == nil
+	})
+	if oldest := s.waiters[i]; oldest != w && w.Class == Request {
+		oldest.passed++
+		oldest.first = oldest.first || oldest.passed >= maxPassed
+	}
+}
+
+// dropAbandoned takes out the requests whose callers have gone between two calls, and the pods that have stopped asking.
+func (s *Scheduler) dropAbandoned(node Node) {
+	s.mu.Lock()
+	between := slices.DeleteFunc(slices.Clone(s.waiters), func(w *Waiter) bool { return w.calling || w.granted != nil || w.Class != Request })
+	s.waiters = slices.DeleteFunc(s.waiters, func(w *Waiter) bool { return w.IsPod() && w.absent && !w.calling })
+	s.mu.Unlock()
+	for _, w := range between {
+		node.DropIfAbandoned(w)
+	}
+}
