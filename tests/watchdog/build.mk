@@ -8,9 +8,12 @@ bench-watchdog: test-builds ## Measure the time from overrun to kill, and what t
 
 SEED ?= 1
 
-test-soak: test-builds ## Run the watchdog's soak and the crash tests for longer, from SEED; needs root
+DAYS ?= 100000
+
+test-soak: test-builds ## Run the watchdog's soak and the crash tests for longer, from SEED, and simulate DAYS days; needs root
 	CI=true $(GO) test -count=1 -timeout 60m -v ./tests/watchdog -run 'Soak|Kills' -skip KillsUnder -seed $(SEED) -scale 5
 	CI=true $(GO) test -count=1 -timeout 60m -v ./tests/watchdog -run KillsUnder -seed $(SEED) -scale 20
+	$(GO) test -count=1 -timeout 6h ./limiter/internal/schedule -run SimulatedDays -days $(DAYS)
 
 FUZZ_TIME ?= 1m
 

@@ -84,6 +84,13 @@ func TestPlacement(t *testing.T) {
 	}
 }
 
+func TestBusyCardIsPassedOverWhenSpreading(t *testing.T) {
+	cards := cardsWith(2, 6)
+	cards[0].Load = 90
+	gpus, err := Place(client.Ask{Request: request(t, "memory=1Gi")}, cards, Policy{})
+	check(t, "busy", gpus[0].UUID, err, "GPU-a1")
+}
+
 func TestPlacementNeverOverbooksAndRefusesNothingThatFits(t *testing.T) {
 	random := rand.New(rand.NewPCG(1, 2))
 	for range 300 {

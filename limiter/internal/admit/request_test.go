@@ -91,28 +91,25 @@ func TestWhoMayAskForWhat(t *testing.T) {
 	}
 }
 
-func TestOnlyWhatGrowsNeedsRoom(t *testing.T) {
+func TestWhatAChangeComesTo(t *testing.T) {
 	for _, c := range []struct {
 		keys, want string
-		others     share.Bytes
 	}{
-		{keys: "memory=8Gi", others: 8, want: "8Gi, compute 20%"},
-		{keys: "memory=9Gi", others: 8, want: "has 8Gi free"},
-		{keys: "memory=2Gi", others: 16, want: "2Gi, compute 20%"},
-		{keys: "memory=25% compute=30", others: 16, want: "4Gi, compute 30%"},
-		{keys: "compute=31", want: "30% of its time left"},
+		{keys: "memory=8Gi", want: "8Gi, compute 20%"},
+		{keys: "memory=2Gi", want: "2Gi, compute 20%"},
+		{keys: "memory=25% compute=30", want: "4Gi, compute 30%"},
+		{keys: "memory=17Gi", want: "cannot grow to 17Gi"},
 		{keys: "compute-limit=10", want: "raise compute-limit"},
 		{keys: "gpus=2", want: "can change: memory, memory-limit"},
 	} {
-		cards := cardsWith(c.others)
-		cards[0].Compute = 70
+		cards := cardsWith(0)
 		was := &tenant.Tenant{State: client.StateRunning, Record: ledger.Record{Share: share.Share{
 			Owner: share.Owner{Kind: share.KindExec}, GPUs: []share.GPU{{UUID: cards[0].UUID, Cap: 4 * share.GiB, Compute: 20}},
 		}}}
 		got := ""
 		next, err := Change(was, request(t, c.keys), cards, Policy{})
 		if err == nil {
-			got, err = next.Share.Terms(), Grow(&was.Share, &next.Share, cards, Policy{})
+			got = next.Share.Terms()
 		}
 		check(t, c, got, err, c.want)
 	}

@@ -149,6 +149,7 @@ func (n *Node) start(ctx, running context.Context) (err error) {
 	if err := n.recoverQueue(ctx); err != nil {
 		return err
 	}
+	n.parker.Recover()
 	go n.parker.Run()
 	if policy := settings.Outsiders; policy.Report {
 		policy.Kill = policy.Kill && !settings.ReportOnly

@@ -111,6 +111,15 @@ func (p *Parker) start(id share.ID, parks bool, step func() error) *move {
 	return n.move
 }
 
+// Recover has the tenants that called while no daemon ran join the line, before any request can.
+func (p *Parker) Recover() {
+	for _, t := range p.Store.Tenants().All() {
+		if t.Live() && t.Away.State != "" {
+			p.observe(t)
+		}
+	}
+}
+
 // Run follows the tenants that have park-after. With none, it sleeps.
 func (p *Parker) Run() {
 	context.AfterFunc(p.ctx, p.Wake)
@@ -171,17 +180,18 @@ func (p *Parker) observe(t *tenant.Tenant) {
 	id := t.Share.ID
 	switch reports, _ := p.read(t); {
 	case t.State == client.StateParking || t.State == client.StateWaking:
-		p.start(id, false, func() error { return p.wake(id) })
+		p.startWake(id)
 	case t.State != client.StateParked:
-	case slices.ContainsFunc(t.Away.Images, hasEnded):
-		_ = p.change(id, client.StateParked, func(e *store.Edit, next *tenant.Tenant) error { // the next round tries again
-			next.Away.Images = slices.DeleteFunc(slices.Clone(next.Away.Images), hasEnded)
-			return e.Save(next)
-		})
-	case !t.Called.IsZero():
-		p.start(id, false, func() error { return p.wake(id) })
-	case slices.ContainsFunc(reports, waits):
-		_ = p.call(id) // it fails only for a tenant that is no longer parked
+	default:
+		if slices.ContainsFunc(t.Away.Images, hasEnded) {
+			_ = p.change(id, client.StateParked, func(e *store.Edit, next *tenant.Tenant) error { // the next round tries again
+				next.Away.Images = slices.DeleteFunc(slices.Clone(next.Away.Images), hasEnded)
+				return e.Save(next)
+			})
+		}
+		if !t.Called.IsZero() || slices.ContainsFunc(reports, waits) && p.call(id) == nil {
+			p.startWake(id)
+		}
 	}
 }
 

@@ -22,19 +22,27 @@ const (
 	restoreOffer = time.Second
 )
 
-// wake brings a tenant back. It stays in the line until it runs, since a borrower needs more than its guarantee.
-func (p *Parker) wake(id share.ID) (err error) {
+// startWake puts a tenant in the line at once. It stays there until it runs, since a borrower needs more than its guarantee.
+func (p *Parker) startWake(id share.ID) {
+	p.mu.Lock()
+	moving := p.noteOf(id).move != nil
+	p.mu.Unlock()
 	t := p.Store.Tenants().Get(id)
-	if t == nil || !t.Live() || t.State == client.StateRunning {
-		return nil
+	if moving || t == nil || !t.Live() || t.State == client.StateRunning {
+		return
 	}
 	w := schedule.NewWake(&t.Share, t.Away, cmp.Or(t.Called, time.Now()))
 	p.Line.Join(w)
+	m := p.start(id, false, func() error { return p.wake(t, w) })
+	go func() { <-m.done; p.Line.Leave(w) }()
+}
+
+func (p *Parker) wake(t *tenant.Tenant, w *schedule.Waiter) (err error) {
+	id := t.Share.ID
 	defer func() {
 		if err != nil {
 			time.Sleep(tick) // before it is started again
 		}
-		p.Line.Leave(w)
 	}()
 	for d := (schedule.Decision{}); d.Start == nil; {
 		if d, err = p.Line.Await(p.ctx, w, tick); err != nil || p.Store.Tenants().Get(id) != t {

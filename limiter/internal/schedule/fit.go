@@ -107,10 +107,13 @@ func (p *planner) fewestParks(w *Waiter, booked bool) (parks []*Share, gpus []sh
 	if fits(p.soon) {
 		return nil, gpus
 	}
+	if len(p.idle) == 0 {
+		return nil, nil
+	}
 	if p.ifParked == nil {
 		p.ifParked = without(p.idle)
 	}
-	if len(p.idle) == 0 || !fits(p.ifParked) {
+	if !fits(p.ifParked) {
 		return nil, nil
 	}
 	idle := slices.DeleteFunc(slices.Clone(p.idle), func(s *Share) bool { return s.Image > p.HostMemory || s.ID == w.ID })
@@ -147,7 +150,7 @@ func (p *planner) totalWith(w *Waiter, gpus []share.GPU) admit.Total {
 }
 
 func (p *planner) withinQuota(w *Waiter, gpus []share.GPU) bool {
-	return p.Policy.OverQuota(w.user(), p.Totals[w.user()], p.totalWith(w, gpus), p.now) == nil
+	return !w.hasQuota || p.Policy.OverQuota(w.user(), p.Totals[w.user()], p.totalWith(w, gpus), p.now) == nil
 }
 
 // least gives the smallest share that a waiter could have.

@@ -37,21 +37,15 @@ func (p *planner) lasts(s *Share, w *Waiter) bool {
 	return s.Service || p.Now.Sub(s.Created) > serviceAge+max(s.Created.Sub(w.Since), 0)
 }
 
-// prospect says whether a part of a card can ever be had, or only if a service ends. If it can, it gives the caps that may go.
-func (p *planner) prospect(w *Waiter, card int, part share.GPU, image share.Bytes) (possible bool, service *Share, caps []share.Bytes) {
+// prospect says whether a part of a card can ever be had, and names a service that must end first.
+func (p *planner) prospect(w *Waiter, card int, part share.GPU, image share.Bytes) (possible bool, service *Share) {
 	c := &p.soon[card]
 	if c.Problem != "" || c.MIG == nil && max(part.Cap, image) > c.Capacity() {
-		return false, nil, nil
+		return false, nil
 	}
 	memory, compute, unused := c.Capacity()-part.Cap, 100-part.Compute, c.Capacity()-image
-	for i := range p.Shares {
-		s := &p.Shares[i]
-		j := s.Index(c.UUID)
-		switch {
-		case j < 0 || s.Parked || s.Ending || s.Leaving || s.ID == w.ID:
-		case !p.lasts(s, w):
-			caps = append(caps, s.GPUs[j].Cap)
-		default:
+	for _, s := range p.old[card] {
+		if j := s.Index(c.UUID); !s.Leaving && p.lasts(s, w) {
 			memory, compute, unused = memory-s.GPUs[j].Cap, compute-s.GPUs[j].Compute, unused-s.Uses[j]
 			if service == nil || s.GPUs[j].Cap > service.Cap(c.UUID) {
 				service = s
@@ -61,7 +55,7 @@ func (p *planner) prospect(w *Waiter, card int, part share.GPU, image share.Byte
 	if memory >= 0 && (part.Compute == 0 || compute >= -admit.Rounding) && (image == 0 || unused >= 0) {
 		service = nil
 	}
-	return true, service, caps
+	return true, service
 }
 
 // keepRoom keeps room for a waiter that cannot start, if that can be expected to gather, or else says why not.
@@ -71,24 +65,17 @@ func (p *planner) keepRoom(d *Decision) {
 		return
 	}
 	cards, parts, count := p.wanted(w)
-	promising := map[int]keptRoom{}
-	possible := 0
+	possible, promising := 0, make([]int, 0, share.MaxGPUs)
 	var behind *Share
-	for j, card := range cards {
+	for j := range cards {
 		var image share.Bytes
 		if w.Images != nil && w.Images[j] > parts[j].Cap {
 			image = w.Images[j]
 		}
-		ok, service, caps := p.prospect(w, card, parts[j], image)
-		if !ok {
-			continue
-		}
-		if possible++; service != nil {
-			behind = service
-		} else if p.kept[card].waiter != nil || w.Class == Wake {
-			promising[card] = p.kept[card]
-		} else {
-			promising[card] = p.keptFor(w, card, parts[j], caps)
+		if ok, service := p.prospect(w, cards[j], parts[j], image); service != nil {
+			possible, behind = possible+1, service
+		} else if ok {
+			possible, promising = possible+1, append(promising, j)
 		}
 	}
 	switch {
@@ -99,8 +86,10 @@ func (p *planner) keepRoom(d *Decision) {
 	case w.Class == Wake:
 		p.keepForWake(d)
 	default:
-		for card, kept := range promising {
-			p.kept[card] = kept
+		for _, j := range promising {
+			if p.kept[cards[j]].waiter == nil {
+				p.kept[cards[j]] = p.keptFor(w, cards[j], parts[j])
+			}
 		}
 	}
 }
@@ -114,12 +103,18 @@ func (p *planner) wanted(w *Waiter) (cards []int, parts []share.GPU, count int) 
 	return cards, w.GPUs, len(w.GPUs)
 }
 
-func (p *planner) keptFor(w *Waiter, card int, part share.GPU, caps []share.Bytes) keptRoom {
+func (p *planner) keptFor(w *Waiter, card int, part share.GPU) keptRoom {
 	c, kept := &p.soon[card], keptRoom{waiter: w, compute: 100}
 	if part.Compute > 0 {
 		kept.compute = 100 - c.Compute - c.WakingCompute - part.Compute
 	}
 	if c.MIG == nil {
+		var caps []share.Bytes // that may go
+		for i := range p.Shares {
+			if s := &p.Shares[i]; s.Index(c.UUID) >= 0 && !s.Parked && !s.Ending && !s.Leaving && !p.lasts(s, w) {
+				caps = append(caps, s.Cap(c.UUID))
+			}
+		}
 		kept.memory = leftOver(part.Cap-c.Balance(), caps)
 	}
 	return kept
@@ -163,7 +158,7 @@ func (p *planner) keepQuota(w *Waiter) {
 	}
 	possible := 0
 	for j, card := range w.reach.Cards {
-		if ok, service, _ := p.prospect(w, card, w.reach.Parts[j], 0); ok && service == nil {
+		if ok, service := p.prospect(w, card, w.reach.Parts[j], 0); ok && service == nil {
 			possible++
 		}
 	}

@@ -99,6 +99,7 @@ type planner struct {
 	shares    map[share.ID]*Share
 	count     int // of shares
 	kept      []keptRoom
+	old       [][]*Share // by card: those that some waiter may take for services
 	// overQuota has the users for whose first request the quota is kept.
 	overQuota map[string]bool
 
@@ -137,6 +138,7 @@ func newPlanner(state State) *planner {
 	p := &planner{
 		State: state, now: slices.Clone(state.Cards), soon: slices.Clone(state.Soon), count: len(state.Shares),
 		index: map[string]int{}, shares: map[share.ID]*Share{}, kept: make([]keptRoom, len(state.Cards)), overQuota: map[string]bool{},
+		old: make([][]*Share, len(state.Cards)),
 	}
 	for i, c := range state.Cards {
 		p.index[c.UUID] = i
@@ -148,7 +150,11 @@ func newPlanner(state State) *planner {
 		if s.Parked || s.Ending {
 			continue
 		}
-		p.onCards(s.GPUs, func(card, j int) { p.soon[card].Unused -= s.Uses[j] })
+		p.onCards(s.GPUs, func(card, j int) {
+			if p.soon[card].Unused -= s.Uses[j]; s.Service || p.Now.Sub(s.Created) > serviceAge {
+				p.old[card] = append(p.old[card], s)
+			}
+		})
 		if s.Leaving {
 			p.remove(p.soon, s)
 		} else if !s.IdleSince.IsZero() {

@@ -16,9 +16,6 @@ const (
 	absentAfter, podAbsentAfter = 10 * time.Second, time.Minute
 	// maxPassed is how many later requests of its priority may start before the oldest one does.
 	maxPassed = 16
-	// While anyone waits, the cards are sampled at every tick: that finds the room that processes with
-	// no share give up. The quick one is for a caller that is held for room that is on its way.
-	tick, quickTick = time.Second / 2, 20 * time.Millisecond
 )
 
 // Node is what a Scheduler plans for.
@@ -38,6 +35,9 @@ type Node interface {
 // Lock order: a store.Edit; Scheduler.mu; any lock that Node.State takes. mu is held over memory alone.
 type Scheduler struct {
 	changed chan struct{}
+	// While anyone waits, the cards are sampled at every tick: that finds the room that processes with
+	// no share give up. The quick one is for a caller that is held for room that is on its way.
+	tick, quickTick time.Duration
 
 	mu      sync.Mutex
 	waiters []*Waiter     // oldest first; guarded by mu
@@ -46,7 +46,7 @@ type Scheduler struct {
 
 // New gives a Scheduler that decides nothing until Run.
 func New() *Scheduler {
-	return &Scheduler{changed: make(chan struct{}, 1)}
+	return &Scheduler{changed: make(chan struct{}, 1), tick: time.Second / 2, quickTick: 20 * time.Millisecond}
 }
 
 // Notify must follow each change to what Node.State gives, other than by Node.Sample.
@@ -190,7 +190,7 @@ func (s *Scheduler) Queue() (queue []Decision, waking []share.Bytes) {
 func (s *Scheduler) Run(ctx context.Context, node Node) {
 	var due <-chan time.Time
 	sampled := make(chan struct{}, 1)
-	sampling, pause := false, tick
+	sampling, pause := false, s.tick
 	for s.Notify(); ; {
 		select {
 		case <-ctx.Done():
@@ -238,7 +238,7 @@ func (s *Scheduler) apply(state State) (parks []Decision, pause time.Duration) {
 		w.absent = w.err != nil || !w.calling && w.granted == nil && state.Now.Sub(w.lastCall) > patience
 	}
 	plan := Plan(state, s.waiters)
-	s.waking, pause = plan.Waking, tick
+	s.waking, pause = plan.Waking, s.tick
 	for _, w := range plan.KeptFor {
 		w.first = true
 	}
@@ -249,7 +249,7 @@ func (s *Scheduler) apply(state State) (parks []Decision, pause time.Duration) {
 		case d.Start != nil && w.calling:
 			s.grant(w, d.Start)
 		case w.curious && d.Coming && !w.Waits:
-			pause = quickTick
+			pause = s.quickTick
 		case w.curious:
 			w.curious = false
 			signal(w.decided)

@@ -5,6 +5,7 @@ import (
 	"slices"
 	"time"
 
+	"gpu-shared.io/gpu-shared/internal/config"
 	"gpu-shared.io/gpu-shared/limiter/client"
 	"gpu-shared.io/gpu-shared/limiter/internal/admit"
 	"gpu-shared.io/gpu-shared/limiter/internal/ledger"
@@ -33,7 +34,8 @@ type Waiter struct {
 	// Images is what a Wake held on each of GPUs.
 	Images []share.Bytes
 
-	reach admit.Reach
+	reach    admit.Reach
+	hasQuota bool
 	standing
 }
 
@@ -60,7 +62,7 @@ type standing struct {
 
 // NewRequest refuses a complete request that could never be granted, however long it waited.
 func NewRequest(r ledger.Queued, cards []admit.Card, policy admit.Policy) (*Waiter, error) {
-	w := &Waiter{Queued: r, Class: Request}
+	w := &Waiter{Queued: r, Class: Request, hasQuota: policy.Quota != nil && policy.Quota(r.Ask.Request.User) != config.Quota{}}
 	switch kind, wait := r.Ask.Owner.Kind, r.Ask.Request.Wait; {
 	case len(r.Ask.Exact) > 0, admit.InPod(r.Ask) && kind != share.KindAllotment && kind != share.KindPod:
 		w.Class = Placed
@@ -91,7 +93,7 @@ func NewGrowth(next *share.Share, now time.Time) *Waiter {
 
 func forShare(s *share.Share, class Class, since time.Time) *Waiter {
 	ask := client.Ask{Owner: s.Owner, Request: share.Request{User: s.User, Priority: s.Priority}}
-	return &Waiter{Queued: ledger.Queued{ID: s.ID, Ask: ask, Since: since}, Class: class, GPUs: s.GPUs}
+	return &Waiter{Queued: ledger.Queued{ID: s.ID, Ask: ask, Since: since}, Class: class, GPUs: s.GPUs, hasQuota: true}
 }
 
 // IsPod reports whether it is a pod that keeps its place between kubelet's tries.
