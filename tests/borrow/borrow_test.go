@@ -2,11 +2,9 @@
 package borrow
 
 import (
-	"fmt"
 	"syscall"
 	"testing"
 
-	"gpu-shared.io/gpu-shared/limiter/client"
 	"gpu-shared.io/gpu-shared/tests/lab"
 	"gpu-shared.io/gpu-shared/tests/probe"
 	"gpu-shared.io/gpu-shared/tests/simgpu"
@@ -29,19 +27,6 @@ func start(t lab.TB, node *lab.Node, keys string) *probe.Probe {
 	return probe.Start(t, node.Exec(lab.Keys(keys))).Context(0)
 }
 
-func checkKills(t *testing.T, node *lab.Node, names ...string) []client.Event {
-	t.Helper()
-	var got []string
-	kills := node.Events(client.EventKill)
-	for _, e := range kills {
-		got = append(got, e.Owner.Name)
-	}
-	if fmt.Sprint(got) != fmt.Sprint(names) {
-		t.Fatalf("the kills are %+v, want those of %v", kills, names)
-	}
-	return kills
-}
-
 func TestTwelveTenantsEachUseFourGiInTurnWithNoKill(t *testing.T) {
 	t.Parallel()
 	node := lab.StartNode(t, "t4")
@@ -60,7 +45,7 @@ func TestTwelveTenantsEachUseFourGiInTurnWithNoKill(t *testing.T) {
 			t.Errorf("the total is %d MiB and the device's %d MiB, want the guarantee and the limit", total/MiB, most/MiB)
 		}
 	}
-	checkKills(t, node)
+	node.CheckKills()
 }
 
 func TestOwnerGetsItsGuaranteeBackOnEveryRouteAndTheVictimIsToldForWhom(t *testing.T) {
@@ -92,7 +77,7 @@ func TestOwnerGetsItsGuaranteeBackOnEveryRouteAndTheVictimIsToldForWhom(t *testi
 			if status := borrower.Wait(); status != killed {
 				t.Errorf("the borrower ended with status %d", status)
 			}
-			for _, told := range []string{borrower.Stderr(), checkKills(t, node, "borrower")[0].Message} {
+			for _, told := range []string{borrower.Stderr(), node.CheckKills("borrower")[0].Message} {
 				lab.CheckHas(t, told, "past its guarantee of 1Gi", `exec "owner"`, "needed that memory back")
 			}
 		})
@@ -114,9 +99,9 @@ func TestMemoryIsTakenBackGentlyFirstAndFromTheLowestPriority(t *testing.T) {
 	lab.CheckHas(t, lab.Output(t, node.CLI("top", "--interval=100ms")), "has borrowed 3.1Gi, and may reach 12Gi")
 
 	owner.Alloc(6 * GiB)
-	checkKills(t, node)
+	node.CheckKills()
 	owner.Alloc(3 * GiB)
-	checkKills(t, node, "low")
+	node.CheckKills("low")
 	pooled.Alloc(MiB)
 	low.Wait()
 	node.AwaitShares(3)
@@ -130,7 +115,7 @@ func TestABorrowersIdlePoolGoesToAnotherBorrower(t *testing.T) {
 	first.Must("pool %d", 10*GiB)
 	second.Alloc(10 * GiB)
 	first.Refused(10 * GiB)
-	checkKills(t, node)
+	node.CheckKills()
 }
 
 func TestCodeThatLoadsLazilyFindsRoomBesideAGreedyBorrower(t *testing.T) {
@@ -145,7 +130,7 @@ func TestCodeThatLoadsLazilyFindsRoomBesideAGreedyBorrower(t *testing.T) {
 	owner.Load(500 * MiB)
 	greedy.Wait()
 	owner.Load(500 * MiB)
-	checkKills(t, node, "greedy")
+	node.CheckKills("greedy")
 }
 
 func TestWithTheDaemonAwayNobodyBorrowsMoreAndAnOwnerWaitsForIt(t *testing.T) {
@@ -166,7 +151,7 @@ func TestWithTheDaemonAwayNobodyBorrowsMoreAndAnOwnerWaitsForIt(t *testing.T) {
 	go func() { _, err := owner.Do("alloc %d", 8*GiB); done <- err }()
 	node.StartDaemon()
 	lab.Check(t, <-done)
-	checkKills(t, node, "borrower")
+	node.CheckKills("borrower")
 }
 
 func TestLimitsAreCheckedAndCanBeSet(t *testing.T) {

@@ -3,8 +3,10 @@ package lab
 import (
 	"encoding/json"
 	"fmt"
+	"slices"
 	"strings"
 
+	"gpu-shared.io/gpu-shared/internal/history"
 	"gpu-shared.io/gpu-shared/limiter/client"
 )
 
@@ -54,4 +56,58 @@ func (n *Node) AwaitEmpty() {
 		Check(n.t, err)
 		return len(points) == 0
 	})
+}
+
+// Share returns the share of that name, and checks that no card is overbooked.
+func (n *Node) Share(name string) client.ShareStatus {
+	n.t.Helper()
+	status := n.Status()
+	for _, g := range status.GPUs {
+		if g.Booked > g.Usable {
+			n.t.Errorf("GPU %d has %v booked of %v", g.Index, g.Booked, g.Usable)
+		}
+	}
+	i := slices.IndexFunc(status.Shares, func(s client.ShareStatus) bool { return s.Owner.Name == name })
+	if i < 0 {
+		n.t.Fatalf("no share is named %s", name)
+	}
+	return status.Shares[i]
+}
+
+// AwaitQueued waits until the request of that name is in the queue, for one of reasons if any is given.
+func (n *Node) AwaitQueued(name string, reasons ...client.WaitReason) client.Waiter {
+	n.t.Helper()
+	var waiter client.Waiter
+	Await(n.t, fmt.Sprint(name, " to be in the queue ", reasons), func() bool {
+		return slices.ContainsFunc(n.Status().Queue, func(w client.Waiter) bool {
+			waiter = w
+			return w.Owner.Name == name && (reasons == nil || slices.Contains(reasons, w.Reason))
+		})
+	})
+	return waiter
+}
+
+// History returns the records of the shares that have ended.
+func (n *Node) History(flags ...string) (records []history.Record) {
+	n.t.Helper()
+	for line := range strings.Lines(Output(n.t, n.CLI(append([]string{"history", "--json"}, flags...)...))) {
+		var r history.Record
+		Check(n.t, json.Unmarshal([]byte(line), &r))
+		records = append(records, r)
+	}
+	return records
+}
+
+// CheckKills ends the test unless the watchdog has killed in just those shares, in that order.
+func (n *Node) CheckKills(names ...string) []client.Event {
+	n.t.Helper()
+	var got []string
+	kills := n.Events(client.EventKill)
+	for _, e := range kills {
+		got = append(got, e.Owner.Name)
+	}
+	if !slices.Equal(got, names) {
+		n.t.Fatalf("the kills are %+v, want those of %v", kills, names)
+	}
+	return kills
 }

@@ -27,19 +27,19 @@ func TestSixTenantsTakeTurnsOnOneCardAndFindTheirMemoryAsTheyLeftIt(t *testing.T
 		if i%2 == 1 {
 			cmd = runc.Run(lab.Container{Request: keys})
 		}
-		tenants = append(tenants, hold(probe.Start(t, cmd), 5632*MiB))
+		tenants = append(tenants, probe.Start(t, cmd).Hold(5632*MiB))
 	}
 	for _, command := range []string{"check", "alloc 1048576", "check" + map[bool]string{true: " all"}[*everyByte]} {
 		var waits []func()
 		for _, p := range tenants {
-			waits = append(waits, later(t, p, command))
+			waits = append(waits, p.Later(command))
 		}
 		for _, wait := range waits {
 			wait()
 		}
 	}
 	for i := range tenants {
-		if s := r.share(fmt.Sprint("t", i)); s.Parking.Parks == 0 {
+		if s := r.Share(fmt.Sprint("t", i)); s.Parking.Parks == 0 {
 			t.Errorf("t%d was never parked", i)
 		}
 	}
@@ -56,11 +56,11 @@ func TestOnlyAnIdleTenantThatAskedIsParkedAndOnlyWhenItsRoomIsNeeded(t *testing.
 	r.start("name=fixed memory=3Gi", GiB)
 	r.start("name=patient memory=3Gi park-after=1h", GiB)
 	oldest := r.start("name=oldest memory=3Gi park-after=1s", GiB)
-	r.awaitIdle("oldest", 0.6)
+	r.AwaitIdle("oldest", 0.6)
 	r.start("name=newer memory=3Gi park-after=1s", GiB)
 	computing := r.start("name=computing memory=3Gi park-after=1s", GiB)
-	computed := later(t, computing, "spin 6000000000")
-	r.awaitIdle("newer", 1.3)
+	computed := computing.Later("spin 6000000000")
+	r.AwaitIdle("newer", 1.3)
 	lab.Fails(t, r.Exec(lab.Keys("memory=7Gi"), "true"), "no GPU has 7Gi free")
 	r.is("oldest", client.StateRunning)
 
@@ -88,7 +88,7 @@ func TestAnyCallWakesEveryProcessOnEveryCard(t *testing.T) {
 	t.Parallel()
 	r := newRig(t, "t4,t4")
 	runc := r.Runc()
-	first := hold(probe.Start(t, runc.Run(lab.Container{Name: "c", Request: lab.Keys("name=c gpus=2 memory=4Gi park-after=1h")})), GiB)
+	first := probe.Start(t, runc.Run(lab.Container{Name: "c", Request: lab.Keys("name=c gpus=2 memory=4Gi park-after=1h")})).Hold(GiB)
 	second := probe.Start(t, runc.Exec("c", lab.ProbePath)).Context(1)
 	second.Must("mark %d", 2*GiB)
 	free := first.MemInfo().Free
@@ -105,7 +105,7 @@ func TestAnyCallWakesEveryProcessOnEveryCard(t *testing.T) {
 		}
 		call()
 		r.await("c", client.StateRunning)
-		if s := r.share("c"); s.Use[0].Memory < GiB || s.Use[1].Memory < GiB {
+		if s := r.Share("c"); s.Use[0].Memory < GiB || s.Use[1].Memory < GiB {
 			t.Errorf("not all of it is back: %+v", s.Use)
 		}
 	}
@@ -128,8 +128,8 @@ func TestAWakeGoesBeforeTheQueueAndWaitsUntilTheMemoryIsReallyFree(t *testing.T)
 	busy := r.start("name=busy memory=10Gi", 9*GiB)
 	queued := probe.Launch(t, r.Exec(lab.Keys("memory=10Gi wait=1m priority=high")))
 	lab.AwaitHas(t, queued.Stderr, "in the queue")
-	woken := later(t, parked, "check")
-	r.awaitCalled("parked")
+	woken := parked.Later("check")
+	r.AwaitCalled("parked")
 	lab.Fails(t, r.Exec(lab.Keys("memory=2Gi"), "true"), "parked tenants wait for 10Gi")
 	r.Sim.Tune(func(k *simgpu.Knobs) { k.ReturnDelay = time.Second })
 	busy.Close()
@@ -149,7 +149,7 @@ func TestABorrowerThatAllowsItIsParkedAndNotKilled(t *testing.T) {
 	borrower := r.start("name=borrower memory=1Gi memory-limit=12Gi park-after=1h", 7*GiB)
 	held := owner.Alloc(10 * GiB)
 	r.is("borrower", client.StateParked)
-	woken := later(t, borrower, "check")
+	woken := borrower.Later("check")
 	r.await("borrower", client.StateWaking)
 	other.Must("check")
 	owner.Free(held)
@@ -180,7 +180,7 @@ func TestStoppingKillingOrPausingAParkedContainerFreesWhatItBooked(t *testing.T)
 	r := newRig(t, "t4")
 	runc := r.Runc()
 	parked := func(name string) *probe.Probe {
-		p := hold(probe.Start(t, runc.Run(lab.Container{Name: name, Request: lab.Keys("memory=10Gi park-after=1h name=" + name)})), GiB)
+		p := probe.Start(t, runc.Run(lab.Container{Name: name, Request: lab.Keys("memory=10Gi park-after=1h name=" + name)})).Hold(GiB)
 		r.run("park", name)
 		return p
 	}
@@ -195,7 +195,7 @@ func TestStoppingKillingOrPausingAParkedContainerFreesWhatItBooked(t *testing.T)
 	if statuses := fmt.Sprint(killed.Wait(), stopped.Wait(), exits.Close()); statuses != "137 143 0" {
 		t.Errorf("they ended with %s", statuses)
 	}
-	if status := r.AwaitShares(2); status.Parking.Used != r.share("paused").Parking.HostMemory || status.GPUs[0].Booked != 15*GiB {
+	if status := r.AwaitShares(2); status.Parking.Used != r.Share("paused").Parking.HostMemory || status.GPUs[0].Booked != 15*GiB {
 		t.Errorf("%v of host memory and %v of the card are booked", status.Parking.Used, status.GPUs[0].Booked)
 	}
 	busy.Close()
@@ -213,7 +213,7 @@ func TestWatchingAParkedTenantIsNoWorkAndItExitsWithoutRoom(t *testing.T) {
 	t.Parallel()
 	r := newRig(t, "t4")
 	runc := r.Runc()
-	p := hold(probe.Start(t, runc.Run(lab.Container{Name: "c", Request: lab.Keys("name=c memory=10Gi park-after=1h")})), GiB)
+	p := probe.Start(t, runc.Run(lab.Container{Name: "c", Request: lab.Keys("name=c memory=10Gi park-after=1h")})).Hold(GiB)
 	p.Must("tidy")
 	watcher := probe.Start(t, runc.Exec("c", lab.ProbePath))
 	watch := func() {
@@ -222,7 +222,7 @@ func TestWatchingAParkedTenantIsNoWorkAndItExitsWithoutRoom(t *testing.T) {
 			each.NVML(0)
 		}
 	}
-	lab.Await(t, "it to be idle though it is watched", func() bool { watch(); return r.share("c").Parking.IdleSeconds > 1 })
+	lab.Await(t, "it to be idle though it is watched", func() bool { watch(); return r.Share("c").Parking.IdleSeconds > 1 })
 	r.run("park", "c")
 	r.start("name=neighbour memory=10Gi park-after=1s", GiB)
 	watch()
@@ -239,7 +239,7 @@ func TestAProcessThatEndsWhileParkedGivesItsHostMemoryBack(t *testing.T) {
 	r := newRig(t, "t4")
 	runc := r.Runc()
 	probe.Start(t, runc.Run(lab.Container{Name: "c", Request: lab.Keys("name=c memory=4Gi park-after=1h")}))
-	kernel := hold(probe.Start(t, runc.Exec("c", lab.ProbePath)), GiB)
+	kernel := probe.Start(t, runc.Exec("c", lab.ProbePath)).Hold(GiB)
 	r.run("park", "c")
 	kernel.Close()
 	lab.Await(t, "its image to go", func() bool { return r.Status().Parking.Used == 0 })

@@ -36,7 +36,7 @@ func TestWhereParkingIsNotSafeTheTenantStaysAndStatusSaysWhy(t *testing.T) {
 	under := func(driver, config string) func(rig) *probe.Probe {
 		return func(r rig) *probe.Probe {
 			restart(r, driver, config)
-			return hold(probe.Start(r.t, r.Runc().Run(lab.Container{Request: lab.Keys(keys)})), GiB)
+			return probe.Start(r.t, r.Runc().Run(lab.Container{Request: lab.Keys(keys)})).Hold(GiB)
 		}
 	}
 	for why, start := range map[string]func(rig) *probe.Probe{
@@ -48,24 +48,24 @@ func TestWhereParkingIsNotSafeTheTenantStaysAndStatusSaysWhy(t *testing.T) {
 		"graphics or MPS": func(r rig) *probe.Probe {
 			cmd := r.Exec(lab.Keys(keys))
 			cmd.Env = append(cmd.Env, "SIMGPU_LISTS=graphics")
-			return hold(probe.Start(r.t, cmd), GiB)
+			return probe.Start(r.t, cmd).Hold(GiB)
 		},
 		"goes around the intercept library": func(r rig) *probe.Probe {
 			p := probe.Start(r.t, r.Exec(lab.Keys(keys)))
 			p.Must("driver %s", r.CopyOfDriver())
-			return hold(p, GiB)
+			return p.Hold(GiB)
 		},
 		"its memory cgroup has": func(r rig) *probe.Probe {
 			bundle := r.Runc().Bundle(lab.Container{Request: lab.Keys(keys)})
 			bundle.Edit(func(s *specs.Spec) { s.Linux.Resources.Memory = &specs.LinuxMemory{Limit: new(int64(GiB))} })
-			return hold(probe.Start(r.t, bundle.Run()), GiB)
+			return probe.Start(r.t, bundle.Run()).Hold(GiB)
 		},
 	} {
 		t.Run(why, func(t *testing.T) {
 			t.Parallel()
 			r := newRig(t, "t4")
 			p := start(r)
-			r.awaitIdle("p", 1)
+			r.AwaitIdle("p", 1)
 			lab.Fails(t, r.Exec(lab.Keys("memory=10Gi"), "true"), "no GPU has 10Gi free")
 			lab.Fails(t, r.CLI("park", "p"), why)
 			lab.CheckHas(t, r.run("status"), "stays on its GPU", why)
@@ -95,7 +95,7 @@ func TestATenantWithNoContextIsParkedOnAnyDriver(t *testing.T) {
 	p := probe.Start(t, r.Exec(lab.Keys("name=p memory=10Gi park-after=1h")))
 	p.Must("count")
 	r.run("park", "p")
-	hold(p, GiB)
+	p.Hold(GiB)
 	r.await("p", client.StateRunning)
 	lab.Fails(t, r.CLI("park", "p"), "CUDA error 801")
 	p.Must("check")
@@ -112,9 +112,9 @@ func TestIfOneProcessCannotLeaveAllOfThemStay(t *testing.T) {
 			t.Parallel()
 			r := newRig(t, "t4")
 			runc := r.Runc()
-			first := hold(probe.Start(t, runc.Run(lab.Container{Name: "c", Request: lab.Keys("name=c memory=4Gi park-after=1h")})), GiB)
+			first := probe.Start(t, runc.Run(lab.Container{Name: "c", Request: lab.Keys("name=c memory=4Gi park-after=1h")})).Hold(GiB)
 			cmd, pid := runc.Enter("c", lab.ProbePath)
-			second := hold(probe.Start(t, cmd), GiB)
+			second := probe.Start(t, cmd).Hold(GiB)
 			hinder(r, second, pid())
 			lab.Fails(t, r.CLI("park", "c"), why)
 			first.Must("check")
@@ -134,9 +134,9 @@ func TestARestoreThatLosesItsRoomToAnOutsiderFailsLoudly(t *testing.T) {
 	p := r.start("name=p memory=6Gi park-after=1h", 4*GiB)
 	r.run("park", "p")
 	r.Sim.Tune(func(k *simgpu.Knobs) { k.RestorePerGiB = time.Second })
-	s := r.share("p")
+	s := r.Share("p")
 	lab.Start(t, r.CLI("resume", "p"))
-	r.awaitOrder(s, orderRun)
+	r.AwaitOrder(s, lab.OrderRun)
 	_, err := r.Sim.Hold(0, 1, 14*GiB, simgpu.Compute)
 	lab.Check(t, err)
 	if _, err := p.Do("check"); err != probe.Code(401) { //nolint:errorlint // Never wrapped.
@@ -150,24 +150,28 @@ func TestTheDaemonMayDieAtEachStep(t *testing.T) {
 	slow := func(r rig) {
 		r.Sim.Tune(func(k *simgpu.Knobs) { k.CheckpointTime, k.RestorePerGiB = 700*time.Millisecond, 150*time.Millisecond })
 	}
-	parkUntil := func(r rig, step uint32) {
-		s := r.share("p")
+	parkUntil := func(r rig, step lab.Order) {
+		s := r.Share("p")
 		lab.Start(r.t, r.CLI("park", "p"))
-		r.awaitOrder(s, step)
+		r.AwaitOrder(s, step)
 	}
 	// Each gives a function that frees the room, if it has taken that.
 	for name, c := range map[string]struct {
 		reach func(rig, *probe.Probe) (free func())
 		alone bool // the tenant goes on with no daemon
 	}{
-		"locking": {func(r rig, p *probe.Probe) func() { p.Must("queue 1000000000"); parkUntil(r, orderLock); return nil }, true},
-		"copying": {func(r rig, _ *probe.Probe) func() { parkUntil(r, orderLeave); return nil }, true},
+		"locking": {func(r rig, p *probe.Probe) func() {
+			p.Must("queue 1000000000")
+			parkUntil(r, lab.OrderLock)
+			return nil
+		}, true},
+		"copying": {func(r rig, _ *probe.Probe) func() { parkUntil(r, lab.OrderLeave); return nil }, true},
 		"parked":  {func(r rig, _ *probe.Probe) func() { r.run("park", "p"); return nil }, false},
 		"waiting for room": {func(r rig, _ *probe.Probe) func() {
 			r.run("park", "p")
 			other := r.start("memory=12Gi", 11*GiB)
 			lab.Start(r.t, r.CLI("resume", "p"))
-			r.awaitCalled("p")
+			r.AwaitCalled("p")
 			return func() { other.Close() }
 		}, false},
 		"waiting for a loan": {func(r rig, _ *probe.Probe) func() {
@@ -180,9 +184,9 @@ func TestTheDaemonMayDieAtEachStep(t *testing.T) {
 		}, false},
 		"restoring": {func(r rig, _ *probe.Probe) func() {
 			r.run("park", "p")
-			s := r.share("p")
+			s := r.Share("p")
 			lab.Start(r.t, r.CLI("resume", "p"))
-			r.awaitOrder(s, orderRun)
+			r.AwaitOrder(s, lab.OrderRun)
 			return nil
 		}, true},
 	} {
@@ -197,10 +201,10 @@ func TestTheDaemonMayDieAtEachStep(t *testing.T) {
 				if away {
 					p.Must("check")
 				}
-				woken := later(t, p, "check")
+				woken := p.Later("check")
 				r.StartDaemon()
-				if r.share("p"); free != nil {
-					r.awaitCalled("p")
+				if r.Share("p"); free != nil {
+					r.AwaitCalled("p")
 					free()
 				}
 				woken()
@@ -243,12 +247,12 @@ func TestNoCallIsLostOrFailsWhateverIsParkedWhen(t *testing.T) {
 			r.KillDaemon()
 			r.StartDaemon()
 		}
-		r.share("churn")
+		r.Share("churn")
 		park.Signal(syscall.SIGTERM)
 	}
 	done.Store(true)
 	tenants.Wait()
-	if parks := r.share("churn").Parking.Parks; busy.Exited() || parks == 0 {
+	if parks := r.Share("churn").Parking.Parks; busy.Exited() || parks == 0 {
 		t.Errorf("the busy tenant has exited, or its %d parks show nothing", parks)
 	}
 	r.checkNoHarm()

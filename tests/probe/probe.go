@@ -97,6 +97,13 @@ func (p *Probe) Must(format string, args ...any) []string {
 	return values
 }
 
+// Later sends a command, and returns a function that waits for its success.
+func (p *Probe) Later(command string) (wait func()) {
+	done := make(chan error, 1)
+	go func() { _, err := p.Do("%s", command); done <- err }()
+	return func() { p.t.Helper(); lab.Check(p.t, <-done) }
+}
+
 func (p *Probe) number(text string) uint64 {
 	p.t.Helper()
 	n, err := strconv.ParseUint(text, 10, 64)
@@ -115,6 +122,14 @@ func (p *Probe) Context(ordinal int) *Probe {
 func (p *Probe) Alloc(size uint64) uint64 {
 	p.t.Helper()
 	return p.number(p.Must("alloc %d", size)[0])
+}
+
+// Hold allocates that much on device 0, in a pattern that the command "check" compares.
+func (p *Probe) Hold(size uint64) *Probe {
+	p.t.Helper()
+	p.Context(0).Must("mark %d", size)
+	p.Must("check")
+	return p
 }
 
 // Load runs a kernel whose code takes that much memory, in no call that could be refused.

@@ -51,7 +51,7 @@ func TestHistoryTellsWhoUsedWhatAndHowItEnded(t *testing.T) {
 	s.StopDaemon()
 
 	var ends []string
-	records := s.history()
+	records := s.History()
 	for _, r := range records {
 		if ends = append(ends, r.User, string(r.End)); r.ExitStatus != nil {
 			ends = append(ends, fmt.Sprint(*r.ExitStatus))
@@ -65,7 +65,7 @@ func TestHistoryTellsWhoUsedWhatAndHowItEnded(t *testing.T) {
 	}
 	table := lab.Output(t, as("bob", s.CLI("history")))
 	lab.CheckHas(t, table, `"modest\x1b[2J"`, `sh -c "exit 3"`, "Totals of all 5 shares")
-	if own := s.history("--user", "Bob"); len(own) != 3 || strings.Contains(table, "\x1b") {
+	if own := s.History("--user", "Bob"); len(own) != 3 || strings.Contains(table, "\x1b") {
 		t.Errorf("Bob has %d records, and the table is %q", len(own), table)
 	}
 	lab.Fails(t, s.CLI("history", "--user", "bbo"), `"bbo"`)
@@ -91,7 +91,7 @@ func names(records []history.Record) string {
 
 func (s server) awaitHistory(want string) {
 	s.t.Helper()
-	lab.Await(s.t, "the history to hold "+want, func() bool { return names(s.history()) == want })
+	lab.Await(s.t, "the history to hold "+want, func() bool { return names(s.History()) == want })
 }
 
 func TestCleanStopWaitsForASlowDisk(t *testing.T) {
@@ -105,12 +105,12 @@ func TestCleanStopWaitsForASlowDisk(t *testing.T) {
 	lease := func(kind int) error { _, err := unix.FcntlInt(file.Fd(), unix.F_SETLEASE, kind); return err }
 	lab.Await(t, "the lease", func() bool { return lease(unix.F_RDLCK) == nil })
 	s.runJobs(2, 6)
-	if got := names(s.history()); got != "1" {
+	if got := names(s.History()); got != "1" {
 		t.Fatalf("the disk was not slow, and took %s", got)
 	}
 	time.AfterFunc(time.Second, func() { _ = lease(unix.F_UNLCK) })
 	s.StopDaemon()
-	if got := names(s.history()); got != "1 2 3 4 5 6" {
+	if got := names(s.History()); got != "1 2 3 4 5 6" {
 		t.Errorf("the history holds %s", got)
 	}
 }
@@ -132,7 +132,7 @@ func TestFullDiskLosesNoRecord(t *testing.T) {
 			// One page is left, so the disk fills in the middle of a line.
 			lab.WriteFile(t, dir+"/filler", strings.Repeat("x", 12<<10), 0o600)
 			s.runJobs(1, 20)
-			if len(s.history()) == 20 || len(s.Events(client.EventWarning)) == 0 {
+			if len(s.History()) == 20 || len(s.Events(client.EventWarning)) == 0 {
 				t.Fatal("the disk did not fill, or nobody was told")
 			}
 			meanwhile(s)
@@ -160,7 +160,7 @@ func TestShareThatEndsWithTheMachineIsRecordedAsLastSaved(t *testing.T) {
 		s.StartDaemon()
 		s.StopDaemon()
 	}
-	records := s.history()
+	records := s.History()
 	if names(records) != "ended running" || records[1].End != history.Unknown || records[1].Ended.After(saved) {
 		t.Errorf("got %+v", records)
 	}
@@ -188,7 +188,7 @@ func TestSumsAreWhatWasBookedWhenItWasBooked(t *testing.T) {
 	s.await("|")
 
 	least, most := 12*(beforeSet-started)+4*(beforePark-beforeSet), 12*afterSet+4*(afterPark-afterSet)
-	r := s.history()[0]
+	r := s.History()[0]
 	if got := r.ByteSeconds / GiB; got < least || got > most || r.Cap != 12*GiB {
 		t.Errorf("it booked %.1f Gi-seconds, want %.1f to %.1f: %+v", got, least, most, r)
 	}
@@ -239,7 +239,7 @@ func TestAdviceHoldsOnAnyCardOfTheNode(t *testing.T) {
 				s.AwaitEmpty()
 			}
 			run("first", "memory=12Gi devices=0")
-			enough := s.history()[0].Enough
+			enough := s.History()[0].Enough
 			if enough == 0 {
 				t.Fatal("there is no advice")
 			}
@@ -272,7 +272,7 @@ func TestNoAdviceComesFromPartialSamples(t *testing.T) {
 			s.Status()
 			p.Close()
 			s.await("|")
-			if r := s.history()[0]; r.Enough != 0 {
+			if r := s.History()[0]; r.Enough != 0 {
 				t.Errorf("a job that took 10Gi is advised %v", r.Enough)
 			}
 		})
@@ -286,7 +286,7 @@ func TestLastHoldsForJSON(t *testing.T) {
 	lab.Output(t, s.exec("alice", "memory=1Gi name=4", "true"))
 	s.awaitHistory("1 2 3 4")
 	for flags, want := range map[string]string{"--last 1": "4", "--last 0": "", "--last 9": "1 2 3 4", "--last 2 --user bob": "2 3"} {
-		if got := names(s.history(strings.Fields(flags)...)); got != want {
+		if got := names(s.History(strings.Fields(flags)...)); got != want {
 			t.Errorf("%s gives %q, want %q", flags, got, want)
 		}
 	}

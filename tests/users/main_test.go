@@ -2,7 +2,6 @@
 package users
 
 import (
-	"encoding/json"
 	"fmt"
 	"os"
 	"os/exec"
@@ -10,7 +9,6 @@ import (
 	"sync"
 	"testing"
 
-	"gpu-shared.io/gpu-shared/internal/history"
 	"gpu-shared.io/gpu-shared/limiter/client"
 	"gpu-shared.io/gpu-shared/tests/lab"
 )
@@ -101,16 +99,6 @@ func (s server) await(want string) client.Status {
 		return last == want
 	})
 	return status
-}
-
-func (s server) history(flags ...string) (records []history.Record) {
-	s.t.Helper()
-	for line := range strings.Lines(lab.Output(s.t, s.CLI(append([]string{"history", "--json"}, flags...)...))) {
-		var r history.Record
-		lab.Check(s.t, json.Unmarshal([]byte(line), &r))
-		records = append(records, r)
-	}
-	return records
 }
 
 func checkEnds(t *testing.T, p *lab.Process, status int, words ...string) {

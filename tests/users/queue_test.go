@@ -19,7 +19,7 @@ func TestTwentyJobsOfFiveGiAllRunOnOneCardThoughTheDaemonIsKilled(t *testing.T) 
 	const sweep = `seq 20 | xargs -P 20 -I{} gpu-shared exec --memory 5Gi --wait forever --name job{} -- "$0" "context 0" fill "spin 100000000"`
 	jobs := lab.Start(t, as("alice", withEnv(s.Command("sh", "-c", sweep, lab.Built(t, "test/probe")), s.Program(""))))
 	for _, done := range []int{4, 10} {
-		lab.Await(t, "some jobs", func() bool { return len(s.history()) >= done || jobs.Exited() })
+		lab.Await(t, "some jobs", func() bool { return len(s.History()) >= done || jobs.Exited() })
 		s.KillDaemon()
 		s.StartDaemon()
 	}
@@ -29,7 +29,7 @@ func TestTwentyJobsOfFiveGiAllRunOnOneCardThoughTheDaemonIsKilled(t *testing.T) 
 	}
 	s.await("|")
 	names := map[string]bool{}
-	for _, r := range s.history() {
+	for _, r := range s.History() {
 		names[r.Name] = true
 	}
 	if len(names) != 20 {
@@ -141,7 +141,7 @@ func TestContainersWaitInTheQueue(t *testing.T) {
 			patient.Context(0).Alloc(7 * GiB)
 			patient.Close()
 			s.await("|")
-			if r := s.history("--user", "bob"); len(r) != 1 || r[0].WaitSeconds < 1 || r[0].Command != lab.ProbePath ||
+			if r := s.History("--user", "bob"); len(r) != 1 || r[0].WaitSeconds < 1 || r[0].Command != lab.ProbePath ||
 				strings.HasPrefix(name, "docker") && !strings.HasPrefix(r[0].Image, "localhost/image") {
 				t.Errorf("the history is %+v", r)
 			}
