@@ -49,6 +49,8 @@ type Tenant struct {
 // Card is the memory that tenants can have. Returning is the part that dead processes still hold.
 type Card struct {
 	Capacity, Returning share.Bytes
+	// Stranded is left out of Capacity, but is still a loan: a dead borrower's forks may keep it.
+	Stranded share.Bytes
 }
 
 // Borrowed gives what the tenant holds beyond its guarantee.
@@ -128,7 +130,7 @@ func Leases(card Card, tenants []Tenant) (leases []share.Bytes, short share.Byte
 		raise(i, leases[i]+free/share.Bytes(len(borrowers)-n))
 	}
 
-	plain = borrowed == 0 && card.Returning == 0
+	plain = borrowed == 0 && card.Returning == 0 && card.Stranded == 0
 	for i, t := range tenants {
 		plain = plain && (t.Limit <= t.Guarantee || max(leases[i], t.Lease) <= t.Guarantee)
 	}
@@ -138,6 +140,15 @@ func Leases(card Card, tenants []Tenant) (leases []share.Bytes, short share.Byte
 		}
 	}
 	return leases, min(max(short, 0), borrowed), plain
+}
+
+// OwnerWaits reports whether the card cannot give its tenants what they are owed, until more memory comes back.
+func OwnerWaits(card Card, tenants []Tenant) bool {
+	free, owed := card.Capacity-card.Returning, share.Bytes(0)
+	for _, t := range tenants {
+		free, owed = free-t.floor(), owed+t.Owed()
+	}
+	return owed > max(free, 0)
 }
 
 // Raise gives the leases to write, from those that the tenants have now towards those that they

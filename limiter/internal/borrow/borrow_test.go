@@ -28,14 +28,15 @@ func TestWhoGetsWhat(t *testing.T) {
 		tenants []Tenant
 		want    string // the leases, and what is short
 	}{
-		"unbooked memory is on offer":       {Card{capacity, 0}, []Tenant{owner(gi, 0), borrower(gi, 0)}, "[12Gi 4Gi] 0"},
-		"idle memory is lent":               {Card{capacity, 0}, []Tenant{owner(gi, 0), borrower(gi, 8*gi)}, "[6.5Gi 9.5Gi] 0"},
-		"but not the margin":                {Card{capacity, 0}, []Tenant{owner(3*gi, 0), borrower(gi, 12*gi)}, "[12Gi 4Gi] 0"},
-		"nor an older library's":            {Card{capacity, 0}, []Tenant{old, borrower(gi, 4*gi)}, "[12Gi 4Gi] 0"},
-		"nor what the dead still hold":      {Card{capacity, 8 * gi}, []Tenant{owner(gi, 0), borrower(gi, 6*gi)}, "[6.5Gi 1.5Gi] 0"},
-		"a claim takes it back":             {Card{capacity, 0}, []Tenant{owner(gi, 8*gi), borrower(9*gi, gi)}, "[7Gi 9Gi] 2.5Gi"},
-		"the dead need no second victim":    {Card{capacity, 9 * gi}, []Tenant{owner(gi, 8*gi), borrower(3*gi, 0)}, "[4Gi 3Gi] 0"},
-		"outsiders are no borrowers' fault": {Card{8 * gi, 0}, []Tenant{owner(gi, 10*gi), borrower(gi, 0)}, "[12Gi 2Gi] 0"},
+		"unbooked memory is on offer":       {Card{Capacity: capacity}, []Tenant{owner(gi, 0), borrower(gi, 0)}, "[12Gi 4Gi] 0"},
+		"idle memory is lent":               {Card{Capacity: capacity}, []Tenant{owner(gi, 0), borrower(gi, 8*gi)}, "[6.5Gi 9.5Gi] 0"},
+		"but not the margin":                {Card{Capacity: capacity}, []Tenant{owner(3*gi, 0), borrower(gi, 12*gi)}, "[12Gi 4Gi] 0"},
+		"nor an older library's":            {Card{Capacity: capacity}, []Tenant{old, borrower(gi, 4*gi)}, "[12Gi 4Gi] 0"},
+		"nor what the dead still hold":      {Card{Capacity: capacity, Returning: 8 * gi}, []Tenant{owner(gi, 0), borrower(gi, 6*gi)}, "[6.5Gi 1.5Gi] 0"},
+		"a claim takes it back":             {Card{Capacity: capacity}, []Tenant{owner(gi, 8*gi), borrower(9*gi, gi)}, "[7Gi 9Gi] 2.5Gi"},
+		"the dead need no second victim":    {Card{Capacity: capacity, Returning: 9 * gi}, []Tenant{owner(gi, 8*gi), borrower(3*gi, 0)}, "[4Gi 3Gi] 0"},
+		"what forks keep is still a loan":   {Card{Capacity: 6 * gi, Stranded: 10 * gi}, []Tenant{owner(gi, 10*gi), borrower(gi, 0)}, "[5Gi 1Gi] 0"},
+		"outsiders are no borrowers' fault": {Card{Capacity: 8 * gi}, []Tenant{owner(gi, 10*gi), borrower(gi, 0)}, "[12Gi 2Gi] 0"},
 	} {
 		if leases, short, _ := Leases(c.card, c.tenants); fmt.Sprint(leases, short) != c.want {
 			t.Errorf("%s: got %v %v, want %s", name, leases, short, c.want)

@@ -78,6 +78,9 @@ func (w *Watcher) lend(now time.Time) {
 		}
 	}
 
+	if !owed.beforeKill && borrow.OwnerWaits(card, tenants) && w.takeBackFromForks(tenants, now) {
+		return
+	}
 	if short == 0 {
 		l.shortSince = time.Time{}
 		return
@@ -103,6 +106,9 @@ func (w *Watcher) capacity() (card borrow.Card) {
 			card.Returning += p.memory
 		case !p.live() || m == nil || m.gpu < 0:
 			others += p.memory
+			if m != nil && m.strands(p) {
+				card.Stranded += p.memory
+			}
 		}
 	}
 	card.Capacity = w.Usable - max(others-w.Reserve, 0)
@@ -193,8 +199,7 @@ func (w *Watcher) takeBack(card borrow.Card, tenants []borrow.Tenant) {
 			}
 		}
 		use := total(suspects)
-		cause := fmt.Sprintf("%v (share %s) held %v on %v, borrowing past its guarantee of %v, and %s",
-			m.tenant.Share.Owner, m.tenant.Share.ID, use, w.Card, m.guarantee, w.claimant(tenants))
+		cause := w.loanCause(m, use, tenants)
 		chosen := victims(max(m.guarantee, use-short), suspects)
 		for _, victim := range chosen {
 			p := w.snapshot.members[victim.pid]
@@ -208,6 +213,11 @@ func (w *Watcher) takeBack(card borrow.Card, tenants []borrow.Tenant) {
 			return // what it has reserved is not on the card yet
 		}
 	}
+}
+
+func (w *Watcher) loanCause(m *meter, use share.Bytes, tenants []borrow.Tenant) string {
+	return fmt.Sprintf("%v (share %s) held %v on %v, borrowing past its guarantee of %v, and %s",
+		m.tenant.Share.Owner, m.tenant.Share.ID, use, w.Card, m.guarantee, w.claimant(tenants))
 }
 
 // claimant names the tenant that waits for most, or else the one that has least room left to grow.

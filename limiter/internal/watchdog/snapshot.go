@@ -36,6 +36,8 @@ type member struct {
 	overdue bool
 	// forks are those that it had when we killed it.
 	forks []proc.ID
+	// forkless is set once we have looked for forks that keep its memory, and found none.
+	forkless bool
 
 	slot     int // in the usage page, or -1 if it never had one
 	hasSlot  bool
