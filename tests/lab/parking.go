@@ -4,7 +4,6 @@ import (
 	"encoding/binary"
 	"fmt"
 	"path/filepath"
-	"time"
 
 	"gpu-shared.io/gpu-shared/limiter/client"
 	"gpu-shared.io/gpu-shared/tests/simgpu"
@@ -13,13 +12,11 @@ import (
 // ParkingConfig turns parking on.
 const ParkingConfig = "[parking]\nhost-memory = \"64Gi\"\n"
 
-// StartParkingNode is StartNode with parking on, and a driver that copies twenty times as fast as a real one.
+// StartParkingNode is StartNode with parking on, and fast checkpoints.
 func StartParkingNode(t TB, models string, options ...func(*simgpu.Config)) *Node {
 	t.Helper()
 	n := NewNode(t, models, options...)
-	n.Sim.Tune(func(k *simgpu.Knobs) {
-		k.CheckpointTime, k.CheckpointPerGiB, k.RestorePerGiB = 15*time.Millisecond, 20*time.Millisecond, 10*time.Millisecond
-	})
+	n.Sim.Tune((*simgpu.Knobs).SetFastCheckpoints)
 	n.Configure(ParkingConfig)
 	n.StartDaemon()
 	return n

@@ -127,6 +127,11 @@ func (k *Knobs) SetRealCosts() {
 	k.ListTime, k.UsedTime, k.EventTime = 4500*time.Microsecond, 12*time.Microsecond, eventTime
 }
 
+// SetFastCheckpoints makes checkpoints and restores twenty times as fast as a real driver's.
+func (k *Knobs) SetFastCheckpoints() {
+	k.CheckpointTime, k.CheckpointPerGiB, k.RestorePerGiB = 15*time.Millisecond, 20*time.Millisecond, 10*time.Millisecond
+}
+
 // RaiseXid sends an Xid error to those who wait for a card's events, and changes nothing else.
 func (n *Node) RaiseXid(cardIndex int, xid uint32) error {
 	return n.onCard(cardIndex, func(c *card) error {
