@@ -85,7 +85,11 @@ func TestLoadedDaemonHasNoRace(t *testing.T) {
 	node.StartDaemon()
 	keepBusy(t, node, lab.Request{"memory": "2Gi", "devices": "0", "compute": "20%"})
 	keepBusy(t, node, lab.Request{"memory": "2Gi", "devices": "0", "compute-limit": "30%"})
+	repeat(t, node, jobs)
+}
 
+// repeat runs jobs all at once, again and again, across two restarts of the daemon.
+func repeat(t *testing.T, node *lab.Node, jobs func(context.Context, *testing.T, *lab.Node) map[string]func() error) {
 	ctx, stop := context.WithCancel(t.Context())
 	var workers sync.WaitGroup
 	defer workers.Wait()
@@ -132,18 +136,20 @@ func TestLoadedDaemonHasNoRace(t *testing.T) {
 	}
 }
 
+// run fails if the command does, or if a probe in it reports an error.
+func run(cmd *exec.Cmd) error {
+	if out, err := cmd.CombinedOutput(); err != nil || strings.Contains(string(out), "error") {
+		return errors.Join(err, errors.New(string(out)))
+	}
+	return nil
+}
+
 // jobs returns what is done to the daemon, all at once and again and again.
 func jobs(ctx context.Context, t *testing.T, node *lab.Node) map[string]func() error {
 	api, runc := client.New(node.StateDir()), node.Runc()
 	busy := string(node.AwaitShares(2).Shares[0].ID)
 	small := func(gpu string) lab.Request { return lab.Request{"memory": "1Gi", "devices": gpu} }
 	allocate := []string{"context 0", fmt.Sprint("alloc ", 64*lab.MiB)}
-	run := func(cmd *exec.Cmd) error {
-		if out, err := cmd.CombinedOutput(); err != nil || strings.Contains(string(out), "error") {
-			return errors.Join(err, errors.New(string(out)))
-		}
-		return nil
-	}
 	container := func(gpu string) func() error {
 		return func() error {
 			return run(runc.Run(lab.Container{Request: small(gpu), Args: append([]string{lab.ProbePath}, allocate...)}))
