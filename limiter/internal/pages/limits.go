@@ -81,33 +81,32 @@ func (p *Pages) Lost() bool {
 	return p.limits == nil
 }
 
-// SetCap changes the cap that the library holds, and the most that it may hold by borrowing, which may be 0.
-func (p *Pages) SetCap(gpu int, size, limit share.Bytes) {
+// ifMapped calls use, which may touch the limits page, unless there is none. Close waits for it.
+func (p *Pages) ifMapped(use func()) {
 	p.mu.RLock()
 	defer p.mu.RUnlock()
 	if p.limits != nil {
+		use()
+	}
+}
+
+// SetCap changes the cap that the library holds, and the most that it may hold by borrowing, which may be 0.
+func (p *Pages) SetCap(gpu int, size, limit share.Bytes) {
+	p.ifMapped(func() {
 		p.gpuWord(gpu, gpuCap).Store(uint64(size))
 		p.gpuWord(gpu, gpuLoanLimit).Store(uint64(limit))
-	}
+	})
 }
 
 // SetContextCost changes what the library reserves for a new context.
 func (p *Pages) SetContextCost(gpu int, cost share.Bytes) {
-	p.mu.RLock()
-	defer p.mu.RUnlock()
-	if p.limits != nil {
-		storeIfChanged(p.gpuWord(gpu, gpuContextCost), uint64(cost))
-	}
+	p.ifMapped(func() { storeIfChanged(p.gpuWord(gpu, gpuContextCost), uint64(cost)) })
 }
 
 // Measured gives the figure last published for a slot.
-func (p *Pages) Measured(gpu, slot int) Stamped {
-	p.mu.RLock()
-	defer p.mu.RUnlock()
-	if p.limits == nil {
-		return 0
-	}
-	return Stamped(p.measuredWord(gpu, slot).Load())
+func (p *Pages) Measured(gpu, slot int) (figure Stamped) {
+	p.ifMapped(func() { figure = Stamped(p.measuredWord(gpu, slot).Load()) })
+	return figure
 }
 
 // Sample is one measurement of a tenant on one card.
@@ -125,26 +124,19 @@ type SlotFigure struct {
 
 // Publish tells the library what NVML saw.
 func (p *Pages) Publish(gpu int, sample Sample) {
-	p.mu.RLock()
-	defer p.mu.RUnlock()
-	if p.limits == nil {
-		return
-	}
-	for _, unseen := range sample.Unseen {
-		storeIfChanged(p.measuredWord(gpu, unseen.Slot), uint64(unseen.Figure))
-	}
-	storeIfChanged(p.gpuWord(gpu, gpuReturning), uint64(sample.Returning))
-	storeIfChanged(p.gpuWord(gpu, gpuStrays), uint64(sample.Strays))
-	p.gpuWord(gpu, gpuSamples).Add(1)
+	p.ifMapped(func() {
+		for _, unseen := range sample.Unseen {
+			storeIfChanged(p.measuredWord(gpu, unseen.Slot), uint64(unseen.Figure))
+		}
+		storeIfChanged(p.gpuWord(gpu, gpuReturning), uint64(sample.Returning))
+		storeIfChanged(p.gpuWord(gpu, gpuStrays), uint64(sample.Strays))
+		p.gpuWord(gpu, gpuSamples).Add(1)
+	})
 }
 
 // Heartbeat tells the library that the last sample still holds.
 func (p *Pages) Heartbeat(gpu int) {
-	p.mu.RLock()
-	defer p.mu.RUnlock()
-	if p.limits != nil {
-		p.gpuWord(gpu, gpuSamples).Add(1)
-	}
+	p.ifMapped(func() { p.gpuWord(gpu, gpuSamples).Add(1) })
 }
 
 // storeIfChanged spares the tenant's cache a line that it reads at each allocation.
@@ -162,7 +154,7 @@ func (p *Pages) measuredWord(gpu, slot int) *atomic.Uint64 {
 	return p.word(limitsMeasured + (gpu*maxSlots+slot)*8)
 }
 
-// word needs p.mu held, an open page, and an offset that is a multiple of 8.
+// word is for use in ifMapped, with an offset that is a multiple of 8.
 func (p *Pages) word(offset int) *atomic.Uint64 {
 	return (*atomic.Uint64)(unsafe.Pointer(&p.limits[offset]))
 }

@@ -9,36 +9,25 @@ import (
 )
 
 // Lease gives what the tenant may hold without asking, or 0 if that is simply its cap.
-func (p *Pages) Lease(gpu int) share.Bytes {
-	p.mu.RLock()
-	defer p.mu.RUnlock()
-	if p.limits == nil {
-		return 0
-	}
-	return share.Bytes(p.gpuWord(gpu, gpuLoanLease).Load())
+func (p *Pages) Lease(gpu int) (lease share.Bytes) {
+	p.ifMapped(func() { lease = share.Bytes(p.gpuWord(gpu, gpuLoanLease).Load()) })
+	return lease
 }
 
 // SetLease changes what Lease gives.
 func (p *Pages) SetLease(gpu int, lease share.Bytes) {
-	p.mu.RLock()
-	defer p.mu.RUnlock()
-	if p.limits != nil {
-		storeIfChanged(p.gpuWord(gpu, gpuLoanLease), uint64(lease))
-	}
+	p.ifMapped(func() { storeIfChanged(p.gpuWord(gpu, gpuLoanLease), uint64(lease)) })
 }
 
 // RenewLease lets the tenant borrow for another second or two. With answered, it also tells
 // the calls that wait to borrow that the lease is all that they will get.
 func (p *Pages) RenewLease(gpu int, now time.Time, answered bool) {
-	p.mu.RLock()
-	defer p.mu.RUnlock()
-	if p.limits == nil {
-		return
-	}
-	storeIfChanged(p.gpuWord(gpu, gpuLoanUntil), uint64(now.Unix()+2))
-	if answered {
-		p.halfWord(limitsGPUs + gpu*gpuSize + gpuLoanRounds).Add(1)
-	}
+	p.ifMapped(func() {
+		storeIfChanged(p.gpuWord(gpu, gpuLoanUntil), uint64(now.Unix()+2))
+		if answered {
+			p.halfWord(limitsGPUs + gpu*gpuSize + gpuLoanRounds).Add(1)
+		}
+	})
 }
 
 // Alive reports whether a process has the slot. A dead one's account stays until a sibling clears it.

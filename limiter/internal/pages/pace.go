@@ -31,15 +31,13 @@ const (
 
 // SetThrottled says whether the library is to time the tenant's launches and obey its gate.
 func (p *Pages) SetThrottled(gpu int, throttled bool) {
-	p.mu.RLock()
-	defer p.mu.RUnlock()
-	switch {
-	case p.limits == nil:
-	case throttled:
-		p.halfWord(limitsThrottled).Or(1 << gpu)
-	default:
-		p.halfWord(limitsThrottled).And(^(uint32(1) << gpu))
-	}
+	p.ifMapped(func() {
+		if throttled {
+			p.halfWord(limitsThrottled).Or(1 << gpu)
+		} else {
+			p.halfWord(limitsThrottled).And(^(uint32(1) << gpu))
+		}
+	})
 }
 
 // SetNotify says whether the library is to tell a Notifier each time that the tenant starts work.
@@ -53,32 +51,25 @@ func (p *Pages) SetShortQueue(gpu int, short bool) {
 }
 
 func (p *Pages) setFlag(gpu, field int, set bool) {
-	p.mu.RLock()
-	defer p.mu.RUnlock()
 	var value uint32
 	if set {
 		value = 1
 	}
-	if p.limits != nil {
-		p.halfWord(limitsGPUs + gpu*gpuSize + field).Store(value)
-	}
+	p.ifMapped(func() { p.halfWord(limitsGPUs + gpu*gpuSize + field).Store(value) })
 }
 
 // SetGate opens or closes the gate. It stays closed only while it is set again and again.
 func (p *Pages) SetGate(gpu int, closed bool) {
-	p.mu.RLock()
-	defer p.mu.RUnlock()
-	if p.limits == nil {
-		return
-	}
-	entry := limitsGPUs + gpu*gpuSize
-	p.halfWord(entry + gpuGateBeat).Add(1)
-	gate := p.halfWord(entry + gpuGateClosed)
-	if closed {
-		gate.Store(1)
-	} else if gate.Swap(0) != 0 {
-		wakeAll(gate)
-	}
+	p.ifMapped(func() {
+		entry := limitsGPUs + gpu*gpuSize
+		p.halfWord(entry + gpuGateBeat).Add(1)
+		gate := p.halfWord(entry + gpuGateClosed)
+		if closed {
+			gate.Store(1)
+		} else if gate.Swap(0) != 0 {
+			wakeAll(gate)
+		}
+	})
 }
 
 func wakeAll(futex *atomic.Uint32) {
@@ -86,7 +77,7 @@ func wakeAll(futex *atomic.Uint32) {
 	_, _, _ = unix.Syscall(unix.SYS_FUTEX, uintptr(unsafe.Pointer(futex)), futexWake, math.MaxInt32) // it fails only for a bad address
 }
 
-// halfWord needs p.mu held, an open page, and an offset that is a multiple of 4.
+// halfWord is for use in ifMapped, with an offset that is a multiple of 4.
 func (p *Pages) halfWord(offset int) *atomic.Uint32 {
 	return (*atomic.Uint32)(unsafe.Pointer(&p.limits[offset]))
 }
@@ -103,11 +94,6 @@ type Progress struct {
 // Progress appends to dst the report of each slot that has ever been used, in slot
 // order, and says how many bytes it had to read for them.
 func (r *Reader) Progress(dst []Progress, p *Pages, gpu int) (reports []Progress, read int) {
-	p.mu.RLock()
-	defer p.mu.RUnlock()
-	if p.usage == nil {
-		return dst, 0
-	}
 	size := slotSize(p.gpus)
 	slots := r.slots(p)
 	for data := slots; len(data) >= size; data = data[size:] {

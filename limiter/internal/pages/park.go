@@ -61,27 +61,20 @@ const (
 )
 
 // Order gives the last that was given, by any daemon.
-func (p *Pages) Order() Order {
-	p.mu.RLock()
-	defer p.mu.RUnlock()
-	if p.limits == nil {
-		return 0
-	}
-	return Order(p.halfWord(limitsOrder).Load())
+func (p *Pages) Order() (order Order) {
+	p.ifMapped(func() { order = Order(p.halfWord(limitsOrder).Load()) })
+	return order
 }
 
 // Give orders a step. One goroutine at a time may call it.
-func (p *Pages) Give(step Step) Order {
-	p.mu.RLock()
-	defer p.mu.RUnlock()
-	if p.limits == nil {
-		return 0
-	}
-	word := p.halfWord(limitsOrder)
-	order := (word.Load() | stepMask) + 1 + uint32(step)
-	word.Store(order)
-	wakeAll(word)
-	return Order(order)
+func (p *Pages) Give(step Step) (order Order) {
+	p.ifMapped(func() {
+		word := p.halfWord(limitsOrder)
+		order = Order((word.Load() | stepMask) + 1 + uint32(step))
+		word.Store(uint32(order))
+		wakeAll(word)
+	})
+	return order
 }
 
 // Report is what one process says of parking. A tenant can write anything here.
@@ -96,13 +89,7 @@ type Report struct {
 
 // Parking gives the reports of the live processes, and a figure that changes when any process has used CUDA.
 func (p *Pages) Parking() (reports []Report, activity uint32) {
-	p.mu.RLock()
-	var slots []byte
-	if p.usage != nil {
-		slots = new(Reader).slots(p)
-	}
-	p.mu.RUnlock()
-	size := slotSize(p.gpus)
+	slots, size := new(Reader).slots(p), slotSize(p.gpus)
 	for slot := range len(slots) / size {
 		word := func(field int) uint32 { return binary.NativeEndian.Uint32(slots[slot*size+field:]) }
 		if activity += word(slotActivity); word(slotPID) != 0 && p.Alive(slot) {

@@ -18,14 +18,11 @@ const trimmed = 1 << 32
 // AskToTrim has the tenant's processes shrink their pools and empty their frameworks' caches.
 // A process that cannot just then forgets it, so ask until it has. It gives a serial number for Trimming.
 func (p *Pages) AskToTrim(gpu int) (serial uint32) {
-	p.mu.RLock()
-	defer p.mu.RUnlock()
-	if p.limits == nil {
-		return 0
-	}
-	trims := p.halfWord(limitsGPUs + gpu*gpuSize + gpuLoanTrims)
-	serial = trims.Add(1)
-	wakeAll(trims)
+	p.ifMapped(func() {
+		trims := p.halfWord(limitsGPUs + gpu*gpuSize + gpuLoanTrims)
+		serial = trims.Add(1)
+		wakeAll(trims)
+	})
 	return serial
 }
 

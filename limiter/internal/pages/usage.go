@@ -61,11 +61,6 @@ type Reader struct {
 // Accounts appends the accounts of the slots in use to dst, in slot order. A
 // page that is cut short gives the slots that are whole.
 func (r *Reader) Accounts(dst []Account, p *Pages, gpu int) []Account {
-	p.mu.RLock()
-	defer p.mu.RUnlock()
-	if p.usage == nil {
-		return dst
-	}
 	slots, size := r.slots(p), slotSize(p.gpus)
 	for slot := range len(slots) / size {
 		data := slots[slot*size:]
@@ -93,7 +88,7 @@ func (r *Reader) Accounts(dst []Account, p *Pages, gpu int) []Account {
 	return dst
 }
 
-// slots gives the bytes of the slots that have ever been used. It needs p.mu held.
+// slots gives the bytes of the slots that have ever been used.
 func (r *Reader) slots(p *Pages) []byte {
 	// Most shares have few processes, and then one read brings all their slots.
 	const guess = 8
@@ -109,7 +104,13 @@ func (r *Reader) slots(p *Pages) []byte {
 	return page[min(usageSlots, len(page)):min(usageSlots+used*size, len(page))]
 }
 
+// read gives the start of the usage page, or as much of that as there is.
 func (r *Reader) read(p *Pages, size int) []byte {
+	p.mu.RLock()
+	defer p.mu.RUnlock()
+	if p.usage == nil {
+		return nil
+	}
 	r.buffer = slices.Grow(r.buffer[:0], size)[:size]
 	n, _ := p.usage.ReadAt(r.buffer, 0) // a short page is the tenant's own loss
 	return r.buffer[:n]
