@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"strings"
+	"sync"
 	"sync/atomic"
 	"time"
 
@@ -42,32 +43,23 @@ type Card struct {
 
 // findCards examines all cards at once, so that a hung one delays no other.
 func findCards(d *Driver, count int) []*Card {
-	found := make([]chan *Card, count)
-	for i := range found {
-		found[i] = make(chan *Card, 1)
-		go func() {
-			card, err := examine(d, i)
+	// A card that is not in persistence mode takes seconds to wake.
+	const wakeTime = 20 * time.Second
+	ctx, cancel := context.WithTimeoutCause(context.Background(), wakeTime, ErrHung)
+	defer cancel()
+
+	cards := make([]*Card, count)
+	var all sync.WaitGroup
+	for i := range cards {
+		all.Go(func() {
+			card, err := Await(ctx, func() (*Card, error) { return examine(d, i) })
 			if err != nil {
 				card = &Card{Index: i, Err: err}
 			}
-			found[i] <- card
-		}()
+			cards[i] = card
+		})
 	}
-	// A card that is not in persistence mode takes seconds to wake.
-	const wakeTime = 20 * time.Second
-	late := make(chan struct{})
-	defer time.AfterFunc(wakeTime, func() { close(late) }).Stop()
-	cards := make([]*Card, count)
-	for i := range cards {
-		select {
-		case cards[i] = <-found[i]:
-		case <-late:
-			cards[i] = &Card{Index: i, Err: ErrHung}
-			if len(found[i]) > 0 {
-				cards[i] = <-found[i]
-			}
-		}
-	}
+	all.Wait()
 	return cards
 }
 
