@@ -11,6 +11,7 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"sync"
 
 	"github.com/sirupsen/logrus"
 
@@ -149,14 +150,11 @@ func printEvents(ctx context.Context, from grantor, id share.ID) (printLast func
 		}
 	}
 	following, stop := context.WithCancel(ctx)
-	stopped := make(chan struct{})
-	go func() {
-		defer close(stopped)
-		from.Follow(following, 0, show)
-	}()
+	var follower sync.WaitGroup
+	follower.Go(func() { from.Follow(following, 0, show) })
 	return func(ctx context.Context) {
 		stop()
-		<-stopped
+		follower.Wait()
 		last, _ := from.Events(ctx, seen) // with the daemon away, nothing has happened
 		for _, event := range last {
 			show(event)

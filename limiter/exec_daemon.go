@@ -30,19 +30,12 @@ var (
 	errMayNotBook = errors.New("the daemon does not book for this user")
 )
 
-// daemonSign gives a file that shows that a daemon is set up for a state folder, or "".
+// daemonIsSetUp reports whether a state folder is meant to have a daemon.
 // The lock is there from the daemon's first start after a boot, and the unit before that.
-func daemonSign(stateDir string) string {
-	signs := []string{filepath.Join(stateDir, "daemon.lock")}
-	if filepath.Clean(stateDir) == layout.DefaultStateDir {
-		signs = append(signs, enabledUnit)
-	}
-	for _, path := range signs {
-		if _, err := os.Stat(path); err == nil {
-			return path
-		}
-	}
-	return ""
+func daemonIsSetUp(stateDir string) bool {
+	_, errLock := os.Stat(layout.DaemonLock(stateDir))
+	_, errUnit := os.Stat(enabledUnit)
+	return errLock == nil || errUnit == nil && filepath.Clean(stateDir) == layout.DefaultStateDir
 }
 
 // book asks the daemon for a share. It waits for one that is set up, but does not answer now.
@@ -76,7 +69,7 @@ func book(ctx context.Context, stateDir string, ask client.Ask) (grant client.Gr
 				notice.Reset(time.Second)
 			}
 		}
-		return !isAway(err) || errors.Is(err, client.ErrDown) && daemonSign(stateDir) == ""
+		return !isAway(err) || errors.Is(err, client.ErrDown) && !daemonIsSetUp(stateDir)
 	})
 	switch {
 	case !answered && client.CodeOf(err) != "":

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 
 	"github.com/cpuguy83/go-md2man/v2/md2man"
@@ -44,13 +45,8 @@ var manualCommand = &cli.Command{
 	},
 }
 
-func verbs(command *cli.Command) (all []*cli.Command) {
-	for _, verb := range command.VisibleCommands() {
-		if verb.Name != "help" {
-			all = append(all, verb)
-		}
-	}
-	return all
+func verbs(command *cli.Command) []*cli.Command {
+	return slices.DeleteFunc(command.VisibleCommands(), func(verb *cli.Command) bool { return verb.Name == "help" })
 }
 
 //go:embed manual.md

@@ -31,8 +31,6 @@ var (
 	sizePattern    = regexp.MustCompile(`^(\d+\.?\d*|\.\d+)\s*(?:([kmgt])i?b?|(b))?$`)
 	percentPattern = regexp.MustCompile(`^(\d+\.?\d*|\.\d+)\s*(%?)$`)
 	units          = map[string]Bytes{"b": 1, "k": KiB, "m": MiB, "g": GiB, "t": TiB}
-
-	errComma = errors.New("a comma could mean decimals or thousands; write decimals with a point, and no separators")
 )
 
 // parseBytes reads a size with a unit. Every suffix is binary, in any case.
@@ -114,7 +112,7 @@ func ParseMemory(s string) (m Memory, err error) {
 	switch {
 	case err != nil:
 	case strings.Contains(s, ","):
-		err = errComma
+		err = errors.New("a comma could mean decimals or thousands; write decimals with a point, and no separators")
 	case strings.HasSuffix(s, "%"):
 		m.Percent, err = parsePercent(s)
 	default:

@@ -38,9 +38,9 @@ type found struct {
 	files snapshot
 }
 
-// driverEdits gives the edits that a container would get with no cap. The
-// slices are the caller's, but what they point to is not.
-func (in *Injector) driverEdits(ctx context.Context, uuids []string) (edits cdi.ContainerEdits, err error) {
+// WholeCardEdits gives the cards and the driver as they are, as NVIDIA's toolkit does, for a
+// container that has no share. The slices are the caller's, but what they point to is not.
+func (in *Injector) WholeCardEdits(ctx context.Context, uuids []string) (edits cdi.ContainerEdits, err error) {
 	d := in.last.Load()
 	if d == nil || d.common.files.changed() {
 		if d, err = together(ctx, &in.finding, "", in.discover); err != nil {

@@ -40,7 +40,7 @@ type Injector struct {
 
 // ContainerEdits gives the edits for a share whose pages are in dir.
 func (in *Injector) ContainerEdits(ctx context.Context, r ledger.Record, dir string) (cdi.ContainerEdits, error) {
-	edits, err := in.driverEdits(ctx, uuidsOf(r.Share.GPUs))
+	edits, err := in.WholeCardEdits(ctx, uuidsOf(r.Share.GPUs))
 	if err != nil {
 		return edits, err
 	}
@@ -60,12 +60,6 @@ func (in *Injector) ContainerEdits(ctx context.Context, r ledger.Record, dir str
 		bind(filepath.Join(dir, pages.UsageFile), filepath.Join(layout.TenantDir, pages.UsageFile), "rw", "noexec"),
 	)
 	return in.withHooks(edits, r)
-}
-
-// WholeCardEdits gives the edits for a container that has no share. It gets the
-// cards and the driver as they are, as from NVIDIA's toolkit.
-func (in *Injector) WholeCardEdits(ctx context.Context, uuids []string) (cdi.ContainerEdits, error) {
-	return in.driverEdits(ctx, uuids)
 }
 
 func uuidsOf(gpus []share.GPU) []string {

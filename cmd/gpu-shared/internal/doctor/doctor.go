@@ -142,7 +142,7 @@ func (v *visit) checkEngines(ctx context.Context) {
 		switch v.check = engine.Name; {
 		case faults[i] == nil:
 			v.note(Pass, "", "the runtime gpu-shared is registered")
-			for _, hint := range engine.Hints(ctx) {
+			if hint := engine.Hint(); hint != nil {
 				v.note(Warn, hint.Fix, "%v", hint.Cause)
 			}
 		case errors.Is(faults[i], setup.ErrNoNeed):

@@ -71,8 +71,8 @@ func TestHintsFollowWhatDockerdStillNeedsForGPUs(t *testing.T) {
 	d := runningDocker(t)
 	check := func(when, fix string) {
 		t.Helper()
-		if hints := d.Hints(t.Context()); (len(hints) == 0) != (fix == "") || len(hints) > 0 && !strings.Contains(hints[0].Fix, fix) {
-			t.Errorf("%s, the hints are %v, want %q", when, hints, fix)
+		if hint := d.Hint(); (hint == nil) != (fix == "") || hint != nil && !strings.Contains(hint.Fix, fix) {
+			t.Errorf("%s, the hint is %v, want %q", when, hint, fix)
 		}
 	}
 	check("at first", "gpu-shared setup docker")

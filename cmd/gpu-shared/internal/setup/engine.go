@@ -119,12 +119,10 @@ func (e *Engine) Check(ctx context.Context) error {
 	return nil
 }
 
-// Hints gives what keeps a part of gpu-shared from working with an engine that passes Check.
-func (e *Engine) Hints(context.Context) []*Problem {
+// Hint gives what keeps a part of gpu-shared from working with an engine that passes Check, or nil.
+func (e *Engine) Hint() *Problem {
 	if d, ok := e.dialect.(*docker); ok {
-		if p := d.gpusProblem(); p != nil {
-			return []*Problem{p}
-		}
+		return d.gpusProblem()
 	}
 	return nil
 }
