@@ -35,7 +35,7 @@ func TestMemoryInUseIsNeverFree(t *testing.T) {
 		if c.draining {
 			a.State = client.StateDraining
 		}
-		if now, soon := card.Room(c.view, tenant.NewSet(a), false).Free(), card.Room(c.view, tenant.NewSet(a), true).Free(); now != c.now || soon != c.soon {
+		if now, soon := new(card.Room(c.view, tenant.NewSet(a), false)).Free(), new(card.Room(c.view, tenant.NewSet(a), true)).Free(); now != c.now || soon != c.soon {
 			t.Errorf("with memory %s, %d is free now and %d soon; want %d and %d", name, now, soon, c.now, c.soon)
 		}
 	}

@@ -144,23 +144,32 @@ func (p *Parker) letRun(t *tenant.Tenant) bool {
 	return true
 }
 
-// obeys reports whether a tenant follows the order Run. If none of its processes does, as when they are stopped, it takes
-// the order back: the memory that is held for the restore may be an owner's, and nothing could be killed to free it.
+// obeys reports whether each process of a tenant follows the order Run. If one does not, as when it is stopped, the order is
+// taken back, and the others leave again: the memory that is held for its restore may be an owner's, and no kill could free it.
 func (p *Parker) obeys(t *tenant.Tenant) bool {
-	moved := func() bool {
+	some := func(state pages.ProcessState) bool {
 		reports, _ := t.Pages.Parking()
-		return len(reports) == 0 || slices.ContainsFunc(reports, func(r pages.Report) bool { return r.State != pages.Parked })
+		return slices.ContainsFunc(reports, func(r pages.Report) bool { return r.State == state })
 	}
-	if p.await(t, restoreOffer, moved) {
-		return true
-	}
-	// A process says that it restores first, and reads the order again afterwards.
-	if t.Pages.Give(pages.Stay); moved() {
+	for !p.await(t, restoreOffer, func() bool { return !some(pages.Parked) }) {
+		if !p.await(t, share.Forever, func() bool { return !some(pages.Restoring) }) {
+			return false
+		}
+		if !some(pages.Parked) {
+			break
+		}
+		pause := restoreOffer
+		if some(pages.Running) {
+			pause = minBackoff // each try has the others copied there and back
+		}
+		// A process says that it restores first, and reads the order again afterwards.
+		if t.Pages.Give(pages.Stay); some(pages.Parked) && !some(pages.Restoring) {
+			p.await(t, pause, func() bool { return false })
+			return false
+		}
 		t.Pages.Give(pages.Run)
-		return true
 	}
-	time.Sleep(restoreOffer)
-	return false
+	return true
 }
 
 // finish records that a tenant runs again.

@@ -132,8 +132,11 @@ func (s *Scheduler) call(ctx context.Context, w *Waiter, curious bool, due <-cha
 		}
 		s.mu.Lock()
 	}
-	w.calling, w.curious, w.lastCall = false, false, time.Now()
 	d := w.decision
+	if curious && !w.curious {
+		d = w.refusal
+	}
+	w.calling, w.curious, w.lastCall = false, false, time.Now()
 	if d.Start = w.granted; w.err != nil {
 		return d, w.err
 	}
@@ -251,7 +254,7 @@ func (s *Scheduler) apply(state State) (parks []Decision, pause time.Duration) {
 		case w.curious && d.Coming && !w.Waits:
 			pause = s.quickTick
 		case w.curious:
-			w.curious = false
+			w.curious, w.refusal = false, d
 			signal(w.decided)
 		}
 		if d.Parks != nil {

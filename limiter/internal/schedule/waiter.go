@@ -56,6 +56,7 @@ type standing struct {
 	calling  bool
 	lastCall time.Time
 	decision Decision
+	refusal  Decision      // for a curious call; a later plan may come before that reads it
 	err      error         // why it was cancelled
 	decided  chan struct{} // has a token when a call should look at the above
 }
