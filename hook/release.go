@@ -17,6 +17,9 @@ import (
 	"gpu-shared.io/gpu-shared/limiter/share"
 )
 
+// stopGrace is how long a container's room is kept after a stop by hand, which may be the first half of `docker restart`.
+const stopGrace = 3 * time.Second
+
 // poststop frees a share's room, unless Docker may restart the container. It never
 // fails: the daemon ends every share by itself, and a container must be able to stop without it.
 func poststop(ctx context.Context, id share.ID, stdin io.Reader) {
@@ -26,7 +29,7 @@ func poststop(ctx context.Context, id share.ID, stdin io.Reader) {
 			record = docker.Find(spec, state.ID)
 		}
 	}
-	if !record.MayRestart() {
+	if !record.HasRestartPolicy() {
 		release(ctx, id)
 		return
 	}
@@ -43,16 +46,22 @@ func poststop(ctx context.Context, id share.ID, stdin io.Reader) {
 
 // awaitRestart follows Docker's record of a container that has ended, and frees its room if Docker gives it up.
 func awaitRestart(ctx context.Context, id share.ID, dir, startedAt string) {
+	byHand, lastRunning := false, time.Now()
 	retry.For(ctx, layout.RestartGrace, 20*time.Millisecond, func() bool {
 		record, err := docker.Read(dir)
 		if err == nil && record.State.StartedAt != startedAt {
 			return true
 		}
-		if !record.MayRestart() {
-			release(ctx, id)
-			return true
+		byHand = byHand || record.HasBeenManuallyStopped // dockerd clears it as it starts the container again
+		if record.State.Running {
+			lastRunning = time.Now()
 		}
-		return false
+		removed := err != nil
+		if record.MayRestart() || byHand && !removed && time.Since(lastRunning) < stopGrace {
+			return false
+		}
+		release(ctx, id)
+		return true
 	})
 }
 

@@ -55,7 +55,12 @@ func (c *container) book(ctx context.Context) (*client.Grant, error) {
 	if IsSandbox(c.spec) {
 		return c.unchanged("it only holds the namespaces of a Podman pod")
 	}
-	return c.bookOwn(ctx)
+	grant, err := c.bookOwn(ctx)
+	if code := client.CodeOf(err); c.docker.IsRestart() && (code == client.CodeNoRoom || code == client.CodeTimedOut) {
+		err = fmt.Errorf("a container with a restart policy waits in the queue only at its first start, so that it cannot hold up dockerd; "+
+			"run `docker start` when there is room: %w", err)
+	}
+	return grant, err
 }
 
 // unchanged logs why the container gets no share, and gives book's result for that.
@@ -97,9 +102,13 @@ func (c *container) bookOwn(ctx context.Context) (*client.Grant, error) {
 	if unreadable != nil {
 		return nil, fmt.Errorf("--gpus or %s: %w", visibleVariable, unreadable)
 	}
+	// dockerd answers nobody until it has restarted its containers. A container that would get no share must not get a request here.
+	if c.docker.IsRestart() && (!unlimited || hasDefaults(c.node.Config)) {
+		ask.Request.Wait = new(time.Duration)
+	}
 	if !external.IsZero() {
 		logrus.Debug("another scheduler's limit comes before the container's own request")
-		ask.Request = external.Or(request)
+		ask.Request = external.Or(ask.Request)
 		return c.grantExternal(ctx, ask)
 	}
 	c.countAsDocker(&ask)

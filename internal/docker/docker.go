@@ -35,6 +35,7 @@ type Record struct {
 		StartedAt string
 	}
 	HasBeenManuallyStopped bool
+	HasBeenStartedBefore   bool
 
 	Host struct {
 		Runtime        string
@@ -119,6 +120,11 @@ func (r Record) GPUs() (count int, named bool) {
 // HasRestartPolicy reports whether dockerd may start the container again by itself.
 func (r Record) HasRestartPolicy() bool {
 	return r.Host.RestartPolicy.Name != "" && r.Host.RestartPolicy.Name != "no"
+}
+
+// IsRestart reports whether a start may be dockerd's own. The record of a `docker start` looks the same.
+func (r Record) IsRestart() bool {
+	return r.HasRestartPolicy() && r.HasBeenStartedBefore
 }
 
 // MayRestart is false once it is certain that dockerd will not restart a container whose
