@@ -92,7 +92,6 @@ func Run(ctx context.Context, o Options) error {
 	defer lock.Close()
 
 	parts, ctx := errgroup.WithContext(ctx)
-	go allocations.ShowWaiting(ctx)
 	go report.Labels(ctx, settings, node, daemon, o.Log)
 	go report.Events(ctx, node, daemon)
 	// Also where nothing is offered now, as pods may be left from when it was.

@@ -4,6 +4,7 @@ package kube_test
 import (
 	"context"
 	"flag"
+	"os/exec"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -105,8 +106,12 @@ func withPlugin(t *testing.T, models, config, resource string, count int64, flag
 
 func (s *site) startPlugin(flags ...string) {
 	s.t.Helper()
-	s.plugin = lab.Start(s.t, s.Command(s.Program("gpu-shared-kubelet"), append(flags, "--node-name", s.Name, "--kubeconfig", s.cluster.Kubeconfig,
-		"--kubelet-dir", s.KubeletDir, "--plugin-dir", s.KubeletDir+"/device-plugins", "--cdi-dir", s.CDIDir())...))
+	s.plugin = lab.Start(s.t, s.pluginCommand(flags...))
+}
+
+func (s *site) pluginCommand(flags ...string) *exec.Cmd {
+	return s.Command(s.Program("gpu-shared-kubelet"), append(flags, "--node-name", s.Name, "--kubeconfig", s.cluster.Kubeconfig,
+		"--kubelet-dir", s.KubeletDir, "--plugin-dir", s.KubeletDir+"/device-plugins", "--cdi-dir", s.CDIDir())...)
 }
 
 func (s *site) stopPlugin() {

@@ -5,11 +5,10 @@
 // PreStartContainer, which kubelet calls again after an error.
 //
 // The package keeps no record of its own: kubelet's checkpoint says which container
-// has which units, and the daemon's ledger says what is booked.
+// has which units, and the daemon says what is booked and who waits.
 package allocator
 
 import (
-	"cmp"
 	"context"
 	"crypto/rand"
 	"errors"
@@ -36,7 +35,7 @@ const (
 	// after any failure leaves the pod alone for 10 s or more.
 	waitFor    = 20 * time.Second
 	retryEvery = 200 * time.Millisecond
-	// evictEvery gives the last eviction time to show in the pods that we watch.
+	// evictEvery gives the daemon time to park a tenant instead, and the last eviction time to show in the pods that we watch.
 	evictEvery = 2 * time.Second
 )
 
@@ -62,7 +61,6 @@ type Allocator struct {
 	Options
 	devices cdispec.Devices
 	sweeper *sweep.Sweeper
-	waiting queue
 	cards   atomic.Pointer[[]client.GPUStatus]
 }
 
@@ -74,7 +72,7 @@ func New(o Options) *Allocator {
 	return a
 }
 
-// Sweep releases the shares of pods that have ended, until ctx ends.
+// Sweep releases the shares of pods that have ended, and the places in the queue of those that will not start, until ctx ends.
 func (a *Allocator) Sweep(ctx context.Context) {
 	a.sweeper.Run(ctx, 2*time.Second, a.Node.PodsChanged)
 }
@@ -87,11 +85,19 @@ func (a *Allocator) unused(_ context.Context, all sweep.Holdings) (sweep.Holding
 	all.Devices = slices.DeleteFunc(all.Devices, func(device string) bool {
 		return slices.ContainsFunc(entries, func(e entry) bool { return e.device == device && a.Node.LivePod(e.podUID) != nil })
 	})
-	all.Shares = slices.DeleteFunc(all.Shares, func(s share.Share) bool {
-		uid, _, _ := strings.Cut(s.Owner.ID, "/")
-		return a.Node.LivePod(uid) != nil
-	})
+	all.Shares = slices.DeleteFunc(all.Shares, func(s share.Share) bool { return a.podOf(s.Owner) != nil })
+	all.Waiters = slices.DeleteFunc(all.Waiters, func(w client.Waiter) bool { return !leaving(a.podOf(w.Owner)) })
 	return all, err
+}
+
+// podOf gives the pod of an allotment, or nil if it will run nothing more.
+func (a *Allocator) podOf(owner share.Owner) *core.Pod {
+	uid, _, _ := strings.Cut(owner.ID, "/")
+	return a.Node.LivePod(uid)
+}
+
+func leaving(pod *core.Pod) bool {
+	return pod == nil || pod.DeletionTimestamp != nil
 }
 
 // NewDeviceName gives the name of a CDI device that Prepare will make. Each
@@ -140,6 +146,7 @@ type job struct {
 	plan
 	pod *core.Pod
 	due *deviceAllocation
+	ask client.Ask // for due
 }
 
 func (a *Allocator) jobFor(uid string, entries []entry) (j job, err error) {
@@ -153,7 +160,7 @@ func (a *Allocator) jobFor(uid string, entries []entry) (j job, err error) {
 // prepare does the job that find gives. It tries again for a while after an error that may pass.
 func (a *Allocator) prepare(ctx context.Context, find func([]entry) (job, error)) (err error) {
 	var j job
-	warned := false
+	warned, planned := false, time.Now()
 	retry.For(ctx, waitFor, retryEvery, func() bool {
 		j, err = a.attempt(ctx, find)
 		noRoom := client.CodeOf(err) == client.CodeNoRoom
@@ -166,6 +173,10 @@ func (a *Allocator) prepare(ctx context.Context, find func([]entry) (job, error)
 		if noRoom && !warned {
 			warned = a.Node.WarnPod(ctx, j.pod, cluster.Warning{Reason: "WaitingForGPU", Message: err.Error()}) == nil
 		}
+		if noRoom && a.Evict && time.Since(planned) > evictEvery {
+			a.evictFor(ctx, j.pod, j.ask)
+			planned = time.Now()
+		}
 		return !noRoom && !errors.Is(err, ErrUnknown) && !sweep.Unavailable(err)
 	})
 	if err != nil {
@@ -177,9 +188,8 @@ func (a *Allocator) prepare(ctx context.Context, find func([]entry) (job, error)
 	return nil
 }
 
+// attempt needs no lock against the sweep: a pod that has ended never starts again, and the next sweep takes what was booked for it.
 func (a *Allocator) attempt(ctx context.Context, find func([]entry) (job, error)) (job, error) {
-	a.sweeper.Booking.RLock()
-	defer a.sweeper.Booking.RUnlock()
 	entries, err := readCheckpoint(a.PluginDir, a.devices)
 	if err != nil {
 		return job{}, err
@@ -204,49 +214,20 @@ func (a *Allocator) attempt(ctx context.Context, find func([]entry) (job, error)
 			}
 		}
 	}
-	ask := client.Ask{Owner: j.due.owner, Request: request, Namespace: j.pod.Namespace, Pod: j.pod.Name, PriorityClass: j.pod.Spec.PriorityClassName}
-	if len(j.annotations.Containers) == 0 {
-		ask.Container = j.due.container
+	j.ask = client.Ask{
+		Owner: j.due.owner, Request: request, Namespace: j.pod.Namespace, Pod: j.pod.Name,
+		PriorityClass: j.pod.Spec.PriorityClassName, PodPriority: priorityOf(j.pod), Existing: leaving(j.pod),
 	}
-	grant, err := a.book(ctx, a.waiting.get(ask, j.pod, time.Now()), status)
+	if len(j.annotations.Containers) == 0 {
+		j.ask.Container = j.due.container
+	}
+	grant, err := a.Daemon.Grant(ctx, j.ask)
 	for _, device := range j.due.devices {
 		if err == nil {
 			err = a.devices.Write(device, grant.Edits, j.due.variables)
 		}
 	}
 	return j, err
-}
-
-// book takes a pod's turn.
-func (a *Allocator) book(ctx context.Context, w waiter, status client.Status) (grant client.Grant, err error) {
-	on := func(cards []string) (client.Grant, error) {
-		ask := w.Ask
-		ask.Request.Devices = cards
-		return a.Daemon.Grant(ctx, ask)
-	}
-	t := turnOf(w, a.line(), status.GPUs)
-	if slices.ContainsFunc(status.Shares, func(s client.ShareStatus) bool {
-		return sweep.Holds(s, share.KindAllotment) && s.Owner.ID == w.Owner.ID
-	}) {
-		t.allowed = w.Request.Devices // it only asks for the share that it has
-	}
-	if len(t.preferred) >= w.Request.GPUs {
-		grant, err = on(t.preferred)
-	}
-	if len(t.allowed) < w.Request.GPUs {
-		err = &client.Error{Code: client.CodeNoRoom, Reason: client.WaitTurn, Message: "the free room is kept for a pod that goes first"}
-	} else if len(t.preferred) < w.Request.GPUs || err != nil {
-		grant, err = on(t.allowed)
-	}
-	w.reason = ""
-	if refusal, ok := errors.AsType[*client.Error](err); ok && refusal.Code == client.CodeNoRoom {
-		w.reason = cmp.Or(refusal.Reason, client.WaitRoom)
-	}
-	if a.Evict && w.reason != "" && w.reason != client.WaitQuota && time.Since(w.planned) > evictEvery {
-		w.nominated, w.planned = a.evictFor(ctx, w, t.cards, status.Shares), time.Now()
-	}
-	a.waiting.note(w, time.Now())
-	return grant, err
 }
 
 // release takes the devices away first, so that no container is made for a share that has gone.

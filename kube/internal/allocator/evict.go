@@ -5,10 +5,10 @@ import (
 	"context"
 	"fmt"
 	"slices"
-	"strings"
 
 	core "k8s.io/api/core/v1"
 
+	"gpu-shared.io/gpu-shared/internal/devices"
 	"gpu-shared.io/gpu-shared/kube/internal/cluster"
 	"gpu-shared.io/gpu-shared/limiter/client"
 	"gpu-shared.io/gpu-shared/limiter/share"
@@ -20,14 +20,39 @@ type holder struct {
 	gpus []share.GPU
 }
 
+func priorityOf(pod *core.Pod) int32 {
+	return *cmp.Or(pod.Spec.Priority, new(int32))
+}
+
+// withinReach leaves in a status only the cards and shares whose room, if it were freed, would go to that waiter.
+func withinReach(owner share.Owner, status client.Status) ([]client.GPUStatus, []client.ShareStatus) {
+	cards, shares := slices.Clone(status.GPUs), slices.Clone(status.Shares)
+	for _, w := range status.Queue {
+		mine := w.Owner.Kind == owner.Kind && w.Owner.ID == owner.ID
+		switch {
+		case mine && (w.Reason == client.WaitRoom || w.Reason == client.WaitService):
+			return cards, shares
+		case mine:
+			return nil, nil
+		case w.Reason == client.WaitQuota: // it goes first as soon as a share of its user ends
+			shares = slices.DeleteFunc(shares, func(s client.ShareStatus) bool { return s.User == w.User })
+		case w.Reason != client.WaitCard && w.Reason != client.WaitCaller:
+			cards = slices.DeleteFunc(cards, func(c client.GPUStatus) bool {
+				return devices.Allow(w.Request.Devices, c.Index, c.UUID) && w.Request.Memory.Of(c.Usable) <= c.Usable
+			})
+		}
+	}
+	return nil, nil
+}
+
 // holders gives what could be freed for a pod.
 func (a *Allocator) holders(me *core.Pod, shares []client.ShareStatus) (all []holder) {
 	for _, s := range shares {
-		uid, _, _ := strings.Cut(s.Owner.ID, "/")
-		pod := a.Node.LivePod(uid)
-		switch {
+		switch pod := a.podOf(s.Owner); {
+		case s.State == client.StateDraining || s.State == client.StateParking:
+			all = append(all, holder{nil, s.GPUs})
 		case s.Owner.Kind != share.KindAllotment || s.State == client.StateParked:
-		case pod == nil || pod.DeletionTimestamp != nil || s.State == client.StateDraining:
+		case leaving(pod):
 			all = append(all, holder{nil, s.GPUs})
 		case priorityOf(pod) < priorityOf(me) && pod.Annotations[core.MirrorPodAnnotationKey] == "":
 			if i := slices.IndexFunc(all, func(h holder) bool { return h.pod == pod }); i >= 0 {
@@ -40,14 +65,10 @@ func (a *Allocator) holders(me *core.Pod, shares []client.ShareStatus) (all []ho
 	return all
 }
 
-// victims gives the pods to evict so that a request fits, and the cards that it then gets; or no cards.
+// victims gives the pods to evict so that a request fits, or none if it cannot.
 // It takes the cards where that costs the lowest priority and then the fewest pods, and of equal pods the youngest.
-func victims(r share.Request, cards []client.GPUStatus, holders []holder) (pods []*core.Pod, uuids []string) {
-	type option struct {
-		uuid string
-		pods []*core.Pod // the highest priority first
-	}
-	var options []option
+func victims(r share.Request, cards []client.GPUStatus, holders []holder) (pods []*core.Pod) {
+	var options [][]*core.Pod // for each card, the highest priority first
 	for _, card := range cards {
 		fits := func(gone []*core.Pod) bool {
 			free, compute := card.Free, card.Compute+r.Compute
@@ -77,44 +98,48 @@ func victims(r share.Request, cards []client.GPUStatus, holders []holder) (pods 
 				gone = rest
 			}
 		}
-		options = append(options, option{card.UUID, gone})
+		options = append(options, gone)
 	}
 	if len(options) < r.GPUs {
-		return nil, nil
-	}
-	slices.SortStableFunc(options, func(a, b option) int {
-		if len(a.pods) > 0 && len(b.pods) > 0 && priorityOf(a.pods[0]) != priorityOf(b.pods[0]) {
-			return cmp.Compare(priorityOf(a.pods[0]), priorityOf(b.pods[0]))
-		}
-		return cmp.Compare(len(a.pods), len(b.pods))
-	})
-	for _, o := range options[:r.GPUs] {
-		uuids = append(uuids, o.uuid)
-		for _, pod := range o.pods {
-			if !slices.Contains(pods, pod) {
-				pods = append(pods, pod)
-			}
-		}
-	}
-	return pods, uuids
-}
-
-// evictFor makes way for a pod, as far as disruption budgets allow, and gives the cards that it is to have.
-func (a *Allocator) evictFor(ctx context.Context, w waiter, cards []client.GPUStatus, shares []client.ShareStatus) []string {
-	if policy := w.pod.Spec.PreemptionPolicy; policy != nil && *policy == core.PreemptNever {
 		return nil
 	}
-	for holders := a.holders(w.pod, shares); ; {
-		pods, uuids := victims(w.Request, cards, holders)
+	slices.SortStableFunc(options, func(a, b []*core.Pod) int {
+		if len(a) > 0 && len(b) > 0 && priorityOf(a[0]) != priorityOf(b[0]) {
+			return cmp.Compare(priorityOf(a[0]), priorityOf(b[0]))
+		}
+		return cmp.Compare(len(a), len(b))
+	})
+	for _, pod := range slices.Concat(options[:r.GPUs]...) {
+		if !slices.Contains(pods, pod) {
+			pods = append(pods, pod)
+		}
+	}
+	return pods
+}
+
+// evictFor makes way for a pod that is in the daemon's queue, as far as disruption budgets allow.
+func (a *Allocator) evictFor(ctx context.Context, me *core.Pod, ask client.Ask) {
+	if policy := me.Spec.PreemptionPolicy; policy != nil && *policy == core.PreemptNever {
+		return
+	}
+	status, err := a.Daemon.Status(ctx)
+	if err != nil {
+		return // the next Grant reports it
+	}
+	cards, shares := withinReach(ask.Owner, status)
+	for holders := a.holders(me, shares); ; {
+		pods := victims(ask.Request, cards, holders)
 		// A dry run first, so that no pod is evicted in vain because the next one may not be.
-		if i := slices.IndexFunc(pods, func(pod *core.Pod) bool { return !a.evict(ctx, pod, w.pod, true) }); i >= 0 {
+		if i := slices.IndexFunc(pods, func(pod *core.Pod) bool { return !a.evict(ctx, pod, me, true) }); i >= 0 {
 			holders = slices.DeleteFunc(holders, func(h holder) bool { return h.pod == pods[i] })
 			continue
 		}
-		if slices.ContainsFunc(pods, func(pod *core.Pod) bool { return !a.evict(ctx, pod, w.pod, false) }) {
-			return nil
+		for _, pod := range pods {
+			if !a.evict(ctx, pod, me, false) {
+				break
+			}
 		}
-		return uuids
+		return
 	}
 }
 

@@ -119,7 +119,7 @@ func (n *Node) ListPods(ctx context.Context) ([]core.Pod, error) {
 	return list.Items, nil
 }
 
-// Evict fails if the pod's disruption budget does not allow that.
+// Evict fails if the pod's disruption budget does not allow that. A pod that has gone already counts as evicted.
 func (n *Node) Evict(ctx context.Context, pod *core.Pod, dryRun bool) error {
 	eviction := &policy.Eviction{
 		TypeMeta:      meta.TypeMeta{APIVersion: "policy/v1", Kind: "Eviction"},
@@ -132,7 +132,11 @@ func (n *Node) Evict(ctx context.Context, pod *core.Pod, dryRun bool) error {
 	ctx, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()
 	// The client would wait out a refusal, and try again.
-	return n.api.RESTClient().Post().Namespace(pod.Namespace).Resource("pods").Name(pod.Name).SubResource("eviction").MaxRetries(0).Body(eviction).Do(ctx).Error()
+	err := n.api.RESTClient().Post().Namespace(pod.Namespace).Resource("pods").Name(pod.Name).SubResource("eviction").MaxRetries(0).Body(eviction).Do(ctx).Error()
+	if errors.IsNotFound(err) {
+		return nil
+	}
+	return err
 }
 
 // Get reads the node's own object.

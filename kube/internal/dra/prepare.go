@@ -65,6 +65,8 @@ func persist(ctx context.Context, step func() error) (err error) {
 // temporary is an error of the daemon's that is likely to pass within seconds.
 type temporary struct{ error }
 
+var errBusy = temporary{errors.New("an earlier call is still booking or releasing the claim's share")}
+
 func fromDaemon(err error) error {
 	if code := client.CodeOf(err); err != nil && (code == "" || code == client.CodeNotReady) {
 		return temporary{err}
@@ -73,8 +75,10 @@ func fromDaemon(err error) error {
 }
 
 func (d *driver) prepare(ctx context.Context, claim *resourceapi.ResourceClaim) error {
-	d.sweeper.Booking.RLock()
-	defer d.sweeper.Booking.RUnlock()
+	if !d.sweeper.TryLock(string(claim.UID)) {
+		return errBusy
+	}
+	defer d.sweeper.Unlock(string(claim.UID))
 	status, err := d.Daemon.Status(ctx)
 	if err != nil {
 		return fromDaemon(err)
@@ -127,8 +131,10 @@ func samePart(granted, asked share.GPU) bool {
 }
 
 func (d *driver) unprepare(ctx context.Context, uid string) error {
-	d.sweeper.Booking.Lock()
-	defer d.sweeper.Booking.Unlock()
+	if !d.sweeper.TryLock(uid) {
+		return errBusy
+	}
+	defer d.sweeper.Unlock(uid)
 	status, err := d.Daemon.Status(ctx)
 	if err != nil {
 		return fromDaemon(err)

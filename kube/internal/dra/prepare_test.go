@@ -116,6 +116,15 @@ func TestSchedulerIsNotOfferedMemoryThatIsStillDraining(t *testing.T) {
 	}
 }
 
+func TestSweepPassesOverAClaimThatIsBeingPrepared(t *testing.T) {
+	d := driverWith(t, nodeWith(client.StateRunning))
+	d.sweeper.Unused = func(_ context.Context, all sweep.Holdings) (sweep.Holdings, error) { return all, nil }
+	d.sweeper.TryLock("u")
+	if err := d.sweeper.Once(t.Context()); err != nil {
+		t.Error(err)
+	}
+}
+
 func TestSweepReleasesOnlyWhatIsStillUnusedUnderItsLock(t *testing.T) {
 	running := nodeWith(client.StateRunning)
 	for wantedAgain, replies := range map[bool][]any{true: {running, running, running}, false: {running, running, struct{}{}, nodeWith()}} {

@@ -17,9 +17,10 @@ import (
 	"gpu-shared.io/gpu-shared/limiter/share"
 )
 
-// Holdings are shares of one kind, and the names of CDI devices.
+// Holdings are the shares and the places in the queue of one kind of owner, and the names of CDI devices.
 type Holdings struct {
 	Shares  []share.Share
+	Waiters []client.Waiter
 	Devices []string
 }
 
@@ -32,9 +33,19 @@ type Sweeper struct {
 	// Unused picks those of the holdings that no pod will use again.
 	Unused func(context.Context, Holdings) (Holdings, error)
 
-	// Booking is read-locked from seeing that a pod wants a share, until the share and its
-	// CDI device exist. A grant may wait for room, so bookings must not wait for each other.
-	Booking sync.RWMutex
+	locked sync.Map // has the keys that TryLock gave out
+}
+
+// TryLock keeps the sweep and other callers from the share whose owner has that id, and from the device
+// of that name, until Unlock. There is no lock for all of them, as one grant may take 20 s.
+func (s *Sweeper) TryLock(key string) bool {
+	_, taken := s.locked.LoadOrStore(key, nil)
+	return !taken
+}
+
+// Unlock follows a TryLock that gave true.
+func (s *Sweeper) Unlock(key string) {
+	s.locked.Delete(key)
 }
 
 // Run sweeps once a period, and soon after each value from changed, until ctx ends.
@@ -55,16 +66,33 @@ func (s *Sweeper) Run(ctx context.Context, period time.Duration, changed <-chan 
 
 // Once releases what is unused now.
 func (s *Sweeper) Once(ctx context.Context) error {
-	// Most sweeps find nothing, and need not hold up a booking.
-	if unused, err := s.find(ctx); err != nil || len(unused.Shares)+len(unused.Devices) == 0 {
-		return err
-	}
-	s.Booking.Lock()
-	defer s.Booking.Unlock()
 	unused, err := s.find(ctx)
 	if err != nil {
 		return err
 	}
+	for _, w := range unused.Waiters {
+		err = errors.Join(err, s.Daemon.Release(ctx, w.ID))
+	}
+	keys := unused.Devices
+	for _, old := range unused.Shares {
+		keys = append(keys, old.Owner.ID)
+	}
+	mine := map[string]bool{}
+	for _, key := range keys {
+		if s.TryLock(key) {
+			defer s.Unlock(key)
+			mine[key] = true
+		}
+	}
+	if err != nil || len(mine) == 0 {
+		return err
+	}
+	// One of them may have been booked again before it was locked.
+	if unused, err = s.find(ctx); err != nil {
+		return err
+	}
+	unused.Devices = slices.DeleteFunc(unused.Devices, func(device string) bool { return !mine[device] })
+	unused.Shares = slices.DeleteFunc(unused.Shares, func(old share.Share) bool { return !mine[old.Owner.ID] })
 	// Devices go first, so that no container is created for a share that has gone.
 	for _, device := range unused.Devices {
 		if err := s.Devices.Remove(device); err != nil {
@@ -75,9 +103,9 @@ func (s *Sweeper) Once(ctx context.Context) error {
 		err = errors.Join(err, s.Daemon.Release(ctx, old.ID))
 	}
 	// The daemon keeps a share that still has processes, as after a forced deletion.
-	left, errLeft := s.shares(ctx)
+	left, errLeft := s.holdings(ctx)
 	for _, old := range unused.Shares {
-		if errLeft == nil && !slices.ContainsFunc(left, func(kept share.Share) bool { return kept.ID == old.ID }) {
+		if errLeft == nil && !slices.ContainsFunc(left.Shares, func(kept share.Share) bool { return kept.ID == old.ID }) {
 			s.Log.Infof("%v is no longer in use on this node, and its share has ended", old.Owner)
 		}
 	}
@@ -86,21 +114,23 @@ func (s *Sweeper) Once(ctx context.Context) error {
 
 func (s *Sweeper) find(ctx context.Context) (Holdings, error) {
 	devices, errDevices := s.Devices.List()
-	shares, errShares := s.shares(ctx)
+	all, errShares := s.holdings(ctx)
 	if err := errors.Join(errDevices, errShares); err != nil {
 		return Holdings{}, err
 	}
-	return s.Unused(ctx, Holdings{Shares: shares, Devices: devices})
+	all.Devices = devices
+	return s.Unused(ctx, all)
 }
 
-func (s *Sweeper) shares(ctx context.Context) (shares []share.Share, err error) {
+func (s *Sweeper) holdings(ctx context.Context) (all Holdings, err error) {
 	status, err := s.Daemon.Status(ctx)
 	for _, held := range status.Shares {
 		if Holds(held, s.Kind) {
-			shares = append(shares, held.Share)
+			all.Shares = append(all.Shares, held.Share)
 		}
 	}
-	return shares, err
+	all.Waiters = slices.DeleteFunc(status.Queue, func(w client.Waiter) bool { return w.Owner.Kind != s.Kind })
+	return all, err
 }
 
 // Holds reports whether an owner of that kind still has the share. One that is
