@@ -22,8 +22,9 @@ import (
 	"gpu-shared.io/gpu-shared/tests/probe"
 )
 
+// idlePod runs on card 0.
 func idlePod(name string, gib int64) *core.Pod {
-	return newPod(name, container("main", idle).limit(memoryGiB, gib))
+	return newPod(name, container("main", idle).limit(memoryGiB, gib).env("GPU_SHARED_DEVICES=0"))
 }
 
 func (s *site) awaitQueue(kinds ...share.Kind) {
@@ -33,13 +34,13 @@ func (s *site) awaitQueue(kinds ...share.Kind) {
 	})
 }
 
-// withLowPods gives a node that evicts, with a pod of 9Gi on each of its two cards.
-func withLowPods(t *testing.T, config string) *site {
+// withLowPod gives a node that evicts, with a pod of 9Gi. Its second card only keeps kube-scheduler from preempting.
+func withLowPod(t *testing.T, config string) *site {
 	t.Helper()
 	s := withPlugin(t, "t4,t4", offerMemory+config, memoryGiB, 30, "--evict")
 	s.cluster.Apply(inferenceClass)
-	s.create(idlePod("a", 9), idlePod("b", 9))
-	s.awaitRunning("a", "b")
+	s.create(idlePod("low", 9))
+	s.awaitRunning("low")
 	return s
 }
 
@@ -49,22 +50,27 @@ func (s *site) checkNobodyIsEvicted(words string) {
 	s.create(urgent(idlePod("urgent", 8)))
 	s.awaitEvent("urgent", "WaitingForGPU")
 	time.Sleep(7 * time.Second) // three of the plugin's plans
-	for _, name := range []string{"a", "b"} {
-		if s.pod(name).DeletionTimestamp != nil {
-			s.t.Fatalf("pod %s was evicted", name)
-		}
+	if s.pod("low").DeletionTimestamp != nil {
+		s.t.Fatal("the pod of lower priority was evicted")
 	}
 	s.awaitEvent("urgent", "WaitingForGPU", words)
 }
 
 func TestNobodyIsEvictedForAPodThatIsOverItsQuota(t *testing.T) {
 	t.Parallel()
-	withLowPods(t, "[quota]\nmemory = \"20Gi\"\n").checkNobodyIsEvicted("quota of 20Gi")
+	s := withLowPod(t, "[quota]\nmemory = \"16Gi\"\n")
+	// The card is kept for this one, so the quota is not all that the next waits for.
+	s.cluster.Apply("{apiVersion: scheduling.k8s.io/v1, kind: PriorityClass, metadata: {name: patient}, value: 2000, preemptionPolicy: Never}")
+	patient := idlePod("patient", 7)
+	patient.Spec.PriorityClassName = "patient"
+	s.create(patient)
+	s.awaitQueue(share.KindAllotment)
+	s.checkNobodyIsEvicted("quota of 16Gi")
 }
 
 func TestNobodyIsEvictedFromACardThatAnOutsiderHasPutInDeficit(t *testing.T) {
 	t.Parallel()
-	s := withLowPods(t, "")
+	s := withLowPod(t, "")
 	for card := range 2 {
 		probe.Start(t, s.Command(lab.Built(t, "test/probe"))).Context(card).Alloc(9 * lab.GiB)
 	}
@@ -92,8 +98,9 @@ func TestPodsAndExecJobsWaitInOneLine(t *testing.T) {
 	lab.Output(t, s.Exec(small, "true"))
 
 	// Room is kept for a job too, and each starts in its turn.
-	first := probe.Start(t, s.Exec(lab.Request{"memory": "12Gi", "wait": "forever"}))
+	first := probe.Launch(t, s.Exec(lab.Request{"memory": "12Gi", "wait": "forever"}))
 	s.awaitQueue(share.KindExec)
+	lab.Fails(t, s.Exec(small, "true"), "kept") // from now on it stays first, though its user holds more than the pod's
 	s.create(idlePod("pod", 4))
 	s.awaitQueue(share.KindExec, share.KindAllotment)
 	holder.Close()
