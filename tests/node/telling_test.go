@@ -33,8 +33,8 @@ func TestDebugLogGivesEachCardsReason(t *testing.T) {
 	node.AwaitEmpty()
 	lab.AwaitHas(t, node.Daemon.Stderr,
 		"not chosen: GPU 0 (Tesla P4) has 7.92Gi free",
-		"other cards suit better (pack is false): GPU 1",
-		`"chosen: GPU 2`,
+		"other cards suit better (pack is false): GPU 2",
+		`"chosen: GPU 1`,
 		"GPU 3 (A100-SXM4-40GB) is not among the devices",
 		"draining: ")
 }

@@ -1,12 +1,15 @@
 package schedule
 
 import (
+	"cmp"
+	"slices"
 	"syscall"
 	"testing"
 
 	"gpu-shared.io/gpu-shared/limiter/client"
 	"gpu-shared.io/gpu-shared/tests/lab"
 	"gpu-shared.io/gpu-shared/tests/probe"
+	"gpu-shared.io/gpu-shared/tests/simgpu"
 )
 
 // parkBorrower gives a parked tenant, named borrower, that held 7Gi on a guarantee of 1Gi.
@@ -37,6 +40,26 @@ func TestBorrowerThatIsStoppedAsItWakesHoldsUpNoOwnerAndWakesWholeLater(t *testi
 	node.AwaitCalled("borrower")
 	owner.Free(held)
 	woken()
+	node.CheckKills()
+}
+
+func TestWakeIsTakenBackWhileOneOfTwoProcessesIsStopped(t *testing.T) {
+	t.Parallel()
+	node := lab.StartParkingNode(t, "t4")
+	owner, runc := start(t, node, "memory=12Gi").Context(0), node.Runc()
+	small := probe.Start(t, runc.Run(lab.Container{Name: "c", Request: lab.Keys("name=c memory=1Gi memory-limit=12Gi park-after=1h")})).Hold(256 << 20)
+	large := probe.Start(t, runc.Exec("c", lab.ProbePath)).Hold(7 * GiB)
+	pid := slices.MaxFunc(node.Sim.Cards()[0].Processes, func(a, b simgpu.Process) int { return cmp.Compare(a.Memory, b.Memory) }).PID
+	lab.Output(t, node.CLI("park", "c"))
+	lab.Check(t, syscall.Kill(pid, syscall.SIGSTOP))
+	t.Cleanup(func() { _ = syscall.Kill(pid, syscall.SIGCONT) })
+	lab.Start(t, node.CLI("resume", "c"))
+	node.AwaitOrder(node.Share("c"), lab.OrderRun)
+
+	owner.Free(owner.Alloc(11 * GiB))
+	lab.Check(t, syscall.Kill(pid, syscall.SIGCONT))
+	large.Must("check")
+	small.Must("check")
 	node.CheckKills()
 }
 

@@ -104,6 +104,24 @@ func BenchmarkDaemonAtItsLimits(b *testing.B) {
 	measureDaemon(b, node, "shares=1024/gpus=16/idle", rest)
 }
 
+func BenchmarkDaemonWithAFullQueue(b *testing.B) {
+	node := lab.StartNode(b, "t4")
+	daemon := client.New(node.StateDir())
+	for i := range 1 + 2048 {
+		go func() {
+			_, _ = daemon.Grant(b.Context(), client.Ask{
+				Owner:   share.Owner{Kind: share.KindContainer, ID: fmt.Sprint(i)},
+				Request: share.Request{Memory: share.Memory{Bytes: 12 * share.GiB}, Wait: new(share.Forever)},
+			})
+		}()
+		time.Sleep(5 * time.Millisecond)
+	}
+	lab.Await(b, "a full queue", func() bool { return len(node.Status().Queue) == 2048 })
+	node.Sim.Tune((*simgpu.Knobs).SetRealCosts)
+	time.Sleep(3 * time.Second) // to come to rest
+	measureDaemon(b, node, "waiting=2048", rest)
+}
+
 func BenchmarkDaemon(b *testing.B) {
 	const processesEach = 8
 	node := lab.NewNode(b, strings.Repeat("h100,", 7)+"h100")

@@ -34,7 +34,8 @@ type Node interface {
 //
 // Lock order: a store.Edit; Scheduler.mu; any lock that Node.State takes. mu is held over memory alone.
 type Scheduler struct {
-	changed chan struct{}
+	// asked is for a call that waits for the next plan.
+	changed, asked chan struct{}
 	// While anyone waits, the cards are sampled at every tick: that finds the room that processes with
 	// no share give up. The quick one is for a caller that is held for room that is on its way.
 	tick, quickTick time.Duration
@@ -46,7 +47,7 @@ type Scheduler struct {
 
 // New gives a Scheduler that decides nothing until Run.
 func New() *Scheduler {
-	return &Scheduler{changed: make(chan struct{}, 1), tick: time.Second / 2, quickTick: 20 * time.Millisecond}
+	return &Scheduler{changed: make(chan struct{}, 1), asked: make(chan struct{}, 1), tick: time.Second / 2, quickTick: 20 * time.Millisecond}
 }
 
 // Notify must follow each change to what Node.State gives, other than by Node.Sample.
@@ -118,7 +119,7 @@ func (s *Scheduler) call(ctx context.Context, w *Waiter, curious bool, due <-cha
 	defer s.mu.Unlock()
 	// A call that only renews a wait needs no plan, or a long queue would be planned without end.
 	if curious || w.absent || w.decision.Start != nil || w.decision.Place == 0 {
-		s.Notify()
+		signal(s.asked)
 	}
 	w.calling, w.curious, w.absent = true, curious, false
 	for over := false; !over && w.granted == nil && w.err == nil && w.curious == curious; {
@@ -205,7 +206,13 @@ func (s *Scheduler) Run(ctx context.Context, node Node) {
 			continue
 		case <-sampled:
 			sampling = false
+		case <-s.asked:
 		case <-s.changed:
+			// Each grant makes several changes in a row, and a long line is planned once for all of them.
+			select {
+			case <-s.asked:
+			case <-time.After(s.gathering()):
+			}
 		}
 		next := s.step(node)
 		if next > 0 && !sampling && (due == nil || next < pause) {
@@ -214,9 +221,20 @@ func (s *Scheduler) Run(ctx context.Context, node Node) {
 	}
 }
 
+// gathering gives 1 ms for each 200 in the line.
+func (s *Scheduler) gathering() time.Duration {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return time.Duration(len(s.waiters)/200) * time.Millisecond
+}
+
 // step makes a plan and carries it out. It gives the time until the next sample, or 0 for none.
 func (s *Scheduler) step(node Node) (pause time.Duration) {
 	var parks []Decision
+	select {
+	case <-s.changed: // this plan will see it
+	default:
+	}
 	s.mu.Lock()
 	if s.waking = nil; len(s.waiters) > 0 {
 		parks, pause = s.apply(node.State())
