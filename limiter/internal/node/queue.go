@@ -14,7 +14,7 @@ import (
 const (
 	// A call in the queue is answered after as many seconds as its place, within these bounds.
 	// So those near the front see it move, and a long queue costs little.
-	minHold, maxHold = 2, 20
+	minHold, maxHold = 2, 300
 	maxQueued        = 2048
 	// maxPerUser is for the processes of one user other than root. It leaves some of the user's connections for those that run.
 	maxPerUser = 256
