@@ -2,6 +2,7 @@
 package client
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -14,7 +15,7 @@ import (
 	"gpu-shared.io/gpu-shared/limiter/share"
 )
 
-// timeout is longer than the daemon holds any call, waiting for events included.
+// timeout is longer than the daemon holds any call, waiting for events included. In the queue, each place adds up to a second.
 const timeout = time.Minute
 
 // ErrDown means that no daemon listens on the socket.
@@ -46,7 +47,7 @@ func (c *Client) Grant(ctx context.Context, ask Ask) (Grant, error) {
 		}
 	}
 	for away := false; ; {
-		grant, err := call[Grant](ctx, c, "POST", "/v1/shares", ask)
+		grant, err := callWithin[Grant](ctx, c, timeout+time.Duration(cmp.Or(queued, &Waiter{}).Place)*time.Second, "POST", "/v1/shares", ask)
 		refusal, answered := errors.AsType[*Error](err)
 		switch {
 		case answered && refusal.Waiter != nil:
@@ -158,7 +159,11 @@ func sharePath(name string) string {
 	return "/v1/shares/" + url.PathEscape(name)
 }
 
-func call[T any](ctx context.Context, c *Client, method, path string, in any) (out T, err error) {
+func call[T any](ctx context.Context, c *Client, method, path string, in any) (T, error) {
+	return callWithin[T](ctx, c, timeout, method, path, in)
+}
+
+func callWithin[T any](ctx context.Context, c *Client, timeout time.Duration, method, path string, in any) (out T, err error) {
 	var body []byte
 	if in != nil {
 		if body, err = json.Marshal(in); err != nil {

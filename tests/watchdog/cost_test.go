@@ -118,8 +118,12 @@ func BenchmarkDaemonWithAFullQueue(b *testing.B) {
 	}
 	lab.Await(b, "a full queue", func() bool { return len(node.Status().Queue) == 2048 })
 	node.Sim.Tune((*simgpu.Knobs).SetRealCosts)
-	time.Sleep(3 * time.Second) // to come to rest
+	last := node.Status().Queue[2047]
+	time.Sleep(time.Minute) // until calls that are held for longer than any timeout are answered
 	measureDaemon(b, node, "waiting=2048", rest)
+	if queue := node.Status().Queue; len(queue) != 2048 || queue[2047].ID != last.ID {
+		b.Errorf("requests have lost their places: %d wait", len(queue))
+	}
 }
 
 func BenchmarkDaemon(b *testing.B) {

@@ -175,6 +175,8 @@ func route[In any](mux *http.ServeMux, pattern string, handle func(*http.Request
 			}
 		}
 		out, err := handle(r, caller, in)
+		// A call far back in the queue is held for minutes. This fails only if the peer has gone.
+		_ = http.NewResponseController(w).SetWriteDeadline(time.Now().Add(ioTimeout))
 		reply(w, out, err)
 	})
 }
