@@ -179,16 +179,11 @@ void batches_cover(struct stream_timer *timer)
 	close_now(timer);
 }
 
-void batches_close_late(struct stream_timer *timer, int64_t time)
+static void record_late_end(struct stream_timer *timer, int64_t time)
 {
 	CUcontext context = timer->context;
-
-	if (!timer->open)
-		return;
-
 	struct batch *batch = last(timer);
 
-	STORE(timer->open, false);
 	if (batch->marked)
 		return;
 	if (driver.cuCtxPushCurrent_v2(context) != CUDA_SUCCESS) {
@@ -211,6 +206,15 @@ void batches_close_late(struct stream_timer *timer, int64_t time)
 		batch->late = now() - batch->opened;
 	capture_restore(mode);
 	driver.cuCtxPopCurrent_v2(&context);
+}
+
+/* It is open until its end is recorded, so that no launch on the legacy stream gets in between. */
+void batches_close_late(struct stream_timer *timer, int64_t time)
+{
+	if (!timer->open)
+		return;
+	record_late_end(timer, time);
+	STORE(timer->open, false);
 }
 
 /*

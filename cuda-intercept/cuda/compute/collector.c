@@ -123,6 +123,18 @@ __attribute__((cold)) static void start(void)
 		    strerror(error));
 }
 
+int collector_outwait(pthread_mutex_t *timer_mutex)
+{
+	if (pthread_mutex_trylock(timer_mutex) == 0)
+		return 0;
+	pthread_mutex_lock(&collector.mutex);
+
+	int error = pthread_mutex_trylock(timer_mutex);
+
+	pthread_mutex_unlock(&collector.mutex);
+	return error;
+}
+
 bool collector_is_idle(void)
 {
 	return LOAD(collector.state) != AWAKE && !any_running();

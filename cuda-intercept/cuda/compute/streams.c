@@ -1,14 +1,19 @@
 #include "cuda/compute/streams.h"
 
 #include "cuda/compute/batches.h"
+#include "cuda/compute/collector.h"
 
 enum which { UNLESS_BUSY, ALL, BLOCKING };
+
+/* A batch that stayed open past a launch on the legacy stream could hang the program. */
+static int (*const locks[])(pthread_mutex_t *) = {[UNLESS_BUSY] = pthread_mutex_trylock,
+                                                  [ALL] = pthread_mutex_lock,
+                                                  [BLOCKING] = collector_outwait};
 
 static void close_batches(enum which which)
 {
 	for (struct stream_timer *timer = timers_begin(); timer < timers_end(); timer++) {
-		if (!LOAD(timer->open) ||
-		    (which == ALL ? pthread_mutex_lock : pthread_mutex_trylock)(&timer->mutex) != 0)
+		if (!LOAD(timer->open) || locks[which](&timer->mutex) != 0)
 			continue;
 		if (!timer->frozen && (which != BLOCKING || timer->blocking))
 			batches_close_late(timer, now());
