@@ -84,7 +84,7 @@ func (n *Node) turn(ctx context.Context, a *attempt, w *schedule.Waiter) (d sche
 	d, err = n.line.Try(ctx, w)
 	switch {
 	case err != nil || d.Start != nil:
-		return d, w.IsPod() && ctx.Err() != nil, err
+		return d, w.IsPod() && err != nil && client.CodeOf(err) == "", err
 	case !w.Waits && a.Ask.Request.Wait != nil:
 		return d, false, admit.Refuse(client.CodeTimedOut, "%s", d.Why)
 	case !w.Waits || w.IsPod():

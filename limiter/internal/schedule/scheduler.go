@@ -1,6 +1,7 @@
 package schedule
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"slices"
@@ -67,6 +68,11 @@ func (s *Scheduler) Join(w *Waiter) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	w.decided, w.lastCall, w.decision = make(chan struct{}, 1), time.Now(), Decision{Waiter: w, Reason: client.WaitRoom}
+	s.insert(w)
+}
+
+// insert needs s.mu.
+func (s *Scheduler) insert(w *Waiter) {
 	i := len(s.waiters)
 	for i > 0 && w.Since.Before(s.waiters[i-1].Since) {
 		i--
@@ -117,6 +123,9 @@ func (s *Scheduler) Await(ctx context.Context, w *Waiter, hold time.Duration) (D
 func (s *Scheduler) call(ctx context.Context, w *Waiter, curious bool, due <-chan time.Time) (Decision, error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
+	if w.IsPod() && w.absent && w.err == nil && !slices.Contains(s.waiters, w) {
+		s.insert(w) // it was dropped just as it asked again
+	}
 	// A call that only renews a wait needs no plan, or a long queue would be planned without end.
 	if curious || w.absent || w.decision.Start != nil || w.decision.Place == 0 {
 		signal(s.asked)
@@ -138,10 +147,13 @@ func (s *Scheduler) call(ctx context.Context, w *Waiter, curious bool, due <-cha
 		d = w.refusal
 	}
 	w.calling, w.curious, w.lastCall = false, false, time.Now()
-	if d.Start = w.granted; w.err != nil {
-		return d, w.err
+	err := cmp.Or(w.err, ctx.Err())
+	if err != nil && w.granted != nil { // its caller has gone, but may leave it in the line
+		w.granted = nil
+		s.Notify()
 	}
-	return d, ctx.Err()
+	d.Start = w.granted
+	return d, err
 }
 
 // Last gives the last decision for a waiter.

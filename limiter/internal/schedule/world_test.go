@@ -338,9 +338,6 @@ func (w *world) pause(p *program, d time.Duration) {
 	synctest.Wait()
 	w.after(d, func() {
 		if p.waiter == waiter && p.hangUp == nil {
-			if waiter.IsPod() && w.line.Find(func(other *Waiter) bool { return other == waiter }) == nil {
-				w.line.Join(waiter)
-			}
 			w.call(p)
 		}
 	})
