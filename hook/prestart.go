@@ -58,7 +58,7 @@ func prestart(ctx context.Context, stdin io.Reader) error {
 
 	owner := share.Owner{Kind: share.KindContainer, ID: state.ID}
 	// Until it is bound, the share ends with this process.
-	grant, err := client.New(layout.StateDir()).Grant(ctx, client.Ask{Owner: owner, Request: request, Minors: minors, Bare: true})
+	grant, err := client.New(layout.StateDir()).Grant(ctx, client.Ask{Owner: owner, Request: request, Minors: minors, NoLibrary: true})
 	if err != nil {
 		return err
 	}

@@ -57,14 +57,15 @@ func (s *scanner) number(key string) float64 {
 	rest := s.after(key)
 	var digits, scale int64
 	for i, c := range rest[:min(len(rest), maxDigits+1)] {
-		if c-'0' <= 9 {
-			digits, scale = digits*10+int64(c-'0'), scale*10
-		} else if c == '.' {
+		if c == '.' {
 			scale = 1
-		} else {
+			continue
+		}
+		if c-'0' > 9 {
 			s.at += i
 			break
 		}
+		digits, scale = digits*10+int64(c-'0'), scale*10
 	}
 	return float64(digits) / float64(max(scale, 1))
 }

@@ -33,9 +33,9 @@ type Ask struct {
 	Existing bool `json:"existing,omitempty"`
 	// Detached lets the caller exit before the share is bound.
 	Detached bool `json:"detached,omitempty"`
-	// Bare is for a container whose spec can no longer change. It gets no
+	// NoLibrary is for a container whose spec can no longer change. It gets no
 	// edits, and only the watchdog and the driver hold its cap.
-	Bare bool `json:"bare,omitempty"`
+	NoLibrary bool `json:"bare,omitempty"`
 	// WholeCards is for a container that would otherwise get CodeNoRequest. It gets
 	// its cards with no cap and no share, as NVIDIA's Container Toolkit gives them.
 	WholeCards bool `json:"wholeCards,omitempty"`

@@ -43,7 +43,7 @@ func (c Caller) MayAsk(ask client.Ask) error {
 		return err
 	}
 	switch kind := ask.Owner.Kind; {
-	case (ask.Bare || ask.Detached || ask.Restarts || ask.WholeCards) && kind != share.KindContainer:
+	case (ask.NoLibrary || ask.Detached || ask.Restarts || ask.WholeCards) && kind != share.KindContainer:
 		return invalid("bare, detached, restarts and wholeCards are only for a container; leave them out")
 	case ask.Namespace != "" && kind == share.KindExec || len(ask.Namespace) > maxOwnerText:
 		return invalid("namespace is only for Kubernetes, and may be %d bytes at most", maxOwnerText)

@@ -18,7 +18,7 @@ func Change(t *tenant.Tenant, r share.Request, cards []Card, policy Policy) (*te
 	switch owner := t.Share.Owner; {
 	case r.IsZero() || !r.Without(share.InSet).IsZero():
 		return nil, invalid("only these keys of a running share can change: %s; give one of them", strings.Join(share.Names(share.InSet), ", "))
-	case t.Bare && !r.Only(share.NeedsLibrary).IsZero():
+	case t.NoLibrary && !r.Only(share.NeedsLibrary).IsZero():
 		return nil, invalid("%v has no intercept library, so only its memory can change", owner)
 	case t.Share.Partitioned():
 		return nil, invalid("%v has a MIG partition, which cannot be resized; restart it with another request", owner)
@@ -28,7 +28,7 @@ func Change(t *tenant.Tenant, r share.Request, cards []Card, policy Policy) (*te
 		return nil, invalid("Kubernetes has booked %v, and would not know of a change; change the pod's request", owner)
 	case t.Leaving():
 		return nil, invalid("%v has ended; start it again with the new request", owner)
-	case t.Away.State != "":
+	case t.Checkpoint.State != "":
 		return nil, invalid("%v is %s; run `gpu-shared resume %s` first", owner, t.State, t.Share.ID)
 	case !t.Bound():
 		return nil, invalid("%v is still being created; try again once it runs", owner)

@@ -20,7 +20,7 @@ func notForPartition(ask client.Ask, count int) string {
 		return "memory-limit"
 	case count > 1:
 		return "more than one GPU"
-	case ask.Bare:
+	case ask.NoLibrary:
 		return "a container that already has its devices"
 	}
 	return ""

@@ -31,7 +31,7 @@ func Complete(ask client.Ask, cards int, policy Policy) (share.Request, error) {
 	if policy.Standalone {
 		r = r.Without(share.NeedsDaemon) // defaults of the node's, which are for shares that the daemon books
 	}
-	if ask.Bare || ask.Request.Isolation == share.IsolationMIG {
+	if ask.NoLibrary || ask.Request.Isolation == share.IsolationMIG {
 		r.MemoryLimit, r.ParkAfter = ask.Request.MemoryLimit, ask.Request.ParkAfter // a default is for those that can use it
 	}
 	if r.ParkAfter == share.Forever {
@@ -46,7 +46,7 @@ func Complete(ask client.Ask, cards int, policy Policy) (share.Request, error) {
 	case policy.Standalone && needsDaemon != "":
 		return r, invalid("%s bears on other tenants, which takes the daemon; start it, or leave %[1]s out "+
 			"(memory and compute-limit need no daemon)", needsDaemon)
-	case ask.Bare && needsLibrary != "":
+	case ask.NoLibrary && needsLibrary != "":
 		return r, invalid("%v has no intercept library, which %s needs; leave %[2]s out, or run it through gpu-shared-runtime", ask.Owner, needsLibrary)
 	case len(r.Containers) > 0:
 		return r, invalid("%v asks for containers, which is not supported outside a pod; leave it out", ask.Owner)

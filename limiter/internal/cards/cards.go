@@ -83,11 +83,11 @@ func (all Cards) Run(ctx context.Context, tenants func() *tenant.Set, park watch
 	}
 }
 
-// Wake must follow each change to the tenants.
-func (all Cards) Wake() {
+// Notify must follow each change to the tenants.
+func (all Cards) Notify() {
 	for _, c := range all {
-		c.Wake()
-		c.pacer.Wake()
+		c.Notify()
+		c.pacer.Notify()
 	}
 }
 

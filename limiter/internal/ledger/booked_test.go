@@ -15,9 +15,9 @@ func TestBookedCountsEachCapForAsLongAsItWasBooked(t *testing.T) {
 	r.Booked = r.BookedUntil(at(14))
 	r.Share.GPUs = []share.GPU{{Cap: 1}, {Cap: 2}}
 	r.Booked = r.BookedUntil(at(24))
-	r.Away = Away{State: client.StateParked, Since: at(24)}
+	r.Checkpoint = Checkpoint{State: client.StateParked, Since: at(24)}
 	r.Booked = r.BookedUntil(at(1000))
-	r.Away.State = client.StateWaking
+	r.Checkpoint.State = client.StateWaking
 	if got, want := r.BookedUntil(at(1001)), (Booked{at(1001), 10*16 + 10*3 + 3, 8}); got != want {
 		t.Errorf("got %+v, want %+v", got, want)
 	}

@@ -35,10 +35,10 @@ type Record struct {
 	// UID and Caller asked for the share. An exec's tenant is Caller's descendants.
 	UID    int     `json:"uid"`
 	Caller proc.ID `json:"caller"`
-	// Detached, Bare and Restarts are as in client.Ask.
-	Detached bool `json:"detached,omitempty"`
-	Bare     bool `json:"bare,omitempty"`
-	Restarts bool `json:"restarts,omitempty"`
+	// Detached, NoLibrary and Restarts are as in client.Ask.
+	Detached  bool `json:"detached,omitempty"`
+	NoLibrary bool `json:"bare,omitempty"`
+	Restarts  bool `json:"restarts,omitempty"`
 	// UserID is the uid of the share's user, if that is a login and not root.
 	UserID int `json:"userID,omitempty"`
 	// InPod means that Kubernetes runs the tenant.
@@ -51,9 +51,9 @@ type Record struct {
 	Waited  time.Duration `json:"waited,omitempty"`
 	// Bindings are the containers that draw on the share.
 	Bindings []Binding `json:"bindings,omitempty"`
-	// Away is set from the start of a park to the end of the wake.
-	Away   Away                 `json:"away,omitzero"`
-	Totals client.ParkingTotals `json:"parkingTotals,omitzero"`
+	// Checkpoint is set from the start of a park to the end of the wake.
+	Checkpoint Checkpoint           `json:"away,omitzero"`
+	Totals     client.ParkingTotals `json:"parkingTotals,omitzero"`
 	// Booked is summed up to the share's last change.
 	Booked Booked `json:"booked,omitzero"`
 }
@@ -83,8 +83,8 @@ func (r Record) BookedUntil(now time.Time) Booked {
 	return sum
 }
 
-// Away is a tenant's stay in host memory.
-type Away struct {
+// Checkpoint is a tenant's stay in host memory.
+type Checkpoint struct {
 	// State is parking, parked or waking. It stays as it was if the tenant ends meanwhile.
 	State client.State `json:"state"`
 	// Since is when it was parked.
@@ -101,7 +101,7 @@ type Image struct {
 }
 
 // Size gives the sum of the images from one card, or from all if uuid is empty.
-func (a Away) Size(uuid string) (sum share.Bytes) {
+func (a Checkpoint) Size(uuid string) (sum share.Bytes) {
 	for _, image := range a.Images {
 		if uuid == "" || image.GPU == uuid {
 			sum += image.Size
@@ -112,13 +112,13 @@ func (a Away) Size(uuid string) (sum share.Bytes) {
 
 // OffCards reports whether the share books nothing on its cards.
 func (r Record) OffCards() bool {
-	return r.Away.State == client.StateParked
+	return r.Checkpoint.State == client.StateParked
 }
 
 // ParkingTotals gives Totals with the present stay counted up to a time.
 func (r Record) ParkingTotals(now time.Time) client.ParkingTotals {
-	if !r.Away.Since.IsZero() {
-		r.Totals.ParkedSeconds += max(now.Sub(r.Away.Since), 0).Seconds()
+	if !r.Checkpoint.Since.IsZero() {
+		r.Totals.ParkedSeconds += max(now.Sub(r.Checkpoint.Since), 0).Seconds()
 	}
 	return r.Totals
 }
@@ -139,8 +139,8 @@ func (r Record) Held() bool {
 	return r.Share.Owner.Kind == share.KindAllotment || r.Share.Owner.Kind == share.KindClaim
 }
 
-// Joint reports whether several containers may draw on the share.
-func (r Record) Joint() bool {
+// SharedByPod reports whether several containers may draw on the share.
+func (r Record) SharedByPod() bool {
 	return r.Held() || r.Share.Owner.Kind == share.KindPod
 }
 

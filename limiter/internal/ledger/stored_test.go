@@ -34,7 +34,7 @@ func TestLedgerThatBorrowsParksAndQueuesOpensWhole(t *testing.T) {
 	if !lender.Lends {
 		t.Errorf("the lender is %+v", lender)
 	}
-	if parked.Away.State != client.StateParked || parked.Away.Size("") != 1128*share.MiB {
+	if parked.Checkpoint.State != client.StateParked || parked.Checkpoint.Size("") != 1128*share.MiB {
 		t.Errorf("the parked tenant is %+v", parked)
 	}
 	if gpu := borrower.Share.GPUs[0]; gpu.Cap != share.GiB || gpu.Limit != 8*share.GiB {

@@ -37,7 +37,7 @@ func (l *Shares) Bind(ctx context.Context, id share.ID, container client.Binding
 		return err
 	case has(e.Tenant):
 		return nil // the answer to an earlier call was lost
-	case e.Bound() && !e.Joint():
+	case e.Bound() && !e.SharedByPod():
 		return admit.Refuse(client.CodeInvalid, "share %s already has its tenant; create the container through gpu-shared's runtime", id)
 	}
 	binding := ledger.Binding{Container: fmt.Sprintf("%.256s", container.Container), Init: stat.ID, TerminationLog: container.TerminationLog}
@@ -50,7 +50,7 @@ func (l *Shares) Bind(ctx context.Context, id share.ID, container client.Binding
 			all[i].Share.Owner, e.Share.Owner)
 	}
 	// The driver limits one cgroup, so it cannot enforce a share that several draw on.
-	if unified, err := proc.OwnUnifiedCgroup(container.PID); err == nil && !e.Joint() && !e.Share.Partitioned() {
+	if unified, err := proc.OwnUnifiedCgroup(container.PID); err == nil && !e.SharedByPod() && !e.Share.Partitioned() {
 		switch err := l.limitInDriver(ctx, &e.Share, unified); {
 		case err == nil:
 			binding.Limited = unified
@@ -58,11 +58,11 @@ func (l *Shares) Bind(ctx context.Context, id share.ID, container client.Binding
 			l.LogOf(&e.Share).WithError(err).Warn("the driver did not take the cap; the library and the watchdog enforce it")
 		}
 	}
-	if e.Bare && binding.Limited.Dir == "" && !l.Cards.Guard(&e.Share) {
+	if e.NoLibrary && binding.Limited.Dir == "" && !l.Cards.Guard(&e.Share) {
 		return admit.Refuse(client.CodeInvalid, "nothing would hold the cap of %v: it has no intercept library, the driver has no limits, "+
 			"and the watchdog is blind or only reports; run it through gpu-shared-runtime", e.Share.Owner)
 	}
-	bound := e.In(cmp.Or(e.Away.State, client.StateRunning))
+	bound := e.In(cmp.Or(e.Checkpoint.State, client.StateRunning))
 	bound.Bindings = append(slices.DeleteFunc(bound.Bindings, func(b ledger.Binding) bool { return !b.Cgroup.Exists() }), binding)
 	l.LogOf(&e.Share).WithField("cgroup", binding.Cgroup.Dir).Debugf("binding pid %d", container.PID)
 	return e.Save(bound)

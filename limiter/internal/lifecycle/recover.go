@@ -79,7 +79,7 @@ func recovered(r ledger.Record, boot string) *tenant.Tenant {
 	case !t.Bound():
 		return nil
 	case r.Held() || !t.Gone(proc.ID{}):
-		t.State = cmp.Or(r.Away.State, client.StateRunning)
+		t.State = cmp.Or(r.Checkpoint.State, client.StateRunning)
 	case r.Restarts:
 		t.State = client.StateRestarting
 	default:

@@ -25,7 +25,7 @@ func (l *Shares) Stop(ctx context.Context, id share.ID, starting func()) (killed
 	}
 	t := e.Tenant
 	switch owner := t.Share.Owner; {
-	case t.InPod || t.Joint():
+	case t.InPod || t.SharedByPod():
 		err = admit.Refuse(client.CodeInvalid, "Kubernetes runs %v, and would start it again; use `kubectl delete pod`", owner)
 	case t.Restarts:
 		err = admit.Refuse(client.CodeInvalid, "%v has a restart policy, so Docker would start it again; use `docker stop`", owner)

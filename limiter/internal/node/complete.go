@@ -44,11 +44,18 @@ func (n *Node) complete(ctx context.Context, a *attempt) error {
 	}
 	a.Ask.Request, a.UserID, a.complete = request, user.UID, true
 	a.Ask.Request.User, a.Ask.Command, a.Ask.Image = user.Name, shorten(a.Ask.Command), shorten(a.Ask.Image)
-	// Root runs the engines for everyone, so for a container it is the user that counts.
-	if a.caller.Admin && a.Ask.Owner.Kind == share.KindExec || user.Name == users.Root && !admit.InPod(a.Ask) || request.Priority == ofClass {
+	if mayPassMaxPriority(a.caller, a.Ask) || request.Priority == ofClass {
 		return nil
 	}
 	return n.policy.CheckPriority(a.Ask.Owner, request.Priority)
+}
+
+// mayPassMaxPriority is for root. Root runs the engines for everyone, so for a container it is the user that counts.
+func mayPassMaxPriority(caller Caller, ask client.Ask) bool {
+	if ask.Owner.Kind == share.KindExec && caller.Admin {
+		return true
+	}
+	return ask.Request.User == users.Root && !admit.InPod(ask)
 }
 
 func shorten(s string) string {
@@ -103,7 +110,7 @@ func (a *attempt) record(gpus []share.GPU, boot string) ledger.Record {
 			ParkAfterSeconds: ask.Request.ParkAfter.Seconds(), Pod: share.Pod{Namespace: ask.Namespace, Name: shorten(ask.Pod), Container: shorten(ask.Container)},
 		},
 		Boot: boot, UID: a.UID, UserID: a.UserID, Caller: a.Caller, Command: ask.Command, Image: ask.Image,
-		Detached: ask.Detached, Bare: ask.Bare, Restarts: ask.Restarts, InPod: admit.InPod(ask), Lends: !ask.Bare && gpus[0].Partition.Profile == "",
+		Detached: ask.Detached, NoLibrary: ask.NoLibrary, Restarts: ask.Restarts, InPod: admit.InPod(ask), Lends: !ask.NoLibrary && gpus[0].Partition.Profile == "",
 	}
 	if a.resumed {
 		r.Waited = time.Since(a.Since)

@@ -67,8 +67,9 @@ func (n *Node) grant(ctx context.Context, a *attempt) error {
 		return err
 	}
 	defer done()
-	w := n.resume(a)
-	if a.resumed = w != nil; a.resumed && !w.IsPod() {
+	w := n.reattach(a)
+	a.resumed = w != nil
+	if a.resumed && !w.IsPod() {
 		a.Queued, a.complete = w.Queued, true
 		if t := n.store.Tenants().Get(w.ID); t != nil { // the last daemon ended before it could answer
 			n.leave(w)
@@ -92,8 +93,8 @@ func (n *Node) grant(ctx context.Context, a *attempt) error {
 				n.line.Return(w)
 				continue
 			}
-			if stays = w.Waits && (errors.Is(err, syscall.ENOSPC) || errors.Is(err, syscall.EDQUOT)); stays {
-				err = n.waitForDisk(d, err)
+			if diskIsFull := errors.Is(err, syscall.ENOSPC) || errors.Is(err, syscall.EDQUOT); diskIsFull && w.Waits {
+				stays, err = true, n.waitForDisk(d, err)
 			}
 		}
 		if !stays {
@@ -143,7 +144,7 @@ func (n *Node) begin(ctx context.Context, a *attempt) (answered bool, err error)
 	switch {
 	case err != nil:
 		return false, err
-	case old != nil && old.Joint() && !old.Leaving():
+	case old != nil && old.SharedByPod() && !old.Leaving():
 		return true, n.deliver(ctx, a, old.Tenant)
 	case a.Ask.Existing:
 		return false, admit.Refuse(client.CodeNotFound, "%v has no share", a.Ask.Owner)
@@ -158,7 +159,8 @@ func (n *Node) begin(ctx context.Context, a *attempt) (answered bool, err error)
 	if old == nil || old.State != client.StateBooked && old.State != client.StateRestarting {
 		return false, nil // any other ends by itself
 	}
-	if err := n.book(ctx, a, old, func(rooms []admit.Card) ([]share.GPU, error) { return admit.Again(a.Ask, old.Tenant, rooms, n.policy) }); !errors.Is(err, admit.ErrNeedsMore) {
+	err = n.book(ctx, a, old, func(rooms []admit.Card) ([]share.GPU, error) { return admit.Again(a.Ask, old.Tenant, rooms, n.policy) })
+	if !errors.Is(err, admit.ErrNeedsMore) {
 		return true, err
 	}
 	n.shares.End(old, "its owner asked again")
@@ -234,7 +236,7 @@ func (n *Node) deliver(ctx context.Context, a *attempt, t *tenant.Tenant) (err e
 
 func (n *Node) edits(ctx context.Context, t *tenant.Tenant, ask client.Ask) (cdi.ContainerEdits, error) {
 	switch dir := n.shares.Dir(t.Share.ID); {
-	case t.Bare:
+	case t.NoLibrary:
 		return cdi.ContainerEdits{}, nil
 	case t.Share.Owner.Kind == share.KindExec:
 		return n.injector.Exec(&t.Share, dir, admit.Numbers(&t.Share, ask.Minors, n.rooms()))

@@ -138,7 +138,7 @@ func (n *Node) start(ctx, running context.Context) (err error) {
 	if err != nil {
 		return err
 	}
-	n.store.Load(func() { n.cards.Wake(); n.line.Notify(); n.parker.Wake() }, live...)
+	n.store.Load(func() { n.cards.Notify(); n.line.Notify(); n.parker.Notify() }, live...)
 	n.cards.Run(running, n.store.Tenants, n.parker.Evict)
 	n.shares.Run(running)
 	go n.line.Run(running, scheduled{n})

@@ -37,8 +37,8 @@ func (n *Node) recoverQueue(ctx context.Context) error {
 	return err
 }
 
-// resume gives the waiter that an earlier call of the same request left in the queue, or nil.
-func (n *Node) resume(a *attempt) *schedule.Waiter {
+// reattach gives the waiter that an earlier call of the same request left in the queue, or nil.
+func (n *Node) reattach(a *attempt) *schedule.Waiter {
 	return n.line.Find(func(w *schedule.Waiter) bool {
 		return w.Class == schedule.Request && w.Ask.Owner.ID == a.Ask.Owner.ID && w.Ask.Owner.Kind == a.Ask.Owner.Kind && (w.IsPod() || w.Caller == a.Caller)
 	})

@@ -81,7 +81,7 @@ func (n *Node) shareStatus(t *tenant.Tenant) client.ShareStatus {
 	if slices.ContainsFunc(t.Bindings, func(b ledger.Binding) bool { return b.Limited.Dir != "" }) {
 		status.Layers = append(status.Layers, client.LayerDriver)
 	}
-	if !t.Bare && !slices.ContainsFunc(own, func(c *cards.Card) bool { return c.View().Bypassed[t.Share.ID] }) {
+	if !t.NoLibrary && !slices.ContainsFunc(own, func(c *cards.Card) bool { return c.View().Bypassed[t.Share.ID] }) {
 		status.Layers = append(status.Layers, client.LayerLibrary)
 	}
 	if n.cards.Guard(&t.Share) {

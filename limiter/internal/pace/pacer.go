@@ -52,13 +52,13 @@ func New(card *gpu.Card, tenants func() *tenant.Set, report func(client.Event)) 
 	return &Pacer{card: card, tenants: tenants, report: report, wake: make(chan struct{}, 1), totals: map[share.ID]*total{}}
 }
 
-// Wake must follow each change to the tenants. Once it returns, the libraries of
+// Notify must follow each change to the tenants. Once it returns, the libraries of
 // those that are throttled time every launch, and queue little.
-func (p *Pacer) Wake() {
+func (p *Pacer) Notify() {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	all := p.tenants().On(p.card.UUID)
-	gated := slices.DeleteFunc(slices.Clone(all), func(t *tenant.Tenant) bool { return t.Bare || t.Share.Partitioned() })
+	gated := slices.DeleteFunc(slices.Clone(all), func(t *tenant.Tenant) bool { return t.NoLibrary || t.Share.Partitioned() })
 	granted := termsOn(p.card.UUID, gated)
 	throttled := needsThrottling(granted)
 	totals := make(map[share.ID]*total, len(all))
@@ -125,8 +125,8 @@ func (p *Pacer) Run(ctx context.Context) {
 	if p.card.Err != nil {
 		return
 	}
-	defer context.AfterFunc(ctx, p.Wake)()
-	for p.Wake(); ctx.Err() == nil; {
+	defer context.AfterFunc(ctx, p.Notify)()
+	for p.Notify(); ctx.Err() == nil; {
 		if <-p.wake; len(p.throttledNow()) > 0 {
 			p.throttle(ctx)
 		}

@@ -92,7 +92,7 @@ func (p *Parker) budget(size share.Bytes, others *tenant.Set) error {
 
 // hostRoom refuses images that could get a process killed for want of host memory.
 func (p *Parker) hostRoom(id share.ID, images []ledger.Image, tenants *tenant.Set) error {
-	size, others := ledger.Away{Images: images}.Size(""), tenants.Without(id)
+	size, others := ledger.Checkpoint{Images: images}.Size(""), tenants.Without(id)
 	if err := p.budget(size, others); err != nil {
 		return err
 	}
@@ -105,8 +105,8 @@ func (p *Parker) hostRoom(id share.ID, images []ledger.Image, tenants *tenant.Se
 	}
 	room, err := proc.HostMemoryRoom()
 	for _, t := range others.All() {
-		if t.Live() && t.Away.Since.IsZero() { // it is still copying
-			room -= int64(t.Away.Size(""))
+		if t.Live() && t.Checkpoint.Since.IsZero() { // it is still copying
+			room -= int64(t.Checkpoint.Size(""))
 		}
 	}
 	if err == nil && share.Bytes(room) < size+spare {

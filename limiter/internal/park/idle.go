@@ -15,7 +15,7 @@ func (p *Parker) Standing(t *tenant.Tenant) (s schedule.Parking) {
 	if t.Share.ParkAfterSeconds == 0 || p.HostMemory == 0 || t.State != client.StateRunning && t.State != client.StateParking {
 		return s
 	}
-	s.Image = ledger.Away{Images: p.images(t)}.Size("")
+	s.Image = ledger.Checkpoint{Images: p.images(t)}.Size("")
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	switch n, latest := p.noteOf(t.Share.ID), p.Store.Tenants().Get(t.Share.ID); {

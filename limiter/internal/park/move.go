@@ -46,16 +46,16 @@ func (p *Parker) park(id share.ID, why string, forced bool) error {
 	err := p.leave(t, forced)
 	if err == nil {
 		err = p.change(id, client.StateParking, func(e *store.Edit, next *tenant.Tenant) error {
-			next.State, next.Away.State, next.Away.Since, t = client.StateParked, client.StateParked, time.Now(), next
-			next.Totals.Parks, next.Totals.PeakHostMemory = next.Totals.Parks+1, max(next.Totals.PeakHostMemory, next.Away.Size(""))
+			next.State, next.Checkpoint.State, next.Checkpoint.Since, t = client.StateParked, client.StateParked, time.Now(), next
+			next.Totals.Parks, next.Totals.PeakHostMemory = next.Totals.Parks+1, max(next.Totals.PeakHostMemory, next.Checkpoint.Size(""))
 			return e.Save(next)
 		})
 	}
 	switch {
 	case err == nil:
 		p.fail(id, nil, false)
-		p.report(t, client.EventPark, t.Away.Size(""), "%v (share %s) was parked in %v, and holds %v of host memory: %s",
-			t.Share.Owner, id, time.Since(began).Round(time.Millisecond), t.Away.Size(""), why)
+		p.report(t, client.EventPark, t.Checkpoint.Size(""), "%v (share %s) was parked in %v, and holds %v of host memory: %s",
+			t.Share.Owner, id, time.Since(began).Round(time.Millisecond), t.Checkpoint.Size(""), why)
 	case errors.Is(err, errBusy) && !forced:
 		p.mu.Lock()
 		p.noteOf(id).active = time.Now()
@@ -94,8 +94,8 @@ func (p *Parker) bookHostMemory(t *tenant.Tenant, from client.State) error {
 		return err
 	}
 	return p.change(t.Share.ID, from, func(e *store.Edit, next *tenant.Tenant) error {
-		next.State, next.Away = client.StateParking, ledger.Away{State: client.StateParking, Images: images}
-		return e.Grow(next, func(others *tenant.Set) error { return p.budget(next.Away.Size(""), others) })
+		next.State, next.Checkpoint = client.StateParking, ledger.Checkpoint{State: client.StateParking, Images: images}
+		return e.Grow(next, func(others *tenant.Set) error { return p.budget(next.Checkpoint.Size(""), others) })
 	})
 }
 
@@ -111,7 +111,7 @@ func (p *Parker) leave(t *tenant.Tenant, forced bool) error {
 	if err := p.bookHostMemory(t, client.StateParking); err != nil {
 		return err
 	}
-	size := ledger.Away{Images: p.images(t)}.Size("")
+	size := ledger.Checkpoint{Images: p.images(t)}.Size("")
 	if err := p.order(t, pages.Leave, pages.Parked, copyTimeout+time.Duration(size/slowestCopy)*time.Second); err != nil {
 		return err
 	}
@@ -121,7 +121,7 @@ func (p *Parker) leave(t *tenant.Tenant, forced bool) error {
 	own := p.Cards.Of(&t.Share)
 	if !retry.For(p.ctx, answerTimeout, 10*time.Millisecond, func() bool {
 		own.Sample(p.ctx)
-		return own.Watched() && ledger.Away{Images: p.images(t)}.Size("") == 0
+		return own.Watched() && ledger.Checkpoint{Images: p.images(t)}.Size("") == 0
 	}) {
 		return errors.New("NVML still showed its memory on the GPU")
 	}

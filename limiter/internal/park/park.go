@@ -77,8 +77,8 @@ func New(ctx context.Context, options Options) *Parker {
 	return &Parker{Options: options, ctx: ctx, notifier: pages.NewNotifier(), notes: map[share.ID]*note{}}
 }
 
-// Wake must follow each change to the tenants.
-func (p *Parker) Wake() {
+// Notify must follow each change to the tenants.
+func (p *Parker) Notify() {
 	p.notifier.Interrupt()
 }
 
@@ -104,7 +104,7 @@ func (p *Parker) start(id share.ID, parks bool, step func() error) *move {
 			n.move = nil
 			p.mu.Unlock()
 			close(m.done)
-			p.Wake()
+			p.Notify()
 			p.Line.Notify()
 		}()
 	}
@@ -114,7 +114,7 @@ func (p *Parker) start(id share.ID, parks bool, step func() error) *move {
 // Recover has the tenants that called while no daemon ran join the line, before any request can.
 func (p *Parker) Recover() {
 	for _, t := range p.Store.Tenants().All() {
-		if t.Live() && t.Away.State != "" {
+		if t.Live() && t.Checkpoint.State != "" {
 			p.observe(t)
 		}
 	}
@@ -122,7 +122,7 @@ func (p *Parker) Recover() {
 
 // Run follows the tenants that have park-after. With none, it sleeps.
 func (p *Parker) Run() {
-	context.AfterFunc(p.ctx, p.Wake)
+	context.AfterFunc(p.ctx, p.Notify)
 	watches := map[share.ID]pages.Watch{}
 	for p.ctx.Err() == nil {
 		began, pause, tenants := time.Now(), time.Hour, p.Store.Tenants()
@@ -183,13 +183,13 @@ func (p *Parker) observe(t *tenant.Tenant) {
 		p.startWake(id)
 	case t.State != client.StateParked:
 	default:
-		if slices.ContainsFunc(t.Away.Images, hasEnded) {
+		if slices.ContainsFunc(t.Checkpoint.Images, hasEnded) {
 			_ = p.change(id, client.StateParked, func(e *store.Edit, next *tenant.Tenant) error { // the next round tries again
-				next.Away.Images = slices.DeleteFunc(slices.Clone(next.Away.Images), hasEnded)
+				next.Checkpoint.Images = slices.DeleteFunc(slices.Clone(next.Checkpoint.Images), hasEnded)
 				return e.Save(next)
 			})
 		}
-		if !t.Called.IsZero() || slices.ContainsFunc(reports, waits) && p.call(id) == nil {
+		if !t.WantsToWake.IsZero() || slices.ContainsFunc(reports, waits) && p.call(id) == nil {
 			p.startWake(id)
 		}
 	}
@@ -198,7 +198,7 @@ func (p *Parker) observe(t *tenant.Tenant) {
 // call notes that a parked tenant is to wake.
 func (p *Parker) call(id share.ID) error {
 	return p.change(id, client.StateParked, func(e *store.Edit, next *tenant.Tenant) error {
-		next.Called = cmp.Or(next.Called, time.Now())
+		next.WantsToWake = cmp.Or(next.WantsToWake, time.Now())
 		return e.Move(next)
 	})
 }
@@ -220,7 +220,7 @@ func (p *Parker) change(id share.ID, from client.State, save func(e *store.Edit,
 func HostMemoryUsed(tenants *tenant.Set) (sum share.Bytes) {
 	for _, t := range tenants.All() {
 		if t.Live() {
-			sum += t.Away.Size("")
+			sum += t.Checkpoint.Size("")
 		}
 	}
 	return sum
@@ -236,7 +236,7 @@ func (p *Parker) Status(t *tenant.Tenant) *client.ParkingStatus {
 		return status
 	}
 	_, idle := p.read(t)
-	status.IdleSeconds, status.HostMemory, status.WaitingSince = idle.Seconds(), t.Away.Size(""), t.Called
+	status.IdleSeconds, status.HostMemory, status.WaitingSince = idle.Seconds(), t.Checkpoint.Size(""), t.WantsToWake
 	if w := p.Line.Find(func(w *schedule.Waiter) bool { return w.ID == t.Share.ID && w.Class == schedule.Wake }); w != nil {
 		status.Reason = p.Line.Last(w).Reason
 	}
@@ -295,7 +295,7 @@ func (p *Parker) Resume(ctx context.Context, id share.ID) {
 			stop()
 			return
 		}
-		if t.State == client.StateParked && t.Called.IsZero() {
+		if t.State == client.StateParked && t.WantsToWake.IsZero() {
 			_ = p.call(id) // as in observe
 		}
 		<-unchanged.Done()

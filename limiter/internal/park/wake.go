@@ -31,7 +31,7 @@ func (p *Parker) startWake(id share.ID) {
 	if moving || t == nil || !t.Live() || t.State == client.StateRunning {
 		return
 	}
-	w := schedule.NewWake(&t.Share, t.Away, cmp.Or(t.Called, time.Now()))
+	w := schedule.NewWake(&t.Share, t.Checkpoint, cmp.Or(t.WantsToWake, time.Now()))
 	p.Line.Join(w)
 	m := p.start(id, false, func() error { return p.wake(t, w) })
 	go func() { <-m.done; p.Line.Leave(w) }()
@@ -60,7 +60,7 @@ func (p *Parker) wake(t *tenant.Tenant, w *schedule.Waiter) (err error) {
 // book takes the room that a parked tenant has been granted.
 func (p *Parker) book(id share.ID) error {
 	return p.change(id, client.StateParked, func(e *store.Edit, next *tenant.Tenant) error {
-		next.State, next.Away.State = client.StateWaking, client.StateWaking
+		next.State, next.Checkpoint.State = client.StateWaking, client.StateWaking
 		for i := range next.Share.GPUs {
 			next.Pages.SetLease(i, 1) // its guarantee may be lent out
 		}
@@ -84,7 +84,7 @@ func (p *Parker) bringBack(id share.ID) error {
 		}
 		// A restart makes the same move, so a full disk need not keep it locked.
 		if err := p.change(id, client.StateParking, func(e *store.Edit, next *tenant.Tenant) error {
-			next.State, next.Away.State, t = client.StateWaking, client.StateWaking, next
+			next.State, next.Checkpoint.State, t = client.StateWaking, client.StateWaking, next
 			return e.Move(next)
 		}); err != nil {
 			return err
@@ -116,7 +116,7 @@ func (p *Parker) letRun(t *tenant.Tenant) bool {
 	}
 	own := p.Cards.Of(&t.Share)
 	own.Sample(p.ctx)
-	away := ledger.Away{Images: slices.DeleteFunc(slices.Clone(t.Away.Images), hasEnded)}
+	away := ledger.Checkpoint{Images: slices.DeleteFunc(slices.Clone(t.Checkpoint.Images), hasEnded)}
 	for _, c := range own {
 		view, image := c.View(), away.Size(c.Card.UUID)
 		missing, slack := image-view.Held[t.Share.ID], min(max(t.Share.Cap(c.Card.UUID)-image, 0), restoreSlack)
@@ -174,9 +174,9 @@ func (p *Parker) obeys(t *tenant.Tenant) bool {
 
 // finish records that a tenant runs again.
 func (p *Parker) finish(t *tenant.Tenant, began, restoring time.Time, broken *pages.Report) error {
-	now, away := time.Now(), t.Away
-	if !t.Called.IsZero() {
-		began = t.Called
+	now, away := time.Now(), t.Checkpoint
+	if !t.WantsToWake.IsZero() {
+		began = t.WantsToWake
 	}
 	p.mu.Lock()
 	p.noteOf(t.Share.ID).active = now
@@ -186,7 +186,7 @@ func (p *Parker) finish(t *tenant.Tenant, began, restoring time.Time, broken *pa
 			took := now.Sub(began).Seconds()
 			next.Totals.Wakes, next.Totals.WakeSeconds, next.Totals.LastWakeSeconds = next.Totals.Wakes+1, next.Totals.WakeSeconds+took, took
 		}
-		next.State, next.Away, next.Called = client.StateRunning, ledger.Away{}, time.Time{}
+		next.State, next.Checkpoint, next.WantsToWake = client.StateRunning, ledger.Checkpoint{}, time.Time{}
 		return e.Save(next)
 	})
 	switch {

@@ -119,7 +119,8 @@ func Plan(state State, waiters []*Waiter) Result {
 	place := 0
 	for i := range p.Decisions {
 		d := &p.Decisions[i]
-		if p.decide(d); d.Class == Request && d.Waits && d.granted == nil {
+		p.decide(d)
+		if d.Class == Request && d.Waits && d.granted == nil {
 			place++
 			d.Place = place
 		}
@@ -183,12 +184,14 @@ func (p *planner) decide(d *Decision) {
 	case w.granted != nil && w.Class != Wake:
 		return
 	}
-	if d.Reason = client.WaitQuota; !p.mayTakeQuota(w) {
+	if !p.mayTakeQuota(w) {
+		d.Reason = client.WaitQuota
 		p.keepQuota(w)
 		p.explain(d)
 		return
 	}
-	if d.Reason = client.WaitRoom; p.startNow(d) {
+	d.Reason = client.WaitRoom
+	if p.startNow(d) {
 		return
 	}
 	p.explain(d)
@@ -221,7 +224,7 @@ func (p *planner) startNow(d *Decision) bool {
 		d.Reason = client.WaitQuota
 		return false
 	}
-	if d.Reason = client.WaitRoom; w.granted == nil {
+	if w.granted == nil {
 		d.Start, d.Reason = gpus, client.WaitTurn
 		p.start(w, gpus)
 	}

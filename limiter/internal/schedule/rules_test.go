@@ -157,7 +157,7 @@ func (w *world) checkWakesGoFirst(p *program, c *card) {
 		old := func(other *program) bool {
 			return other.Ask.Restarts || time.Since(w.tenant(other).Share.Created) > serviceAge
 		}
-		image := w.tenant(sleeper).Away.Images[0].Size
+		image := w.tenant(sleeper).Checkpoint.Images[0].Size
 		hopeful := !slices.ContainsFunc(w.cards, func(c *card) bool {
 			_, own := w.partOf(sleeper, c)
 			return own && (c.broken || max(image, sleeper.waiter.GPUs[0].Cap) > c.Usable-c.outsider || slices.ContainsFunc(w.on(c), func(other *program) bool { return other != sleeper && old(other) }))

@@ -78,7 +78,7 @@ func NewRequest(r ledger.Queued, cards []admit.Card, policy admit.Policy) (*Wait
 }
 
 // NewWake gives the waiter of a parked tenant, which must come back to the cards that it left.
-func NewWake(s *share.Share, away ledger.Away, called time.Time) *Waiter {
+func NewWake(s *share.Share, away ledger.Checkpoint, called time.Time) *Waiter {
 	w := forShare(s, Wake, called)
 	w.Waits = true
 	for _, g := range s.GPUs {

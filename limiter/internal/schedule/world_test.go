@@ -108,8 +108,8 @@ func (w *world) startDaemon() {
 	for _, p := range w.programs {
 		if r, ok := w.records[p.ID]; ok {
 			t := &tenant.Tenant{Record: r, State: client.StateRunning}
-			if r.Away.State != "" {
-				t.State = r.Away.State
+			if r.Checkpoint.State != "" {
+				t.State = r.Checkpoint.State
 			} else if p.ended {
 				t.State = client.StateDraining
 			}
@@ -130,7 +130,7 @@ func (w *world) startDaemon() {
 	for _, p := range waiting {
 		class := p.waiter.Class
 		if p.waiter = nil; class == Wake {
-			w.wait(p, NewWake(&w.tenant(p).Share, w.tenant(p).Away, p.called))
+			w.wait(p, NewWake(&w.tenant(p).Share, w.tenant(p).Checkpoint, p.called))
 		} else if class != Growth {
 			w.ask(p)
 		}
@@ -249,7 +249,7 @@ func (w *world) State() State {
 		} else if after := p.Ask.Request.ParkAfter; t.State == client.StateRunning && after > 0 && !p.idleSince.IsZero() && time.Since(p.idleSince) >= after && !w.diskFull {
 			s.IdleSince = p.idleSince
 		}
-		state.HostMemory -= t.Away.Size("")
+		state.HostMemory -= t.Checkpoint.Size("")
 		state.Shares = append(state.Shares, s)
 	}
 	return state
@@ -375,7 +375,7 @@ func (w *world) book(p *program, d Decision) error {
 	case Wake:
 		return w.edit(p, func(e *store.Edit) error {
 			next := e.In(client.StateWaking)
-			next.Away.State = client.StateWaking
+			next.Checkpoint.State = client.StateWaking
 			return e.Grow(next, nil)
 		})
 	}
@@ -436,7 +436,7 @@ func (w *world) wakeIfCalled(p *program) {
 	if t := w.tenant(p); t.State == client.StateParked && p.idleSince.IsZero() && p.called.IsZero() {
 		w.leave(p)
 		p.called = time.Now()
-		w.wait(p, NewWake(&t.Share, t.Away, p.called))
+		w.wait(p, NewWake(&t.Share, t.Checkpoint, p.called))
 	}
 }
 
@@ -452,14 +452,14 @@ func (w *world) park(p *program) {
 		if w.edit(p, func(e *store.Edit) error {
 			next := e.In(client.StateParking)
 			for _, g := range next.Share.GPUs {
-				next.Away.Images = append(next.Away.Images, ledger.Image{GPU: g.UUID, Size: held})
+				next.Checkpoint.Images = append(next.Checkpoint.Images, ledger.Image{GPU: g.UUID, Size: held})
 			}
 			if w.diskFull {
 				return errors.New("the disk is full")
 			}
 			_ = e.Move(next)
 			next = e.In(client.StateParked)
-			next.Away.State, p.held, p.leaving = client.StateParked, 0, false
+			next.Checkpoint.State, p.held, p.leaving = client.StateParked, 0, false
 			return e.Save(next)
 		}) == nil {
 			w.note("parked", p)
@@ -536,7 +536,7 @@ func (w *world) lend() {
 // needs gives what a program is to hold next: one that wakes needs its image first.
 func (w *world) needs(p *program) share.Bytes {
 	if t := w.tenant(p); t.State == client.StateWaking {
-		return t.Away.Images[0].Size
+		return t.Checkpoint.Images[0].Size
 	}
 	return p.need
 }
@@ -552,7 +552,7 @@ func (w *world) allocate(p *program, lease share.Bytes, moreIsComing bool) bool 
 		p.held = need
 		_ = w.edit(p, func(e *store.Edit) error {
 			next := e.In(client.StateRunning)
-			next.Away = ledger.Away{}
+			next.Checkpoint = ledger.Checkpoint{}
 			return e.Save(next)
 		})
 		w.leave(p)

@@ -74,7 +74,7 @@ func FuzzHandlers(f *testing.F) {
 
 	f.Fuzz(func(t *testing.T, who, method uint8, path string, body []byte) {
 		grant, err := n.Grant(t.Context(), root, client.Ask{
-			Owner: share.Owner{Kind: share.KindContainer, ID: "first"}, Bare: true,
+			Owner: share.Owner{Kind: share.KindContainer, ID: "first"}, NoLibrary: true,
 			Request: share.Request{Memory: share.Memory{Bytes: share.GiB}},
 		})
 		lab.Check(t, err)

@@ -203,7 +203,7 @@ func (e *Edit) Grow(next *tenant.Tenant, fits func(others *tenant.Set) error) er
 	return e.take(next, next, fits)
 }
 
-// take books all that both does, and then saves next.
+// take books both, the larger of the old and new sizes, until next is on disk.
 func (e *Edit) take(both, next *tenant.Tenant, fits func(others *tenant.Set) error) error {
 	was := e.Tenant
 	if err := e.publish(both, fits); err != nil {

@@ -21,8 +21,8 @@ type Tenant struct {
 	ledger.Record
 	State client.State
 	Pages *pages.Pages
-	// Called is when it asked to be woken, until it has been.
-	Called time.Time
+	// WantsToWake is when it asked to be woken, until it has been.
+	WantsToWake time.Time
 	Outcome
 }
 
@@ -44,7 +44,7 @@ func (t *Tenant) In(state client.State) *Tenant {
 
 // Live reports whether the tenant runs, on its cards or away from them.
 func (t *Tenant) Live() bool {
-	return t.State == client.StateRunning || t.State == t.Away.State
+	return t.State == client.StateRunning || t.State == t.Checkpoint.State
 }
 
 // Leaving reports whether the tenant's processes have ended for good.

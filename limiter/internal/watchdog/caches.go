@@ -54,7 +54,7 @@ func (w *Watcher) askForCaches(card borrow.Card, tenants []borrow.Tenant, now ti
 }
 
 func (w *Watcher) stillOwed(m *meter, now time.Time) (owed answersOwed) {
-	if m.tenant.Away.State != "" || now.Sub(m.cacheRequest.asked) > pages.TrimTimeout {
+	if m.tenant.Checkpoint.State != "" || now.Sub(m.cacheRequest.asked) > pages.TrimTimeout {
 		return owed
 	}
 	w.lending.accounts = w.reader.Accounts(w.lending.accounts[:0], m.pages, m.gpu)

@@ -47,7 +47,7 @@ func (w *Watcher) lend(now time.Time) {
 	tenants := make([]borrow.Tenant, len(w.granted))
 	for i, m := range w.granted {
 		tenants[i] = w.standing(m, now)
-		l.asking = l.asking || tenants[i].Want > 0 && m.tenant.Away.State == "" || tenants[i].Claim > 0 && tenants[i].Lease < m.guarantee
+		l.asking = l.asking || tenants[i].Want > 0 && m.tenant.Checkpoint.State == "" || tenants[i].Claim > 0 && tenants[i].Lease < m.guarantee
 	}
 	card := w.capacity()
 	targets, short, plain := borrow.Leases(card, tenants)
@@ -144,7 +144,7 @@ func (w *Watcher) standing(m *meter, now time.Time) borrow.Tenant {
 		t.Held = min(t.Held, max(killable, m.guarantee))
 	}
 	// A tenant that is to wake asks for its image as a library asks for an allocation. It takes no loan back to borrow.
-	switch image := min(m.tenant.Away.Size(w.Card.UUID), m.limit); {
+	switch image := min(m.tenant.Checkpoint.Size(w.Card.UUID), m.limit); {
 	case m.tenant.State != client.StateWaking || m.pages.Order().Step() != pages.Stay:
 		t.Held = max(t.Held, image)
 	case image <= m.guarantee:

@@ -119,7 +119,7 @@ func (m *meter) group() {
 func (m *meter) reckon(costs *contextCosts) {
 	m.group()
 	m.sample.Unseen = m.sample.Unseen[:0]
-	if m.tenant.Away.State != "" {
+	if m.tenant.Checkpoint.State != "" {
 		return // it comes back with what it had, and may allocate before the next sample
 	}
 	for i, after := range m.after {

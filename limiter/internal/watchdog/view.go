@@ -104,7 +104,7 @@ func (w *Watcher) ask() <-chan struct{} {
 	if w.asked == nil {
 		w.asked = make(chan struct{})
 	}
-	w.Wake()
+	w.Notify()
 	return w.asked
 }
 

@@ -100,8 +100,8 @@ func New(card *gpu.Card, options Options) *Watcher {
 	return w
 }
 
-// Wake has the watcher look at its tenants again. With none, it sleeps until then.
-func (w *Watcher) Wake() {
+// Notify has the watcher look at its tenants again. With none, it sleeps until then.
+func (w *Watcher) Notify() {
 	select {
 	case w.wake <- struct{}{}:
 	default:
