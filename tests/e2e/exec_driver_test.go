@@ -137,8 +137,8 @@ func batchJob(t *testing.T, node *lab.Node, indexes ...int) func(*exec.Cmd) *exe
 
 func TestExecInABatchJobGetsACardThatTheJobMayOpen(t *testing.T) {
 	onEach(t, []string{"daemon", "standalone"}, func(t *testing.T, way string) {
-		// Left to itself, placement would choose the large card.
-		node := lab.NewNode(t, "rtx6000,p4,t4")
+		// Left to itself, placement would choose the smallest card.
+		node := lab.NewNode(t, "p4,rtx6000,t4")
 		if way == "daemon" {
 			node.StartDaemon()
 		}

@@ -54,15 +54,16 @@ func Change(t *tenant.Tenant, r share.Request, cards []Card, policy Policy) (*te
 	return next, policy.checkCompute(t.Share.Owner, next.Share.GPUs[0].Compute, next.Share.ComputeLimit)
 }
 
-// GrowthRefusal says which card has no room for a share to grow by that much.
-func GrowthRefusal(owner share.Owner, more []share.GPU, cards []Card, policy Policy) string {
+// GrowthRefusal says which card has no room for a share to become next. The cards must not count the share itself.
+func GrowthRefusal(was *share.Share, next []share.GPU, cards []Card, policy Policy) string {
 	why := "one of its GPUs is gone"
-	for _, g := range more {
-		if c, err := Find(cards, g.UUID); err == nil && (g.Cap > max(c.Free(), 0) || !c.Guarantees(g.Compute)) {
+	for i, g := range next {
+		c, err := Find(cards, g.UUID)
+		if old := was.GPUs[i]; err == nil && (g.Cap > max(old.Cap, c.Free()) || g.Compute > old.Compute && !c.Guarantees(g.Compute)) {
 			why = shortfall(c, g, policy)
 		}
 	}
-	return fmt.Sprintf("%v cannot grow that much: beside what it has, %s. Ask for less, or see who holds the rest with `gpu-shared status`", owner, why)
+	return fmt.Sprintf("%v cannot grow that much: without it, %s. Ask for less, or see who holds the rest with `gpu-shared status`", was.Owner, why)
 }
 
 // ErrNeedsMore means that a request does not fit in the room of its owner's last share.

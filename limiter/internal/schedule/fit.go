@@ -186,8 +186,10 @@ func (p *planner) explain(d *Decision) {
 	case d.Reason == client.WaitTurn:
 		d.Why = fmt.Sprintf("the free room is kept for a request that waits in the queue, so %v cannot have %s. "+
 			"Take a turn by asking with wait, or see the queue with `gpu-shared status`.", owner, wanted)
-	case w.Class == Growth:
-		d.Why = admit.GrowthRefusal(owner, p.more(w, w.GPUs), p.now, p.Policy)
+	case w.Class == Growth && p.shares[w.ID] != nil:
+		own, without := p.shares[w.ID], slices.Clone(p.now)
+		p.remove(without, own)
+		d.Why = admit.GrowthRefusal(own.Share, w.GPUs, without, p.Policy)
 	case p.count >= admit.MaxShares:
 		d.Why = fmt.Sprintf("this node has %d shares, which is the most; wait for one to end", admit.MaxShares)
 	default:

@@ -8,6 +8,7 @@ import (
 	"maps"
 	"math/rand/v2"
 	"slices"
+	"sync/atomic"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -35,6 +36,8 @@ type world struct {
 	random *rand.Rand
 	trace  uint64 // a hash of all that has happened
 	agenda []event
+	// steps tells the race detector that a plan at a tick comes after the last step.
+	steps atomic.Int64
 
 	cards      []*card
 	policy     admit.Policy
@@ -160,6 +163,7 @@ func (w *world) run(d time.Duration) {
 	for end := time.Now().Add(d); len(w.agenda) > 0 && w.agenda[0].at.Before(end); {
 		next := w.agenda[0]
 		w.agenda = w.agenda[1:]
+		w.steps.Add(1)
 		time.Sleep(time.Until(next.at))
 		synctest.Wait()
 		w.settle()
@@ -233,6 +237,7 @@ func (w *world) on(c *card) (all []*program) {
 }
 
 func (w *world) State() State {
+	w.steps.Load()
 	state := State{Now: time.Now(), Cards: w.rooms(false), Soon: w.rooms(true), Totals: admit.Totals(w.store.Tenants()), HostMemory: w.hostMemory, Policy: w.policy}
 	for _, p := range w.programs {
 		t := w.tenant(p)
