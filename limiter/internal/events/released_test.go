@@ -13,22 +13,29 @@ import (
 	"gpu-shared.io/gpu-shared/limiter/client"
 )
 
-// The first release's daemon wrote the file.
-func TestReleasedEventsOpenWholeAndSurviveARewrite(t *testing.T) {
-	released, err := os.ReadFile("testdata/released.jsonl")
+// openCopy opens a journal on a copy of a stored file.
+func openCopy(t *testing.T, file string) (journal *Journal, path string, stored []byte) {
+	t.Helper()
+	stored, err := os.ReadFile(file)
 	if err != nil {
 		t.Fatal(err)
 	}
-	path := filepath.Join(t.TempDir(), "events.jsonl")
-	if err := os.WriteFile(path, released, 0o600); err != nil {
+	path = filepath.Join(t.TempDir(), "events.jsonl")
+	if err := os.WriteFile(path, stored, 0o600); err != nil {
 		t.Fatal(err)
 	}
 	log := logrus.New()
 	log.SetOutput(io.Discard)
-	journal, err := Open(path, log)
+	journal, err = Open(path, log)
 	if err != nil {
 		t.Fatal(err)
 	}
+	return journal, path, stored
+}
+
+// The first release's daemon wrote the file.
+func TestReleasedEventsOpenWholeAndSurviveARewrite(t *testing.T) {
+	journal, path, released := openCopy(t, "testdata/released.jsonl")
 	// The first new event makes the journal write out all that it has read.
 	journal.Add(client.Event{Kind: client.EventSet})
 	if added := journal.After(context.Background(), 3); len(added) != 2 || added[1].Seq != 5 {
