@@ -16,9 +16,6 @@ import (
 
 // complete fills in the node's defaults, the owner's name and the user.
 func (n *Node) complete(ctx context.Context, a *attempt) error {
-	if a.complete {
-		return nil
-	}
 	var ofClass share.Priority
 	if admit.InPod(a.Ask) {
 		ofClass = n.options.Config.Kubernetes.Priorities[a.Ask.PriorityClass]

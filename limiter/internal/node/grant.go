@@ -207,7 +207,6 @@ func (n *Node) book(ctx context.Context, a *attempt, old *store.Edit, place func
 	if old != nil {
 		n.shares.End(old, "its owner asked again")
 	}
-	n.line.Notify() // a card in MIG mode has partitions to offer again
 	n.logChoice(a, rooms, e.Share.GPUs)
 	if err := n.shares.Prepare(ctx, e, func(t *tenant.Tenant) error { return n.deliver(ctx, a, t) }); err != nil {
 		return err

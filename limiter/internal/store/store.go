@@ -111,6 +111,7 @@ type Edit struct {
 // If old is not nil, the new share takes its room in the same step: admit does not
 // see it, and the caller must then Remove it before it saves the new one.
 func (s *Store) Add(old *Edit, admit func(*tenant.Set) (*tenant.Tenant, error)) (*Edit, error) {
+	defer s.changed()
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	others := s.Tenants()
