@@ -6,6 +6,7 @@
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
+#include <string.h>
 #include <time.h>
 
 #define KIB (UINT64_C(1) << 10)
@@ -35,6 +36,13 @@
 		pthread_atfork(NULL, NULL, name);                                                  \
 	}                                                                                          \
 	static void name(void)
+
+/* For state that a child starts afresh. Zero is an unlocked mutex in glibc. */
+#define ZERO_AFTER_FORK(variable)                                                                  \
+	AFTER_FORK(zero_##variable)                                                                \
+	{                                                                                          \
+		memset(&(variable), 0, sizeof(variable));                                          \
+	}
 
 /* Sizes come from the program, so their arithmetic saturates rather than wraps. */
 static inline uint64_t plus(uint64_t a, uint64_t b)

@@ -6,11 +6,7 @@
 /* By GPU: its ordinal plus one, once it has been found. */
 static unsigned ordinals[PAGE_MAX_GPUS];
 
-AFTER_FORK(forget_ordinals)
-{
-	for (unsigned gpu = 0; gpu < PAGE_MAX_GPUS; gpu++)
-		ordinals[gpu] = 0;
-}
+ZERO_AFTER_FORK(ordinals)
 
 __attribute__((cold)) static CUresult look_up(CUdevice device, unsigned *gpu)
 {

@@ -4,8 +4,6 @@
 #include "cuda/driver/lock.h"
 #include "cuda/driver/table.h"
 
-#include <string.h>
-
 /* Every table maps to allocations. In `blocks`, units counts the block's small buffers. */
 static struct {
 	struct lock lock; /* guards the rest */
@@ -14,10 +12,7 @@ static struct {
 	uint64_t last_taken;
 } held;
 
-AFTER_FORK(forget_allocations)
-{
-	memset(&held, 0, sizeof(held));
-}
+ZERO_AFTER_FORK(held)
 
 union packed {
 	struct allocation allocation;

@@ -10,9 +10,6 @@
 #include "cuda/memory/reclaim.h"
 #include "cuda/memory/trimmer.h"
 
-#include <string.h>
-
-/* Zero is an unlocked mutex in glibc. */
 static struct {
 	struct {
 		pthread_mutex_t mutex;
@@ -24,10 +21,7 @@ static struct {
 	unsigned last_id;     /* written under lock */
 } contexts;
 
-AFTER_FORK(forget_contexts)
-{
-	memset(&contexts, 0, sizeof(contexts));
-}
+ZERO_AFTER_FORK(contexts)
 
 static bool find_created(CUcontext handle, unsigned *gpu, unsigned *id)
 {

@@ -1,7 +1,6 @@
 #include "cuda/memory/deferred.h"
 
 #include <stdlib.h>
-#include <string.h>
 
 struct deferred {
 	struct deferred *next;
@@ -16,10 +15,7 @@ static struct {
 	struct deferred *first; /* written under mutex */
 } frees;
 
-AFTER_FORK(forget_frees)
-{
-	memset(&frees, 0, sizeof(frees));
-}
+ZERO_AFTER_FORK(frees)
 
 bool deferred_add(CUdeviceptr address, struct allocation allocation, CUstream stream,
                   const struct charge *current)

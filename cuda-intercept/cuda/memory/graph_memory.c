@@ -3,17 +3,12 @@
 #include "cuda/driver/devices.h"
 #include "cuda/memory/refusal.h"
 
-#include <string.h>
-
 static struct {
 	pthread_mutex_t mutex;
 	struct pool_account *accounts[PAGE_MAX_GPUS]; /* guarded by mutex */
 } devices;
 
-AFTER_FORK(forget_graph_memory)
-{
-	memset(&devices, 0, sizeof(devices));
-}
+ZERO_AFTER_FORK(devices)
 
 static struct pool_account *graph_account(unsigned gpu)
 {

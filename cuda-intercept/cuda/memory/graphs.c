@@ -8,7 +8,6 @@
 #include "cuda/memory/stack.h"
 
 #include <stdlib.h>
-#include <string.h>
 
 typedef CUresult (*graph_call)(CUgraphExec, CUstream);
 
@@ -17,10 +16,7 @@ static struct {
 	struct table footprints; /* by executable graph, if it needs memory */
 } graphs;
 
-AFTER_FORK(forget_graphs)
-{
-	memset(&graphs, 0, sizeof(graphs));
-}
+ZERO_AFTER_FORK(graphs)
 
 static bool find_footprint(CUgraphExec exec, struct footprint *need)
 {

@@ -6,7 +6,6 @@
 #include "cuda/driver/table.h"
 
 #include <stdlib.h>
-#include <string.h>
 
 struct hold {
 	struct hold *next;
@@ -31,10 +30,7 @@ static struct {
 	uint64_t first_total[PAGE_MAX_GPUS];
 } vmm;
 
-AFTER_FORK(forget_handles)
-{
-	memset(&vmm, 0, sizeof(vmm));
-}
+ZERO_AFTER_FORK(vmm)
 
 static void attach(struct hold *hold)
 {

@@ -6,7 +6,6 @@
 #include "cuda/driver/table.h"
 
 #include <stdlib.h>
-#include <string.h>
 
 struct pool {
 	bool on_host;
@@ -22,10 +21,7 @@ static struct {
 	struct table allocations; /* addresses to accounts; guarded by lock */
 } pools;
 
-AFTER_FORK(forget_pools)
-{
-	memset(&pools, 0, sizeof(pools));
-}
+ZERO_AFTER_FORK(pools)
 
 /* The caller holds the mutex. */
 static struct pool *find_or_add(CUmemoryPool handle, struct pool place)

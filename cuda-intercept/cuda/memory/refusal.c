@@ -47,10 +47,7 @@ static struct {
 	int64_t quiet_until;
 } held;
 
-AFTER_FORK(forget_refusals)
-{
-	memset(&held, 0, sizeof(held));
-}
+ZERO_AFTER_FORK(held)
 
 static int note_library(struct dl_phdr_info *library, size_t size __attribute__((unused)),
                         void *found)

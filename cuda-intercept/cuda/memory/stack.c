@@ -6,8 +6,6 @@
 #include "cuda/memory/contexts.h"
 #include "page.h"
 
-#include <string.h>
-
 #define DEFAULT_STACK 1024
 
 /* The driver does not tell what these two limits cost, so the figures are estimates. */
@@ -25,10 +23,7 @@ static struct {
 	struct table by_context; /* to the most stack that a launch has needed; guarded by lock */
 } grown;
 
-AFTER_FORK(forget_growth)
-{
-	memset(&grown, 0, sizeof(grown));
-}
+ZERO_AFTER_FORK(grown)
 
 static uint64_t key_of(unsigned gpu, unsigned context)
 {

@@ -29,10 +29,7 @@ static struct {
 
 static __thread bool asking_here;
 
-AFTER_FORK(forget_trimmer)
-{
-	memset(&trimmer, 0, sizeof(trimmer));
-}
+ZERO_AFTER_FORK(trimmer)
 
 static void leave_framework(void)
 {

@@ -10,7 +10,6 @@
 
 #include <fnmatch.h>
 #include <stdlib.h>
-#include <string.h>
 
 /* Calls that are this close together belong to one step of the program. */
 #define MOMENT (100 * MILLISECOND)
@@ -62,10 +61,7 @@ static PER_THREAD struct {
 	bool changed;
 } contexts;
 
-AFTER_FORK(forget_away)
-{
-	memset(&away, 0, sizeof(away));
-}
+ZERO_AFTER_FORK(away)
 
 void away_note_context(CUcontext current)
 {

@@ -35,10 +35,7 @@ static struct {
 	int64_t heard;
 } self;
 
-AFTER_FORK(forget_checkpoint)
-{
-	memset(&self, 0, sizeof(self));
-}
+ZERO_AFTER_FORK(self)
 
 void checkpoint_rule_out(uint32_t obstacle)
 {
