@@ -10,6 +10,9 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+/* Six of the limiter's periods. */
+#define SAMPLE_TIMEOUT (300 * MILLISECOND)
+
 struct share share;
 
 /* Both pages begin like this. */
@@ -101,5 +104,28 @@ bool share_find_gpu(const uint8_t uuid[16], unsigned *gpu)
 	for (*gpu = 0; *gpu < share.gpu_count; (*gpu)++)
 		if (memcmp(share.limits->gpus[*gpu].uuid, uuid, 16) == 0)
 			return true;
+	return false;
+}
+
+/* The count at which the limiter was last found standing still. */
+static uint64_t stalled_at[PAGE_MAX_GPUS];
+
+bool limiter_may_be_sampling(unsigned gpu)
+{
+	return LOAD(share.limits->gpus[gpu].samples) != LOAD(stalled_at[gpu]);
+}
+
+bool limiter_await_sample(unsigned gpu)
+{
+	uint64_t samples = LOAD(share.limits->gpus[gpu].samples);
+	int64_t deadline = now() + SAMPLE_TIMEOUT;
+
+	while (samples != LOAD(stalled_at[gpu])) {
+		sleep_for(2 * MILLISECOND);
+		if (LOAD(share.limits->gpus[gpu].samples) != samples)
+			return true;
+		if (now() > deadline)
+			STORE(stalled_at[gpu], samples);
+	}
 	return false;
 }

@@ -27,6 +27,15 @@ bool share_find_gpu(const uint8_t uuid[16], unsigned *gpu);
 /* Wakes the limiter, if it is watching the usage page. */
 void share_notify(void);
 
+/*
+ * The limiter may be gone, and only its count of samples tells. This is false before the first
+ * sample, and from a wait in vain until the next sample.
+ */
+bool limiter_may_be_sampling(unsigned gpu);
+
+/* Waits for the next sample. Returns false, soon or at once, if none comes. */
+bool limiter_await_sample(unsigned gpu);
+
 /* The limiter may change a cap at any time. */
 static inline uint64_t share_cap(unsigned gpu)
 {

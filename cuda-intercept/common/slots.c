@@ -1,7 +1,6 @@
 #include "common/slots.h"
 
 #include "common/say.h"
-#include "common/stamp.h"
 
 #include <errno.h>
 #include <fcntl.h>

@@ -1,8 +1,6 @@
 #include "common/usage.h"
 
-#include "common/limiter.h"
 #include "common/slots.h"
-#include "common/stamp.h"
 
 /* A limiter that has gone would never take its last figure back. */
 static uint64_t returning(unsigned gpu)

@@ -1,6 +1,7 @@
 #include "nvml/nvml.h"
 
 #include "common/share.h"
+#include "common/usage.h"
 
 #include <string.h>
 
@@ -37,5 +38,64 @@ nvmlReturn_t find_gpu(nvmlDevice_t device, unsigned *gpu)
 
 	if (result == NVML_SUCCESS && !(parse_uuid(text, uuid) && share_find_gpu(uuid, gpu)))
 		*gpu = OUTSIDE;
+	return result;
+}
+
+#define SAME_REFRESH (100 * MILLISECOND)
+
+static __thread struct {
+	uint64_t total;
+	int64_t time;
+} told[PAGE_MAX_GPUS];
+
+static struct report tell(unsigned gpu, uint64_t card_total, uint64_t card_free)
+{
+	struct report report = usage_report(gpu, card_total, card_free);
+
+	told[gpu].total = report.total;
+	told[gpu].time = now();
+	return report;
+}
+
+uint64_t memory_for_processes(unsigned gpu)
+{
+	uint64_t total = usage_report(gpu, UINT64_MAX, 0).total;
+	bool just_told = told[gpu].total && now() - told[gpu].time < SAME_REFRESH;
+
+	return just_told ? least(total, told[gpu].total) : total;
+}
+
+nvmlReturn_t nvmlDeviceGetMemoryInfo(nvmlDevice_t device, nvmlMemory_t *memory)
+{
+	unsigned gpu;
+	nvmlReturn_t result = find_gpu(device, &gpu);
+
+	if (result == NVML_SUCCESS)
+		result = driver.nvmlDeviceGetMemoryInfo(device, memory);
+	if (result == NVML_SUCCESS && gpu != OUTSIDE) {
+		struct report report = tell(gpu, memory->total, memory->free);
+
+		memory->total = report.total;
+		memory->free = report.free;
+		memory->used = report.total - report.free;
+	}
+	return result;
+}
+
+nvmlReturn_t nvmlDeviceGetMemoryInfo_v2(nvmlDevice_t device, nvmlMemory_v2_t *memory)
+{
+	unsigned gpu;
+	nvmlReturn_t result = find_gpu(device, &gpu);
+
+	if (result == NVML_SUCCESS)
+		result = driver.nvmlDeviceGetMemoryInfo_v2(device, memory);
+	if (result == NVML_SUCCESS && gpu != OUTSIDE) {
+		struct report report = tell(gpu, memory->total, memory->free);
+
+		memory->total = report.total;
+		memory->free = report.free;
+		memory->used = report.used;
+		memory->reserved = report.total - report.free - report.used;
+	}
 	return result;
 }

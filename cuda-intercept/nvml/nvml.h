@@ -29,4 +29,10 @@ extern struct driver driver;
 /* A card that cannot be told from the others gives an error, and never its own figures. */
 nvmlReturn_t find_gpu(nvmlDevice_t device, unsigned *gpu);
 
+/*
+ * The most that a list of the share's processes may add up to. Monitors read the total and then
+ * the list, and abort on a process that is larger, so a borrower's growth in between shows late.
+ */
+uint64_t memory_for_processes(unsigned gpu);
+
 #endif

@@ -4,7 +4,6 @@
  */
 #include "common/slots.h"
 #include "common/usage.h"
-#include "nvml/memory.h"
 #include "nvml/nvml.h"
 
 #include <stdio.h>

@@ -1,8 +1,6 @@
 #include "cuda/memory/account.h"
 
-#include "common/limiter.h"
 #include "common/slots.h"
-#include "common/stamp.h"
 
 static pthread_mutex_t opening = PTHREAD_MUTEX_INITIALIZER;
 static struct usage_slot *slot; /* set once, under opening */

@@ -1,6 +1,5 @@
 #include "cuda/memory/budget.h"
 
-#include "common/limiter.h"
 #include "common/slots.h"
 #include "common/usage.h"
 #include "cuda/memory/lease.h"
