@@ -52,7 +52,7 @@
 	X(cuArrayDestroy, CUarray) \
 	X(cuMipmappedArrayCreate, CUmipmappedArray *, const CUDA_ARRAY3D_DESCRIPTOR *, unsigned) \
 	X(cuMipmappedArrayDestroy, CUmipmappedArray) \
-	/* vmm.c */ \
+	/* handles.c */ \
 	X(cuMemCreate, CUmemGenericAllocationHandle *, size_t, const CUmemAllocationProp *, unsigned long long) \
 	X(cuMemRelease, CUmemGenericAllocationHandle) \
 	X(cuMemRetainAllocationHandle, CUmemGenericAllocationHandle *, void *) \

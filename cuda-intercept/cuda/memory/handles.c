@@ -1,12 +1,22 @@
+/*
+ * Virtual memory management. It needs no context: the properties name the device.
+ *
+ * Only the process that creates memory is charged for it, until its last reference
+ * and its last mapping have gone. Handles that we did not charge are ignored.
+ */
 #include "cuda/memory/handles.h"
 
 #include "common/share.h"
 #include "common/usage.h"
+#include "cuda/driver/devices.h"
 #include "cuda/driver/lock.h"
 #include "cuda/driver/table.h"
+#include "cuda/memory/budget.h"
+#include "cuda/memory/refusal.h"
 
 #include <stdlib.h>
 
+/* A reference or a mapping. It is set aside while the driver is asked to drop it. */
 struct hold {
 	struct hold *next;
 	struct physical *memory; /* NULL in a mapping of memory that is not ours */
@@ -49,6 +59,7 @@ static void count_as_mapped(struct physical *memory)
 	memory->was_mapped = true;
 }
 
+/* Counts a mapping, or a reference if the address is 0. */
 static void add_hold(CUmemGenericAllocationHandle handle, CUdeviceptr address, size_t bytes)
 {
 	struct hold *hold = malloc(sizeof(*hold));
@@ -70,7 +81,7 @@ static void add_hold(CUmemGenericAllocationHandle handle, CUdeviceptr address, s
 	free(hold);
 }
 
-void handle_add(CUmemGenericAllocationHandle handle, const struct charge *charge)
+static void handle_add(CUmemGenericAllocationHandle handle, const struct charge *charge)
 {
 	struct physical *memory = malloc(sizeof(*memory));
 
@@ -81,17 +92,7 @@ void handle_add(CUmemGenericAllocationHandle handle, const struct charge *charge
 	table_keep(&vmm.handles, handle, memory);
 	vmm.never_mapped[charge->gpu] += charge->bytes;
 	unlock(&vmm.lock);
-	handle_retain(handle);
-}
-
-void handle_retain(CUmemGenericAllocationHandle handle)
-{
 	add_hold(handle, 0, 0);
-}
-
-void handle_map(CUmemGenericAllocationHandle handle, CUdeviceptr address, size_t bytes)
-{
-	add_hold(handle, address, bytes);
 }
 
 void handles_note_total(unsigned gpu, uint64_t total)
@@ -101,7 +102,13 @@ void handles_note_total(unsigned gpu, uint64_t total)
 	unlock(&vmm.lock);
 }
 
-uint64_t handles_outgrow_total(unsigned gpu, uint64_t bytes)
+/*
+ * An allocator may create all the pieces of a buffer and then map them, in a range that it has
+ * sized by the device's total. PyTorch's crashes if they outgrow that, which only a cap that was
+ * raised afterwards would allow. So this gives the first total if `bytes` more would, and otherwise
+ * 0.
+ */
+static uint64_t handles_outgrow_total(unsigned gpu, uint64_t bytes)
 {
 	lock(&vmm.lock);
 	uint64_t pieces = vmm.never_mapped[gpu];
@@ -119,7 +126,7 @@ static void set_aside(struct hold *hold, struct hold **list)
 		account_enter(hold->memory->charge.gpu, BUSY_CALL);
 }
 
-struct hold *handle_take_reference(CUmemGenericAllocationHandle handle)
+static struct hold *handle_take_reference(CUmemGenericAllocationHandle handle)
 {
 	struct hold *taken = NULL;
 
@@ -153,7 +160,7 @@ static bool take_if_inside(uint64_t address, union value mapping, void *data)
 }
 
 /* One call may unmap many mappings. They nearly always follow each other with no gap. */
-struct hold *handle_take_mappings(CUdeviceptr address, size_t bytes)
+static struct hold *handle_take_mappings(CUdeviceptr address, size_t bytes)
 {
 	struct range range = {address, plus(address, bytes), NULL};
 
@@ -188,7 +195,8 @@ static void drop(struct hold *hold)
 	free(memory);
 }
 
-CUresult handle_settle(struct hold *holds, CUresult result)
+/* Drops or puts back what was set aside, if anything, by the driver's result. */
+static CUresult handle_settle(struct hold *holds, CUresult result)
 {
 	lock(&vmm.lock);
 	while (holds) {
@@ -206,4 +214,73 @@ CUresult handle_settle(struct hold *holds, CUresult result)
 	}
 	unlock(&vmm.lock);
 	return result;
+}
+
+CUresult cuMemCreate(CUmemGenericAllocationHandle *out, size_t bytes,
+                     const CUmemAllocationProp *properties, unsigned long long flags)
+{
+	struct charge charge = {0};
+
+	if (!properties || location_is_host(properties->location))
+		return driver.cuMemCreate(out, bytes, properties, flags);
+
+	CUresult result = location_admit(properties->location, &charge.gpu);
+
+	if (result != CUDA_SUCCESS)
+		return result;
+
+	uint64_t total = handles_outgrow_total(charge.gpu, bytes);
+
+	result = total ? refuse_past_total(charge.gpu, total) : budget_reserve(&charge, bytes);
+	if (result != CUDA_SUCCESS)
+		return result;
+	result = driver.cuMemCreate(out, bytes, properties, flags);
+	budget_settle(&charge, result == CUDA_SUCCESS ? bytes : 0);
+	if (result == CUDA_SUCCESS)
+		handle_add(*out, &charge);
+	return result;
+}
+
+CUresult cuMemRetainAllocationHandle(CUmemGenericAllocationHandle *out, void *address)
+{
+	CUresult result = driver.cuMemRetainAllocationHandle(out, address);
+
+	if (result == CUDA_SUCCESS)
+		add_hold(*out, 0, 0);
+	return result;
+}
+
+/* A process that imports its own memory may be given the handle that it already has. */
+CUresult cuMemImportFromShareableHandle(CUmemGenericAllocationHandle *out, void *shareable,
+                                        CUmemAllocationHandleType type)
+{
+	CUresult result = driver.cuMemImportFromShareableHandle(out, shareable, type);
+
+	if (result == CUDA_SUCCESS)
+		add_hold(*out, 0, 0);
+	return result;
+}
+
+CUresult cuMemMap(CUdeviceptr address, size_t bytes, size_t offset,
+                  CUmemGenericAllocationHandle handle, unsigned long long flags)
+{
+	CUresult result = driver.cuMemMap(address, bytes, offset, handle, flags);
+
+	if (result == CUDA_SUCCESS)
+		add_hold(handle, address, bytes);
+	return result;
+}
+
+CUresult cuMemRelease(CUmemGenericAllocationHandle handle)
+{
+	struct hold *reference = handle_take_reference(handle);
+
+	return handle_settle(reference, driver.cuMemRelease(handle));
+}
+
+CUresult cuMemUnmap(CUdeviceptr address, size_t bytes)
+{
+	struct hold *mappings = handle_take_mappings(address, bytes);
+
+	return handle_settle(mappings, driver.cuMemUnmap(address, bytes));
 }
