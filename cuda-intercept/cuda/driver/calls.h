@@ -100,9 +100,8 @@
 	X(cuStreamEndCapture_ptsz, CUstream, CUgraph *) \
 	X(cuStreamEndCaptureToCig, CUstream) \
 	X(cuStreamEndCaptureToCig_ptsz, CUstream) \
-	/* graph_memory.c */ \
-	X(cuDeviceGraphMemTrim, CUdevice) \
 	/* graphs.c */ \
+	X(cuDeviceGraphMemTrim, CUdevice) \
 	X(cuGraphExecDestroy, CUgraphExec) \
 	X(cuGraphExecChildGraphNodeSetParams, CUgraphExec, CUgraphNode, CUgraph) \
 	X(cuGraphExecKernelNodeSetParams, CUgraphExec, CUgraphNode, const CUDA_KERNEL_NODE_PARAMS_v1 *) \

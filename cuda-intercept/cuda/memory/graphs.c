@@ -3,20 +3,102 @@
  * memory when they are uploaded or launched. Until the program has made one,
  * launches come nowhere near this file.
  */
+#include "cuda/driver/devices.h"
 #include "cuda/driver/table.h"
-#include "cuda/memory/graph_memory.h"
+#include "cuda/memory/footprint.h"
+#include "cuda/memory/growth.h"
+#include "cuda/memory/refusal.h"
 #include "cuda/memory/stack.h"
 
 #include <stdlib.h>
 
 typedef CUresult (*graph_call)(CUgraphExec, CUstream);
 
+/* One growth for each GPU that a graph allocates on. */
+struct graph_growth {
+	struct growth each[PAGE_MAX_GPUS];
+	unsigned count;
+	bool covered;
+};
+
 static struct {
-	pthread_mutex_t mutex;   /* guards the rest */
-	struct table footprints; /* by executable graph, if it needs memory */
+	pthread_mutex_t mutex;                        /* guards the rest */
+	struct table footprints;                      /* by executable graph, if it needs memory */
+	struct pool_account *accounts[PAGE_MAX_GPUS]; /* of what each device keeps for graphs */
 } graphs;
 
 ZERO_AFTER_FORK(graphs)
+
+static struct pool_account *graph_account(unsigned gpu)
+{
+	pthread_mutex_lock(&graphs.mutex);
+	if (!graphs.accounts[gpu])
+		graphs.accounts[gpu] = pool_account_new(NULL, gpu, false);
+	struct pool_account *account = graphs.accounts[gpu];
+	pthread_mutex_unlock(&graphs.mutex);
+
+	return account;
+}
+
+static void graph_growth_end(struct graph_growth *memory)
+{
+	while (memory->count)
+		growth_end(&memory->each[--memory->count]);
+}
+
+/* If it succeeds, graph_growth_end must follow. A refusal is reported. */
+static CUresult graph_growth_begin(struct graph_growth *memory, const struct footprint *need)
+{
+	struct pool_account *accounts[PAGE_MAX_GPUS];
+
+	for (unsigned gpu = 0; gpu < PAGE_MAX_GPUS; gpu++)
+		accounts[gpu] = need->peak[gpu] ? graph_account(gpu) : NULL;
+	memory->count = 0;
+	memory->covered = true;
+	for (unsigned gpu = 0; gpu < PAGE_MAX_GPUS; gpu++) {
+		struct growth *growth = &memory->each[memory->count];
+
+		if (!need->peak[gpu])
+			continue;
+		if (!accounts[gpu] || growth_begin(growth, accounts[gpu], need->peak[gpu],
+		                                   need->sum[gpu]) != CUDA_SUCCESS) {
+			graph_growth_end(memory);
+			return refuse(gpu, need->peak[gpu], "a graph");
+		}
+		memory->covered &= growth->covered;
+		memory->count++;
+	}
+	return CUDA_SUCCESS;
+}
+
+/* Charges what the driver took. What does not fit is given back, unless it is in use. */
+static CUresult graph_growth_check(struct graph_growth *memory, const struct footprint *need,
+                                   bool may_refuse)
+{
+	CUresult result = CUDA_SUCCESS;
+
+	for (struct growth *growth = memory->each; growth < memory->each + memory->count;
+	     growth++) {
+		if (growth_fits(growth))
+			continue;
+		growth_undo(growth);
+		if (may_refuse && result == CUDA_SUCCESS)
+			result =
+			    refuse(growth->charge.gpu, need->peak[growth->charge.gpu], "a graph");
+	}
+	return result;
+}
+
+CUresult cuDeviceGraphMemTrim(CUdevice device)
+{
+	CUresult result = driver.cuDeviceGraphMemTrim(device);
+	unsigned gpu;
+
+	if (result == CUDA_SUCCESS && device_find(device, &gpu) == CUDA_SUCCESS &&
+	    graph_account(gpu))
+		pool_account_refresh(graph_account(gpu));
+	return result;
+}
 
 static bool find_footprint(CUgraphExec exec, struct footprint *need)
 {
