@@ -122,7 +122,7 @@ void allocations_undo_small(CUdeviceptr address)
 	unlock(&held.lock);
 }
 
-bool allocations_take(enum allocation_kind kind, uint64_t key, struct allocation *allocation)
+struct freeing allocations_take(enum allocation_kind kind, uint64_t key)
 {
 	lock(&held.lock);
 	union value value = table_take(&held.tables[kind], key);
@@ -132,27 +132,20 @@ bool allocations_take(enum allocation_kind kind, uint64_t key, struct allocation
 	held.last_taken = key;
 	unlock(&held.lock);
 
-	*allocation = unpack(value);
 	if (value.word)
-		account_enter(allocation->gpu, BUSY_CALL);
-	return value.word != 0;
+		account_enter(unpack(value).gpu, BUSY_CALL);
+	return (struct freeing){kind, key, unpack(value), value.word != 0};
 }
 
-void allocations_release(uint64_t key, struct allocation allocation)
+CUresult allocations_settle(const struct freeing *freeing, CUresult result)
 {
-	uncharge(key, allocation);
-	account_leave(allocation.gpu, BUSY_CALL);
-}
-
-CUresult allocations_settle(enum allocation_kind kind, uint64_t key, struct allocation allocation,
-                            CUresult result)
-{
-	if (result == CUDA_SUCCESS) {
-		allocations_release(key, allocation);
-	} else {
-		put(kind, key, allocation);
-		account_leave(allocation.gpu, BUSY_CALL);
-	}
+	if (!freeing->found)
+		return result;
+	if (result == CUDA_SUCCESS)
+		uncharge(freeing->key, freeing->allocation);
+	else
+		put(freeing->kind, freeing->key, freeing->allocation);
+	account_leave(freeing->allocation.gpu, BUSY_CALL);
 	return result;
 }
 

@@ -32,13 +32,19 @@ bool allocations_add_small(CUdeviceptr address, const struct charge *charge);
 /* Takes back the last step, for a block that did not fit. */
 void allocations_undo_small(CUdeviceptr address);
 
-/* Begins a free. If it finds the key, allocations_release or allocations_settle must follow. */
-bool allocations_take(enum allocation_kind kind, uint64_t key, struct allocation *allocation);
-void allocations_release(uint64_t key, struct allocation allocation);
+/* A free that is under way. */
+struct freeing {
+	enum allocation_kind kind;
+	uint64_t key;
+	struct allocation allocation;
+	bool found;
+};
+
+/* Begins a free. If it finds the key, allocations_settle must follow. */
+struct freeing allocations_take(enum allocation_kind kind, uint64_t key);
 
 /* Ends a free, by the driver's result, which it returns. */
-CUresult allocations_settle(enum allocation_kind kind, uint64_t key, struct allocation allocation,
-                            CUresult result);
+CUresult allocations_settle(const struct freeing *freeing, CUresult result);
 
 void allocations_release_context(unsigned gpu, unsigned context);
 

@@ -137,20 +137,14 @@ CUresult cuMipmappedArrayCreate(CUmipmappedArray *out, const CUDA_ARRAY3D_DESCRI
 
 CUresult cuArrayDestroy(CUarray array)
 {
-	struct allocation allocation;
+	struct freeing freeing = allocations_take(ARRAYS, (uintptr_t)array);
 
-	if (!allocations_take(ARRAYS, (uintptr_t)array, &allocation))
-		return driver.cuArrayDestroy(array);
-	return allocations_settle(ARRAYS, (uintptr_t)array, allocation,
-	                          driver.cuArrayDestroy(array));
+	return allocations_settle(&freeing, driver.cuArrayDestroy(array));
 }
 
 CUresult cuMipmappedArrayDestroy(CUmipmappedArray array)
 {
-	struct allocation allocation;
+	struct freeing freeing = allocations_take(ARRAYS, (uintptr_t)array);
 
-	if (!allocations_take(ARRAYS, (uintptr_t)array, &allocation))
-		return driver.cuMipmappedArrayDestroy(array);
-	return allocations_settle(ARRAYS, (uintptr_t)array, allocation,
-	                          driver.cuMipmappedArrayDestroy(array));
+	return allocations_settle(&freeing, driver.cuMipmappedArrayDestroy(array));
 }

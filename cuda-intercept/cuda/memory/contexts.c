@@ -6,7 +6,6 @@
 #include "cuda/driver/lock.h"
 #include "cuda/driver/table.h"
 #include "cuda/memory/allocations.h"
-#include "cuda/memory/deferred.h"
 #include "cuda/memory/reclaim.h"
 #include "cuda/memory/trimmer.h"
 
@@ -120,7 +119,7 @@ CUresult context_made(struct change *change, CUresult result, const CUcontext *h
 /* The caller holds the GPU's mutex. */
 static void begin_ending(const struct change *change)
 {
-	deferred_abandon(change->gpu, change->context);
+	reclaim_abandon(change->gpu, change->context);
 	account_enter(change->gpu, BUSY_CALL);
 	account_begin_change(change->gpu, 0);
 }

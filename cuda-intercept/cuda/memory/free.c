@@ -3,16 +3,16 @@
 
 #include "cuda/memory/allocations.h"
 #include "cuda/memory/contexts.h"
-#include "cuda/memory/deferred.h"
 #include "cuda/memory/pools.h"
+#include "cuda/memory/reclaim.h"
 
 /* It begins a free, and settles it as one that the driver has refused. */
 bool free_would_succeed(CUdeviceptr address)
 {
-	struct allocation allocation;
+	struct freeing freeing = allocations_take(BUFFERS, address);
 
-	if (allocations_take(BUFFERS, address, &allocation)) {
-		allocations_settle(BUFFERS, address, allocation, CUDA_ERROR_NOT_READY);
+	if (freeing.found) {
+		allocations_settle(&freeing, CUDA_ERROR_NOT_READY);
 		return true;
 	}
 
@@ -24,11 +24,10 @@ bool free_would_succeed(CUdeviceptr address)
 
 CUresult cuMemFree_v2(CUdeviceptr address)
 {
-	struct allocation allocation;
+	struct freeing freeing = allocations_take(BUFFERS, address);
 
-	if (allocations_take(BUFFERS, address, &allocation))
-		return allocations_settle(BUFFERS, address, allocation,
-		                          driver.cuMemFree_v2(address));
+	if (freeing.found)
+		return allocations_settle(&freeing, driver.cuMemFree_v2(address));
 
 	struct pool_account *pool = pool_take_allocation(address);
 	CUresult result = pool_settle_allocation(pool, address, driver.cuMemFree_v2(address));
@@ -40,19 +39,17 @@ CUresult cuMemFree_v2(CUdeviceptr address)
 
 CUresult cuMemFree(CUdeviceptr_v1 address)
 {
-	struct allocation allocation;
+	struct freeing freeing = allocations_take(BUFFERS, address);
 
-	if (allocations_take(BUFFERS, address, &allocation))
-		return allocations_settle(BUFFERS, address, allocation, driver.cuMemFree(address));
-	return driver.cuMemFree(address);
+	return allocations_settle(&freeing, driver.cuMemFree(address));
 }
 
 static CUresult free_async(CUresult (*real)(CUdeviceptr, CUstream), CUdeviceptr address,
                            CUstream stream)
 {
-	struct allocation allocation;
+	struct freeing freeing = allocations_take(BUFFERS, address);
 
-	if (!allocations_take(BUFFERS, address, &allocation)) {
+	if (!freeing.found) {
 		struct pool_account *pool = pool_take_allocation(address);
 
 		return pool_settle_allocation(pool, address, real(address, stream));
@@ -62,9 +59,9 @@ static CUresult free_async(CUresult (*real)(CUdeviceptr, CUstream), CUdeviceptr 
 	CUresult result = real(address, stream);
 
 	if (result == CUDA_SUCCESS && context_current(&current) == CUDA_SUCCESS &&
-	    deferred_add(address, allocation, stream, &current))
+	    reclaim_defer(&freeing, stream, &current))
 		return result;
-	return allocations_settle(BUFFERS, address, allocation, result);
+	return allocations_settle(&freeing, result);
 }
 
 CUresult cuMemFreeAsync(CUdeviceptr address, CUstream stream)

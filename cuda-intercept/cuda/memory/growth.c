@@ -33,7 +33,7 @@ CUresult growth_begin(struct growth *growth, struct pool_account *account, uint6
 	growth->covered = budget_try(&growth->charge, round_up(most, GROWTH_UNIT));
 	if (growth->covered)
 		return CUDA_SUCCESS;
-	pool_account_resize(account, pool_account_ask_size(account), &(uint64_t){0});
+	pool_account_update(account);
 	if (budget_wait_for(&growth->charge, minus(bytes, ask_idle(account))))
 		return CUDA_SUCCESS;
 	growth_end(growth);

@@ -80,8 +80,7 @@ void pool_account_resize(struct pool_account *account, uint64_t size, uint64_t *
 	account->size = size;
 }
 
-/* The caller holds the account's mutex. */
-static void refresh(struct pool_account *account)
+void pool_account_update(struct pool_account *account)
 {
 	pool_account_resize(account, pool_account_ask_size(account), &(uint64_t){0});
 }
@@ -92,21 +91,21 @@ void pool_account_trim(struct pool_account *account)
 		driver.cuDeviceGraphMemTrim(device_of(account->gpu));
 	else if (!account->destroyed)
 		driver.cuMemPoolTrimTo(account->pool, 0);
-	refresh(account);
+	pool_account_update(account);
 }
 
 void pool_account_refresh(struct pool_account *account)
 {
 	pthread_mutex_lock(&account->mutex);
 	if (account->size)
-		refresh(account);
+		pool_account_update(account);
 	pthread_mutex_unlock(&account->mutex);
 }
 
 static void retire_if_done(struct pool_account *account)
 {
 	if (account->destroyed && !account->allocations) {
-		refresh(account);
+		pool_account_update(account);
 		STORE(account->in_use, false);
 	}
 }
@@ -140,24 +139,13 @@ bool pool_accounts_any(void)
 	return LOAD(filled) != 0;
 }
 
-void pool_accounts_refresh(void)
+void pool_accounts_each(void (*update)(struct pool_account *), unsigned gpu)
 {
 	for (struct pool_account *account = LOAD(first); account; account = account->next) {
 		if (pthread_mutex_trylock(&account->mutex) != 0)
 			continue;
-		if (account->size)
-			refresh(account);
-		pthread_mutex_unlock(&account->mutex);
-	}
-}
-
-void pool_accounts_trim(unsigned gpu)
-{
-	for (struct pool_account *account = LOAD(first); account; account = account->next) {
-		if (pthread_mutex_trylock(&account->mutex) != 0)
-			continue;
-		if (account->size && account->gpu == gpu)
-			pool_account_trim(account);
+		if (account->size && (gpu == EVERY_GPU || account->gpu == gpu))
+			update(account);
 		pthread_mutex_unlock(&account->mutex);
 	}
 }

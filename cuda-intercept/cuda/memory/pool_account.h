@@ -29,9 +29,10 @@ struct pool_account *pool_account_new(CUmemoryPool pool, unsigned gpu, bool mana
  */
 uint64_t pool_account_ask_size(const struct pool_account *account);
 void pool_account_resize(struct pool_account *account, uint64_t size, uint64_t *paid);
+void pool_account_update(struct pool_account *account);
 void pool_account_trim(struct pool_account *account);
 
-/* Brings the charge up to date. */
+/* Takes the mutex, and brings the charge up to date. */
 void pool_account_refresh(struct pool_account *account);
 
 /* A pool goes once it is destroyed and has no allocations. */
@@ -41,8 +42,9 @@ CUresult pool_account_destroy(struct pool_account *account);
 /* Whether any pool holds memory. */
 bool pool_accounts_any(void);
 
-/* These pass over an account whose pool may be growing. Capture must be relaxed. */
-void pool_accounts_refresh(void);
-void pool_accounts_trim(unsigned gpu);
+#define EVERY_GPU UINT_MAX
+
+/* Passes over an account whose pool is empty or may be growing. Capture must be relaxed. */
+void pool_accounts_each(void (*update)(struct pool_account *), unsigned gpu);
 
 #endif
