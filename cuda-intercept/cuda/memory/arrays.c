@@ -1,6 +1,7 @@
 /* Arrays. The driver does not tell their size, so it is estimated from their shape. */
 #include "cuda/memory/allocations.h"
 #include "cuda/memory/contexts.h"
+#include "cuda/memory/refusal.h"
 
 #include <string.h>
 
@@ -62,7 +63,9 @@ static CUresult reserve(struct charge *charge, const CUDA_ARRAY3D_DESCRIPTOR *sh
 {
 	CUresult result = context_current(charge);
 
-	return result == CUDA_SUCCESS ? budget_reserve(charge, estimate(shape, levels)) : result;
+	if (result != CUDA_SUCCESS)
+		return result;
+	return budget_reserve(charge, estimate(shape, levels), an_allocation);
 }
 
 /* `out` points at a handle of either kind of array. */

@@ -154,7 +154,7 @@ bool budget_wait_for(struct charge *charge, uint64_t bytes)
 	return may_fit;
 }
 
-CUresult budget_reserve_for(struct charge *charge, uint64_t bytes, const char *what)
+CUresult budget_reserve(struct charge *charge, uint64_t bytes, const char *what)
 {
 	CUresult result = budget_begin(charge);
 
@@ -162,11 +162,6 @@ CUresult budget_reserve_for(struct charge *charge, uint64_t bytes, const char *w
 		return result;
 	budget_settle(charge, 0);
 	return refuse(charge->gpu, bytes, what);
-}
-
-CUresult budget_reserve(struct charge *charge, uint64_t bytes)
-{
-	return budget_reserve_for(charge, bytes, an_allocation);
 }
 
 void budget_settle(struct charge *charge, uint64_t kept)

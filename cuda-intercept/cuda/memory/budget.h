@@ -24,11 +24,8 @@ bool budget_try_harder(struct charge *charge, uint64_t bytes);
 /* The same, and waits for room that is on its way. */
 bool budget_wait_for(struct charge *charge, uint64_t bytes);
 
-/* budget_begin and budget_wait_for. If it fails there is nothing to settle. */
-CUresult budget_reserve(struct charge *charge, uint64_t bytes);
-
-/* The same for something else than an allocation, which a refusal calls `what`. */
-CUresult budget_reserve_for(struct charge *charge, uint64_t bytes, const char *what);
+/* budget_begin and budget_wait_for. A refusal names `what`, and leaves nothing to settle. */
+CUresult budget_reserve(struct charge *charge, uint64_t bytes, const char *what);
 
 /* Ends the call, and gives back all of the charge but `kept`. */
 void budget_settle(struct charge *charge, uint64_t kept);

@@ -17,7 +17,7 @@ static CUresult reserve(struct charge *charge, uint64_t bytes, bool managed)
 		return result;
 	charge->managed = managed;
 	if (bytes > SMALL)
-		return budget_reserve(charge, round_up(bytes, BLOCK));
+		return budget_reserve(charge, round_up(bytes, BLOCK), an_allocation);
 
 	/* Only its address will tell whether it needs a new block, so it goes ahead either way. */
 	result = budget_begin(charge);

@@ -6,6 +6,7 @@
 #include "cuda/driver/lock.h"
 #include "cuda/driver/table.h"
 #include "cuda/memory/allocations.h"
+#include "cuda/memory/python.h"
 #include "cuda/memory/reclaim.h"
 #include "cuda/memory/trimmer.h"
 
@@ -50,7 +51,8 @@ static void count_in(unsigned gpu, bool primary)
 	contexts.gpus[gpu].count++;
 	if (primary)
 		STORE(contexts.gpus[gpu].has_primary, true);
-	trimmer_start_for_python(gpu);
+	if (python_find())
+		trimmer_start(gpu);
 }
 
 /* A primary context made through the driver's private tables is too late to refuse. */

@@ -231,7 +231,8 @@ CUresult cuMemCreate(CUmemGenericAllocationHandle *out, size_t bytes,
 
 	uint64_t total = handles_outgrow_total(charge.gpu, bytes);
 
-	result = total ? refuse_past_total(charge.gpu, total) : budget_reserve(&charge, bytes);
+	result = total ? refuse_past_total(charge.gpu, total)
+	               : budget_reserve(&charge, bytes, an_allocation);
 	if (result != CUDA_SUCCESS)
 		return result;
 	result = driver.cuMemCreate(out, bytes, properties, flags);

@@ -20,9 +20,13 @@ static const struct loan *loan_of(unsigned gpu)
 	return &share.limits->gpus[gpu].loan;
 }
 
-uint64_t lease_within_cap(unsigned gpu, uint64_t lease)
+uint64_t lease_own(unsigned gpu)
 {
-	return lease == LOAD(overruled[gpu]) ? share_cap(gpu) : least(lease, share_cap(gpu));
+	uint64_t lease = LOAD(loan_of(gpu)->lease);
+
+	if (!lease || lease == LOAD(overruled[gpu]))
+		return share_cap(gpu);
+	return least(lease, share_cap(gpu));
 }
 
 /* The wall clock is the only one that a time namespace leaves alone. */

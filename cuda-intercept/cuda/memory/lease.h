@@ -4,15 +4,8 @@
 
 #include "common/share.h"
 
-uint64_t lease_within_cap(unsigned gpu, uint64_t lease);
-
 /* The part of the cap that the tenant may hold without asking. */
-static inline uint64_t lease_own(unsigned gpu)
-{
-	uint64_t lease = LOAD(share.limits->gpus[gpu].loan.lease);
-
-	return lease ? lease_within_cap(gpu, lease) : share_cap(gpu);
-}
+uint64_t lease_own(unsigned gpu);
 
 /* The same with what it may borrow without asking. This one reads the clock. */
 uint64_t lease_with_loan(unsigned gpu);

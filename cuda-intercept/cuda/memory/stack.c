@@ -121,7 +121,7 @@ static CUresult read_limit(CUlimit limit, const struct charge *owner, uint64_t *
 static CUresult reserve(struct charge *charge, uint64_t bytes, const char *what)
 {
 	charge->for_driver = true;
-	return budget_reserve_for(charge, bytes, what);
+	return budget_reserve(charge, bytes, what);
 }
 
 /* No hook will see this memory go, so from now on it counts as unseen, and is measured. */

@@ -162,9 +162,3 @@ void trimmer_start(unsigned gpu)
 		    "and may be killed for it. Raise its limit on processes.",
 		    strerror(error));
 }
-
-void trimmer_start_for_python(unsigned gpu)
-{
-	if (python_find())
-		trimmer_start(gpu);
-}

@@ -8,11 +8,10 @@
 #include "common/base.h"
 
 /*
- * The first must follow each growth of a pool, and the second each new context. The thread starts
+ * Must follow each growth of a pool, and each new context of a Python program. The thread starts
  * whatever the share's terms are, since `gpu-shared set` can make a borrower of a sleeping process.
  */
 void trimmer_start(unsigned gpu);
-void trimmer_start_for_python(unsigned gpu);
 
 /* A framework's frees would break a capture, so one waits for them, and they wait for it. */
 void trimmer_begin_capture(void);
