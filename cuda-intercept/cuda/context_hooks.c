@@ -5,58 +5,25 @@
 #include "cuda/memory/stack.h"
 #include "page.h"
 
-static CUresult create(CUresult (*real)(CUcontext *, unsigned, CUdevice), CUcontext *out,
-                       unsigned flags, CUdevice device)
-{
-	struct change change;
-	CUresult result = context_making(&change, device, false);
+/* NOLINTBEGIN(bugprone-macro-parentheses): arguments brings its own. */
+#define CREATE(name, primary, arguments, ...)                                                      \
+	CUresult name(__VA_ARGS__)                                                                 \
+	{                                                                                          \
+		struct change change;                                                              \
+		CUresult result = context_making(&change, device, primary);                        \
+		if (result != CUDA_SUCCESS)                                                        \
+			return result;                                                             \
+		return context_made(&change, driver.name arguments, out);                          \
+	}
+/* NOLINTEND(bugprone-macro-parentheses) */
 
-	if (result != CUDA_SUCCESS)
-		return result;
-	return context_made(&change, real(out, flags, device), out);
-}
-
-CUresult cuCtxCreate(CUcontext *out, unsigned flags, CUdevice device)
-{
-	return create(driver.cuCtxCreate, out, flags, device);
-}
-
-CUresult cuCtxCreate_v2(CUcontext *out, unsigned flags, CUdevice device)
-{
-	return create(driver.cuCtxCreate_v2, out, flags, device);
-}
-
-CUresult cuCtxCreate_v3(CUcontext *out, CUexecAffinityParam *affinities, int count, unsigned flags,
-                        CUdevice device)
-{
-	struct change change;
-	CUresult result = context_making(&change, device, false);
-
-	if (result != CUDA_SUCCESS)
-		return result;
-	return context_made(&change, driver.cuCtxCreate_v3(out, affinities, count, flags, device),
-	                    out);
-}
-
-CUresult cuCtxCreate_v4(CUcontext *out, CUctxCreateParams *params, unsigned flags, CUdevice device)
-{
-	struct change change;
-	CUresult result = context_making(&change, device, false);
-
-	if (result != CUDA_SUCCESS)
-		return result;
-	return context_made(&change, driver.cuCtxCreate_v4(out, params, flags, device), out);
-}
-
-CUresult cuDevicePrimaryCtxRetain(CUcontext *out, CUdevice device)
-{
-	struct change change;
-	CUresult result = context_making(&change, device, true);
-
-	if (result != CUDA_SUCCESS)
-		return result;
-	return context_made(&change, driver.cuDevicePrimaryCtxRetain(out, device), out);
-}
+CREATE(cuCtxCreate, false, (out, flags, device), CUcontext *out, unsigned flags, CUdevice device)
+CREATE(cuCtxCreate_v2, false, (out, flags, device), CUcontext *out, unsigned flags, CUdevice device)
+CREATE(cuCtxCreate_v3, false, (out, affinities, count, flags, device), CUcontext *out,
+       CUexecAffinityParam *affinities, int count, unsigned flags, CUdevice device)
+CREATE(cuCtxCreate_v4, false, (out, params, flags, device), CUcontext *out,
+       CUctxCreateParams *params, unsigned flags, CUdevice device)
+CREATE(cuDevicePrimaryCtxRetain, true, (out, device), CUcontext *out, CUdevice device)
 
 /* A green context retains the primary one. */
 CUresult cuGreenCtxCreate(CUgreenCtx *out, CUdevResourceDesc resources, CUdevice device,

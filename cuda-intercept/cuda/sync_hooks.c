@@ -3,38 +3,19 @@
 #include "cuda/memory/reclaim.h"
 
 /* Pools shrink when the program synchronises, and the share's other processes must learn of it. */
-static CUresult synchronised(CUresult result)
-{
-	reclaim_refresh();
-	return result;
-}
+/* NOLINTBEGIN(bugprone-macro-parentheses): arguments brings its own. */
+#define SYNCHRONISE(name, arguments, ...)                                                          \
+	CUresult name(__VA_ARGS__)                                                                 \
+	{                                                                                          \
+		throttle_before_wait();                                                            \
+		CUresult result = driver.name arguments;                                           \
+		reclaim_refresh();                                                                 \
+		return result;                                                                     \
+	}
+/* NOLINTEND(bugprone-macro-parentheses) */
 
-CUresult cuCtxSynchronize(void)
-{
-	throttle_before_wait();
-	return synchronised(driver.cuCtxSynchronize());
-}
-
-CUresult cuCtxSynchronize_v2(CUcontext context)
-{
-	throttle_before_wait();
-	return synchronised(driver.cuCtxSynchronize_v2(context));
-}
-
-CUresult cuEventSynchronize(CUevent event)
-{
-	throttle_before_wait();
-	return synchronised(driver.cuEventSynchronize(event));
-}
-
-CUresult cuStreamSynchronize(CUstream stream)
-{
-	throttle_before_wait();
-	return synchronised(driver.cuStreamSynchronize(stream));
-}
-
-CUresult cuStreamSynchronize_ptsz(CUstream stream)
-{
-	throttle_before_wait();
-	return synchronised(driver.cuStreamSynchronize_ptsz(stream));
-}
+SYNCHRONISE(cuCtxSynchronize, (), void)
+SYNCHRONISE(cuCtxSynchronize_v2, (context), CUcontext context)
+SYNCHRONISE(cuEventSynchronize, (event), CUevent event)
+SYNCHRONISE(cuStreamSynchronize, (stream), CUstream stream)
+SYNCHRONISE(cuStreamSynchronize_ptsz, (stream), CUstream stream)

@@ -87,56 +87,28 @@ static CUresult settle(struct charge *charge, CUresult result, const void *out)
 	                                     (from)->NumChannels, flags}                           \
 	        : NULL)
 
-CUresult cuArrayCreate(CUarray *out, const CUDA_ARRAY_DESCRIPTOR_v1 *shape)
-{
-	struct charge charge;
-	CUresult result = reserve(&charge, SHAPE(shape, 0, 0), 1);
+/* NOLINTBEGIN(bugprone-macro-parentheses): arguments brings its own. */
+#define CREATE(name, widened, levels, arguments, ...)                                              \
+	CUresult name(__VA_ARGS__)                                                                 \
+	{                                                                                          \
+		struct charge charge;                                                              \
+		CUresult result = reserve(&charge, widened, levels);                               \
+		if (result != CUDA_SUCCESS)                                                        \
+			return result;                                                             \
+		return settle(&charge, driver.name arguments, out);                                \
+	}
+/* NOLINTEND(bugprone-macro-parentheses) */
 
-	if (result != CUDA_SUCCESS)
-		return result;
-	return settle(&charge, driver.cuArrayCreate(out, shape), out);
-}
-
-CUresult cuArrayCreate_v2(CUarray *out, const CUDA_ARRAY_DESCRIPTOR *shape)
-{
-	struct charge charge;
-	CUresult result = reserve(&charge, SHAPE(shape, 0, 0), 1);
-
-	if (result != CUDA_SUCCESS)
-		return result;
-	return settle(&charge, driver.cuArrayCreate_v2(out, shape), out);
-}
-
-CUresult cuArray3DCreate(CUarray *out, const CUDA_ARRAY3D_DESCRIPTOR_v1 *shape)
-{
-	struct charge charge;
-	CUresult result = reserve(&charge, SHAPE(shape, shape->Depth, shape->Flags), 1);
-
-	if (result != CUDA_SUCCESS)
-		return result;
-	return settle(&charge, driver.cuArray3DCreate(out, shape), out);
-}
-
-CUresult cuArray3DCreate_v2(CUarray *out, const CUDA_ARRAY3D_DESCRIPTOR *shape)
-{
-	struct charge charge;
-	CUresult result = reserve(&charge, shape, 1);
-
-	if (result != CUDA_SUCCESS)
-		return result;
-	return settle(&charge, driver.cuArray3DCreate_v2(out, shape), out);
-}
-
-CUresult cuMipmappedArrayCreate(CUmipmappedArray *out, const CUDA_ARRAY3D_DESCRIPTOR *shape,
-                                unsigned levels)
-{
-	struct charge charge;
-	CUresult result = reserve(&charge, shape, levels);
-
-	if (result != CUDA_SUCCESS)
-		return result;
-	return settle(&charge, driver.cuMipmappedArrayCreate(out, shape, levels), out);
-}
+CREATE(cuArrayCreate, SHAPE(shape, 0, 0), 1, (out, shape), CUarray *out,
+       const CUDA_ARRAY_DESCRIPTOR_v1 *shape)
+CREATE(cuArrayCreate_v2, SHAPE(shape, 0, 0), 1, (out, shape), CUarray *out,
+       const CUDA_ARRAY_DESCRIPTOR *shape)
+CREATE(cuArray3DCreate, SHAPE(shape, shape->Depth, shape->Flags), 1, (out, shape), CUarray *out,
+       const CUDA_ARRAY3D_DESCRIPTOR_v1 *shape)
+CREATE(cuArray3DCreate_v2, shape, 1, (out, shape), CUarray *out,
+       const CUDA_ARRAY3D_DESCRIPTOR *shape)
+CREATE(cuMipmappedArrayCreate, shape, levels, (out, shape, levels), CUmipmappedArray *out,
+       const CUDA_ARRAY3D_DESCRIPTOR *shape, unsigned levels)
 
 CUresult cuArrayDestroy(CUarray array)
 {

@@ -26,12 +26,6 @@ static CUresult reserve(struct charge *charge, uint64_t bytes, bool managed)
 	return result;
 }
 
-static CUresult failed(struct charge *charge, CUresult result)
-{
-	budget_settle(charge, 0);
-	return result;
-}
-
 /* Keeps what the driver gave, unless it costs more than was reserved and that does not fit. */
 static CUresult keep(struct charge *charge, CUdeviceptr address, uint64_t bytes)
 {
@@ -52,63 +46,37 @@ static CUresult keep(struct charge *charge, CUdeviceptr address, uint64_t bytes)
 	return CUDA_SUCCESS;
 }
 
-CUresult cuMemAlloc_v2(CUdeviceptr *out, size_t bytes)
+static uint64_t padded(uint64_t width, uint64_t height)
 {
-	struct charge charge;
-	CUresult result = reserve(&charge, bytes, false);
-
-	if (result != CUDA_SUCCESS)
-		return result;
-	result = driver.cuMemAlloc_v2(out, bytes);
-	return result == CUDA_SUCCESS ? keep(&charge, *out, bytes) : failed(&charge, result);
+	return times(round_up(width, PITCH_UNIT), height);
 }
 
-CUresult cuMemAllocManaged(CUdeviceptr *out, size_t bytes, unsigned flags)
-{
-	struct charge charge;
-	CUresult result = reserve(&charge, bytes, true);
+/* `asked` is the size before the call, and `given` the size once it has succeeded. */
+/* NOLINTBEGIN(bugprone-macro-parentheses): arguments brings its own. */
+#define ALLOCATE(name, managed, asked, given, arguments, ...)                                      \
+	CUresult name(__VA_ARGS__)                                                                 \
+	{                                                                                          \
+		struct charge charge;                                                              \
+		CUresult result = reserve(&charge, asked, managed);                                \
+		if (result != CUDA_SUCCESS)                                                        \
+			return result;                                                             \
+		result = driver.name arguments;                                                    \
+		if (result == CUDA_SUCCESS)                                                        \
+			return keep(&charge, *out, given);                                         \
+		budget_settle(&charge, 0);                                                         \
+		return result;                                                                     \
+	}
+/* NOLINTEND(bugprone-macro-parentheses) */
 
-	if (result != CUDA_SUCCESS)
-		return result;
-	result = driver.cuMemAllocManaged(out, bytes, flags);
-	return result == CUDA_SUCCESS ? keep(&charge, *out, bytes) : failed(&charge, result);
-}
-
-CUresult cuMemAllocPitch_v2(CUdeviceptr *out, size_t *pitch, size_t width, size_t height,
-                            unsigned element)
-{
-	struct charge charge;
-	CUresult result = reserve(&charge, times(round_up(width, PITCH_UNIT), height), false);
-
-	if (result != CUDA_SUCCESS)
-		return result;
-	result = driver.cuMemAllocPitch_v2(out, pitch, width, height, element);
-	return result == CUDA_SUCCESS ? keep(&charge, *out, times(*pitch, height))
-	                              : failed(&charge, result);
-}
+ALLOCATE(cuMemAlloc_v2, false, bytes, bytes, (out, bytes), CUdeviceptr *out, size_t bytes)
+ALLOCATE(cuMemAllocManaged, true, bytes, bytes, (out, bytes, flags), CUdeviceptr *out, size_t bytes,
+         unsigned flags)
+ALLOCATE(cuMemAllocPitch_v2, false, padded(width, height), times(*pitch, height),
+         (out, pitch, width, height, element), CUdeviceptr *out, size_t *pitch, size_t width,
+         size_t height, unsigned element)
 
 /* The forms with 32-bit sizes and addresses, from before CUDA 3.2. */
-
-CUresult cuMemAlloc(CUdeviceptr_v1 *out, unsigned bytes)
-{
-	struct charge charge;
-	CUresult result = reserve(&charge, bytes, false);
-
-	if (result != CUDA_SUCCESS)
-		return result;
-	result = driver.cuMemAlloc(out, bytes);
-	return result == CUDA_SUCCESS ? keep(&charge, *out, bytes) : failed(&charge, result);
-}
-
-CUresult cuMemAllocPitch(CUdeviceptr_v1 *out, unsigned *pitch, unsigned width, unsigned height,
-                         unsigned element)
-{
-	struct charge charge;
-	CUresult result = reserve(&charge, times(round_up(width, PITCH_UNIT), height), false);
-
-	if (result != CUDA_SUCCESS)
-		return result;
-	result = driver.cuMemAllocPitch(out, pitch, width, height, element);
-	return result == CUDA_SUCCESS ? keep(&charge, *out, times(*pitch, height))
-	                              : failed(&charge, result);
-}
+ALLOCATE(cuMemAlloc, false, bytes, bytes, (out, bytes), CUdeviceptr_v1 *out, unsigned bytes)
+ALLOCATE(cuMemAllocPitch, false, padded(width, height), times(*pitch, height),
+         (out, pitch, width, height, element), CUdeviceptr_v1 *out, unsigned *pitch, unsigned width,
+         unsigned height, unsigned element)
