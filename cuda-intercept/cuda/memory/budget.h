@@ -1,5 +1,5 @@
 /*
- * Deciding whether memory fits the share.
+ * Deciding whether memory fits the share, and its lease where memory is borrowed: see struct loan.
  *
  * A process adds to its own account and then sums all the accounts. Of two that
  * race for the last room, at least one sees the other and backs out.
