@@ -67,7 +67,6 @@
 	X(cuMemPoolCreate, CUmemoryPool *, const CUmemPoolProps *) \
 	X(cuMemPoolDestroy, CUmemoryPool) \
 	X(cuMemPoolTrimTo, CUmemoryPool, size_t) \
-	/* async.c */ \
 	X(cuMemAllocAsync, CUdeviceptr *, size_t, CUstream) \
 	X(cuMemAllocAsync_ptsz, CUdeviceptr *, size_t, CUstream) \
 	X(cuMemAllocFromPoolAsync, CUdeviceptr *, size_t, CUmemoryPool, CUstream) \

@@ -4,6 +4,9 @@
 #include "cuda/driver/devices.h"
 #include "cuda/driver/lock.h"
 #include "cuda/driver/table.h"
+#include "cuda/memory/growth.h"
+#include "cuda/memory/reclaim.h"
+#include "cuda/memory/refusal.h"
 
 #include <stdlib.h>
 
@@ -35,15 +38,21 @@ static struct pool *find_or_add(CUmemoryPool handle, struct pool place)
 	return pool;
 }
 
-static void note_location(CUmemoryPool handle, CUmemLocation location, CUmemAllocationType type)
+/* Follows a call that hands out a pool, and returns its result. */
+static CUresult noted(CUresult result, const CUmemoryPool *out, const CUmemLocation *location,
+                      CUmemAllocationType type)
 {
+	if (result != CUDA_SUCCESS)
+		return result;
+
 	bool managed = type == CU_MEM_ALLOCATION_TYPE_MANAGED;
 
 	pthread_mutex_lock(&pools.mutex);
-	find_or_add(handle, (struct pool){.on_host = location_is_host(location) && !managed,
-	                                  .managed = managed,
-	                                  .device = device_at(location)});
+	find_or_add(*out, (struct pool){.on_host = location_is_host(*location) && !managed,
+	                                .managed = managed,
+	                                .device = device_at(*location)});
 	pthread_mutex_unlock(&pools.mutex);
+	return result;
 }
 
 static CUresult start_using(struct pool *pool, CUmemoryPool handle, CUstream stream)
@@ -60,7 +69,11 @@ static CUresult start_using(struct pool *pool, CUmemoryPool handle, CUstream str
 	return pool->account ? CUDA_SUCCESS : CUDA_ERROR_OUT_OF_MEMORY;
 }
 
-CUresult pool_find(CUmemoryPool handle, CUstream stream, struct pool_account **account)
+/*
+ * Finds a pool's account, which is NULL for a pool of host memory. A pool that
+ * no hook has seen is taken to be on the stream's device.
+ */
+static CUresult pool_find(CUmemoryPool handle, CUstream stream, struct pool_account **account)
 {
 	CUresult result = CUDA_SUCCESS;
 
@@ -81,12 +94,6 @@ static void put_allocation(struct pool_account *account, CUdeviceptr address)
 	lock(&pools.lock);
 	table_keep(&pools.allocations, address, account);
 	unlock(&pools.lock);
-}
-
-void pool_add_allocation(struct pool_account *account, CUdeviceptr address)
-{
-	account->allocations++;
-	put_allocation(account, address);
 }
 
 struct pool_account *pool_take_allocation(CUdeviceptr address)
@@ -111,17 +118,15 @@ CUresult cuMemPoolCreate(CUmemoryPool *out, const CUmemPoolProps *properties)
 {
 	CUresult result = driver.cuMemPoolCreate(out, properties);
 
-	if (result == CUDA_SUCCESS)
-		note_location(*out, properties->location, properties->allocType);
-	return result;
+	if (result != CUDA_SUCCESS)
+		return result;
+	return noted(result, out, &properties->location, properties->allocType);
 }
 
 static CUresult of_device(CUresult result, const CUmemoryPool *out, CUdevice device)
 {
-	if (result == CUDA_SUCCESS)
-		note_location(*out, (CUmemLocation){CU_MEM_LOCATION_TYPE_DEVICE, device},
-		              CU_MEM_ALLOCATION_TYPE_PINNED);
-	return result;
+	return noted(result, out, &(CUmemLocation){CU_MEM_LOCATION_TYPE_DEVICE, device},
+	             CU_MEM_ALLOCATION_TYPE_PINNED);
 }
 
 CUresult cuDeviceGetDefaultMemPool(CUmemoryPool *out, CUdevice device)
@@ -137,20 +142,12 @@ CUresult cuDeviceGetMemPool(CUmemoryPool *out, CUdevice device)
 CUresult cuMemGetDefaultMemPool(CUmemoryPool *out, CUmemLocation *location,
                                 CUmemAllocationType type)
 {
-	CUresult result = driver.cuMemGetDefaultMemPool(out, location, type);
-
-	if (result == CUDA_SUCCESS)
-		note_location(*out, *location, type);
-	return result;
+	return noted(driver.cuMemGetDefaultMemPool(out, location, type), out, location, type);
 }
 
 CUresult cuMemGetMemPool(CUmemoryPool *out, CUmemLocation *location, CUmemAllocationType type)
 {
-	CUresult result = driver.cuMemGetMemPool(out, location, type);
-
-	if (result == CUDA_SUCCESS)
-		note_location(*out, *location, type);
-	return result;
+	return noted(driver.cuMemGetMemPool(out, location, type), out, location, type);
 }
 
 CUresult cuMemPoolTrimTo(CUmemoryPool handle, size_t kept)
@@ -179,4 +176,110 @@ CUresult cuMemPoolDestroy(CUmemoryPool handle)
 		free(table_take(&pools.known, (uintptr_t)handle).pointer);
 	pthread_mutex_unlock(&pools.mutex);
 	return result;
+}
+
+/* A stream-ordered allocation. Exactly one of the two functions is set. */
+struct request {
+	CUresult (*from_current)(CUdeviceptr *, size_t, CUstream);
+	CUresult (*from_pool)(CUdeviceptr *, size_t, CUmemoryPool, CUstream);
+	CUdeviceptr *out;
+	size_t bytes;
+	CUmemoryPool pool;
+	CUstream stream;
+};
+
+static CUresult ask_driver(const struct request *request)
+{
+	if (request->from_current)
+		return request->from_current(request->out, request->bytes, request->stream);
+	/* NOLINTNEXTLINE(clang-analyzer-core.CallAndMessage): no function of the driver is NULL. */
+	return request->from_pool(request->out, request->bytes, request->pool, request->stream);
+}
+
+/* Returns false if the share has no room. Otherwise the result is the driver's. */
+static bool take_from(struct pool_account *pool, const struct request *request, CUresult *result)
+{
+	struct growth growth;
+	bool fits = true;
+
+	if (growth_begin(&growth, pool, request->bytes, request->bytes) != CUDA_SUCCESS)
+		return false;
+	*result = ask_driver(request);
+	if (*result == CUDA_SUCCESS && request->bytes) {
+		fits = growth_fits(&growth);
+		if (fits) {
+			pool->allocations++;
+			put_allocation(pool, *request->out);
+		} else {
+			/* Unlike an async free, this does not wait for the stream. */
+			driver.cuMemFree_v2(*request->out);
+			growth_undo(&growth);
+		}
+	}
+	growth_end(&growth);
+	return fits;
+}
+
+static CUresult find_pool(const struct request *request, struct pool_account **account)
+{
+	CUmemoryPool pool = request->pool;
+	CUresult result = CUDA_SUCCESS;
+	CUdevice device;
+
+	if (request->from_current) {
+		result = device_of_stream(request->stream, &device);
+		if (result == CUDA_SUCCESS)
+			result = cuDeviceGetMemPool(&pool, device);
+	}
+	return result == CUDA_SUCCESS ? pool_find(pool, request->stream, account) : result;
+}
+
+static CUresult allocate(const struct request *request)
+{
+	CUstreamCaptureStatus capture = CU_STREAM_CAPTURE_STATUS_NONE;
+	struct pool_account *pool = NULL;
+
+	/* Under capture it only adds a node, and the graph is charged when it runs. */
+	driver.cuStreamIsCapturing(request->stream, &capture);
+	if (capture != CU_STREAM_CAPTURE_STATUS_NONE)
+		return ask_driver(request);
+
+	CUresult result = find_pool(request, &pool);
+
+	if (result != CUDA_SUCCESS)
+		return result;
+	if (!pool)
+		return ask_driver(request);
+	if (take_from(pool, request, &result))
+		return result;
+
+	/* A pool cannot give back memory whose frees are still queued. */
+	reclaim_after(request->stream, pool->gpu);
+	if (take_from(pool, request, &result))
+		return result;
+	return refuse(pool->gpu, request->bytes, an_allocation);
+}
+
+CUresult cuMemAllocAsync(CUdeviceptr *out, size_t bytes, CUstream stream)
+{
+	return allocate(&(struct request){driver.cuMemAllocAsync, NULL, out, bytes, NULL, stream});
+}
+
+CUresult cuMemAllocAsync_ptsz(CUdeviceptr *out, size_t bytes, CUstream stream)
+{
+	return allocate(&(struct request){driver.cuMemAllocAsync_ptsz, NULL, out, bytes, NULL,
+	                                  per_thread(stream)});
+}
+
+CUresult cuMemAllocFromPoolAsync(CUdeviceptr *out, size_t bytes, CUmemoryPool pool, CUstream stream)
+{
+	return allocate(
+	    &(struct request){NULL, driver.cuMemAllocFromPoolAsync, out, bytes, pool, stream});
+}
+
+CUresult cuMemAllocFromPoolAsync_ptsz(CUdeviceptr *out, size_t bytes, CUmemoryPool pool,
+                                      CUstream stream)
+{
+	return allocate(&(struct request){NULL, driver.cuMemAllocFromPoolAsync_ptsz, out, bytes,
+	                                  pool, per_thread(stream)});
 }
