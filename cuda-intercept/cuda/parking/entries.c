@@ -143,12 +143,16 @@ __attribute__((noinline)) static CUresult pass(ALL_PARAMETERS, const struct targ
 #define HOOK_OF(name, ...) (function)(name),
 static const function hooks[] = {EVERY_HOOK(HOOK_OF)};
 
-/* Launches and allocations go straight to their hooks, with only the arguments that those take. */
+/*
+ * Launches and allocations go straight to their hooks, with only the arguments that those take.
+ * So do cuCtxGetCurrent and cuCtxGetDevice, which a runtime asks several times for each launch.
+ */
 __attribute__((always_inline)) static inline CUresult pass_quickly(unsigned index, unsigned count,
                                                                    HOOK_PARAMETERS)
 {
 	const struct target *target = &targets[index];
-	struct caller *self = target->role == PLAIN ? inflight_enter() : NULL;
+	bool tells_context = index == INDEX_cuCtxGetCurrent;
+	struct caller *self = tells_context || target->role == PLAIN ? inflight_enter() : NULL;
 
 	if (!self) {
 		if (count <= 6)
@@ -159,21 +163,7 @@ __attribute__((always_inline)) static inline CUresult pass_quickly(unsigned inde
 	CUresult result = count <= 6 ? ((CUresult(*)(FEW_PARAMETERS))target->call)(FEW_ARGUMENTS)
 	                             : ((CUresult(*)(HOOK_PARAMETERS))target->call)(HOOK_ARGUMENTS);
 
-	inflight_leave(self);
-	return result;
-}
-
-/* A runtime asks these two several times for each launch. Each has one parameter. */
-__attribute__((always_inline)) static inline CUresult pass_question(unsigned index, long a)
-{
-	struct caller *self = inflight_enter();
-
-	if (!self)
-		return pass(a, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, NO_MORE, &targets[index]);
-
-	CUresult result = ((CUresult(*)(long))targets[index].call)(a);
-
-	if (index == INDEX_cuCtxGetCurrent && result == CUDA_SUCCESS)
+	if (tells_context && result == CUDA_SUCCESS)
 		away_note_context(*(CUcontext *)a);
 	inflight_leave(self);
 	return result;
@@ -190,7 +180,7 @@ __attribute__((always_inline)) static inline CUresult pass_question(unsigned ind
 	CUresult entry_##name(ALL_PARAMETERS)                                                      \
 	{                                                                                          \
 		if (INDEX_##name == INDEX_cuCtxGetCurrent || INDEX_##name == INDEX_cuCtxGetDevice) \
-			return pass_question(INDEX_##name, a);                                     \
+			return pass_quickly(INDEX_##name, 1, HOOK_ARGUMENTS);                      \
 		return pass(ALL_ARGUMENTS, &targets[INDEX_##name]);                                \
 	}
 #define NAMED_ENTRY(name)                                                                          \
