@@ -11,15 +11,10 @@
 static const struct binding bindings[] = {HOOKED(BIND_HOOKED) HOOKED_NEWER(BIND_HOOKED)
                                               LAUNCHES(BIND_HOOKED) CALLED(BIND_CALLED)};
 
-static CUresult missing(void)
-{
-	return CUDA_ERROR_NOT_SUPPORTED;
-}
-
 #define CONNECT(name, ...) launch_routes.name = driver.name;
 __attribute__((constructor)) static void bind_driver(void)
 {
-	loader_bind("driver/libcuda.so", bindings, COUNT_OF(bindings), (function)missing);
+	loader_bind("driver/libcuda.so", bindings, COUNT_OF(bindings), (function)driver_missing);
 	LAUNCHES(CONNECT)
 }
 

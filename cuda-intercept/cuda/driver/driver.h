@@ -29,12 +29,14 @@ LAUNCHES(DECLARE_LAUNCH)
 #define FIELD(name, ...) CUresult (*(name))(__VA_ARGS__);
 #define LAUNCH_FIELD(name, arguments, ...) FIELD(name, __VA_ARGS__)
 
-/* The real functions. One that this driver lacks returns CUDA_ERROR_NOT_SUPPORTED. */
+/* The real functions. One that this driver lacks is driver_missing: CUDA_ERROR_NOT_SUPPORTED. */
 struct driver {
 	HOOKED(FIELD) HOOKED_NEWER(FIELD) LAUNCHES(LAUNCH_FIELD) CALLED(FIELD)
 };
 
 extern struct driver driver;
+
+CUresult driver_missing(void);
 
 /*
  * Where each launch hook jumps. That is the driver, until a launch needs more: then

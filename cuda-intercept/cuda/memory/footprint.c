@@ -31,8 +31,7 @@ static CUresult visit_allocation(struct walk *walk, CUgraphNode node)
 		return result;
 	table_put(&walk->live, params.dptr, (union value){params.bytesize * PAGE_MAX_GPUS + gpu});
 	walk->live_bytes[gpu] += params.bytesize;
-	if (walk->live_bytes[gpu] > footprint->peak[gpu])
-		footprint->peak[gpu] = walk->live_bytes[gpu];
+	footprint->peak[gpu] = most(footprint->peak[gpu], walk->live_bytes[gpu]);
 	footprint->sum[gpu] = plus(footprint->sum[gpu], round_up(params.bytesize, BLOCK));
 	footprint->any = true;
 	return CUDA_SUCCESS;

@@ -300,8 +300,6 @@ CUresult cuGraphInstantiateWithParams_ptsz(CUgraphExec *out, CUgraph graph,
 
 CUresult cuGraphExecDestroy(CUgraphExec exec)
 {
-	pthread_mutex_lock(&graphs.mutex);
-	free(table_take(&graphs.footprints, (uintptr_t)exec).pointer);
-	pthread_mutex_unlock(&graphs.mutex);
+	remember(exec, &(struct footprint){.any = false});
 	return driver.cuGraphExecDestroy(exec);
 }

@@ -102,16 +102,16 @@ static void *run(void *started)
 	return NULL;
 }
 
-static void set_under_mutex(bool *flag)
+static void set_under_mutex(bool *flag, bool value)
 {
 	pthread_mutex_lock(&trimmer.mutex);
-	__atomic_store_n(flag, true, __ATOMIC_SEQ_CST);
+	__atomic_store_n(flag, value, __ATOMIC_SEQ_CST);
 	pthread_mutex_unlock(&trimmer.mutex);
 }
 
 static void stop(void)
 {
-	set_under_mutex(&trimmer.stopped);
+	set_under_mutex(&trimmer.stopped, true);
 	/* An interpreter that ends waits by itself, and may have ended a thread that is counted. */
 	if (!python_is_ending())
 		await_frameworks(FRAMEWORK_TIMEOUT);
@@ -119,15 +119,13 @@ static void stop(void)
 
 bool trimmer_pause(int64_t timeout)
 {
-	set_under_mutex(&trimmer.paused);
+	set_under_mutex(&trimmer.paused, true);
 	return await_frameworks(timeout);
 }
 
 void trimmer_resume(void)
 {
-	pthread_mutex_lock(&trimmer.mutex);
-	STORE(trimmer.paused, false);
-	pthread_mutex_unlock(&trimmer.mutex);
+	set_under_mutex(&trimmer.paused, false);
 }
 
 void trimmer_begin_capture(void)

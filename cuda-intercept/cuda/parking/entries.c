@@ -197,16 +197,11 @@ SPARES(SPARE_ENTRY)
 #define BIND(name, ...) {#name, &targets[INDEX_##name].call, (function)entry_##name},
 static const struct binding bindings[] = {EVERY_HOOK(BIND) UNHOOKED(BIND) SPARES(BIND)};
 
-static CUresult missing(void)
-{
-	return CUDA_ERROR_NOT_SUPPORTED;
-}
-
 __attribute__((constructor)) static void bind_entries(void)
 {
-	loader_bind("driver/libcuda.so", bindings, NAMED, (function)missing);
+	loader_bind("driver/libcuda.so", bindings, NAMED, (function)driver_missing);
 	/* What lies in the driver's place may be this library, which must not call itself. */
-	if (targets[INDEX_cuInit].call == (function)missing)
+	if (targets[INDEX_cuInit].call == (function)driver_missing)
 		inflight_set_barrier(BARRIER_BROKEN);
 	for (size_t i = 0; i < COUNT_OF(hooks); i++)
 		targets[i].call = hooks[i];
