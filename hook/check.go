@@ -2,7 +2,6 @@ package hook
 
 import (
 	"errors"
-	"io"
 	"path/filepath"
 	"slices"
 
@@ -10,23 +9,20 @@ import (
 
 	"gpu-shared.io/gpu-shared/hook/internal/mask"
 	"gpu-shared.io/gpu-shared/internal/layout"
+	"gpu-shared.io/gpu-shared/shim"
 )
 
 // check runs last at createContainer, in the container's mount namespace but before its root changes.
 //
 // It does not take our files' paths from the spec's mounts, where an engine may
 // have let a volume replace ours. No tenant can write the spec's hooks.
-func check(stdin io.Reader) error {
-	state, err := readState(stdin)
-	if err != nil {
-		return err
-	}
+func check(state specs.State) error {
 	spec, errSpec := readSpec(state.Bundle)
 	install, errInstall := layout.FindInstall()
 	if err := errors.Join(errSpec, errInstall); err != nil {
 		return err
 	}
-	id := boundShare(spec)
+	id := shim.BoundShare(spec)
 	if id == "" {
 		return errors.New("the container's spec has the hook `check` but not the hook `bind`, so it has no share; create the container again")
 	}
@@ -39,16 +35,4 @@ func check(stdin io.Reader) error {
 		}
 	}
 	return mask.DriverLibraries(spec, host)
-}
-
-// boundShare gives the id of the share whose edits were applied to a spec last, or "".
-func boundShare(spec *specs.Spec) string {
-	if spec.Hooks != nil {
-		for _, h := range slices.Backward(spec.Hooks.CreateRuntime) {
-			if filepath.Base(h.Path) == layout.HookProgram && len(h.Args) == 3 && h.Args[1] == "bind" {
-				return h.Args[2]
-			}
-		}
-	}
-	return ""
 }

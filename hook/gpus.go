@@ -2,6 +2,7 @@ package hook
 
 import (
 	"bytes"
+	"context"
 	"errors"
 	"fmt"
 	"io"
@@ -20,18 +21,17 @@ import (
 
 const useOurRuntime = "add --runtime gpu-shared (in Compose, `runtime: gpu-shared`), or run `gpu-shared setup docker --default-runtime` once"
 
-// StandIn runs under the name of NVIDIA's hook, which dockerd adds for --gpus.
+// standIn runs under the name of NVIDIA's hook, which dockerd adds for --gpus.
 // Our runtime takes that hook out of the containers that it serves, so this one
 // runs on another. It is handed to NVIDIA's toolkit if that has been installed
 // since, and is otherwise refused: it must not start without its GPUs or its cap.
-func StandIn(args []string, stdin io.Reader) error {
+func standIn(ctx context.Context, args []string, stdin io.Reader) error {
 	theirs := toolkit.FindHook(os.Environ())
-	if slices.Contains(args, "prestart") {
-		var seen bytes.Buffer // for NVIDIA's hook to read again
-		state, err := readState(io.TeeReader(stdin, &seen))
-		if err != nil {
-			return err
-		}
+	if !slices.Contains(args, "prestart") {
+		return handOver(theirs, args, stdin)
+	}
+	var seen bytes.Buffer // for NVIDIA's hook to read again
+	return reported(ctx, io.TeeReader(stdin, &seen), func(state specs.State) error {
 		spec, err := readSpec(state.Bundle)
 		if err != nil {
 			return err
@@ -39,8 +39,12 @@ func StandIn(args []string, stdin io.Reader) error {
 		if err := mayRunWithoutUs(spec, theirs != ""); err != nil || theirs == "" {
 			return err
 		}
-		stdin = &seen
-	} else if theirs == "" {
+		return handOver(theirs, args, &seen)
+	})
+}
+
+func handOver(theirs string, args []string, stdin io.Reader) error {
+	if theirs == "" {
 		return errors.New("NVIDIA's Container Toolkit is not installed; this is gpu-shared's stand-in for its hook, which only dockerd runs")
 	}
 	cmd := exec.Command(theirs, args...)

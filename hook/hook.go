@@ -2,7 +2,6 @@
 package hook
 
 import (
-	"bytes"
 	"context"
 	"encoding/json"
 	"errors"
@@ -23,26 +22,20 @@ import (
 	"gpu-shared.io/gpu-shared/shim"
 )
 
-// RunAs runs the program under the name that it was called by.
-func RunAs(ctx context.Context, name string, args []string, stdin io.Reader, stdout io.Writer) error {
-	if filepath.Base(name) == toolkit.Hook {
-		return reported(ctx, stdin, func(stdin io.Reader) error { return StandIn(args, stdin) })
-	}
-	return Run(ctx, args, stdin, stdout)
-}
-
-// Run runs one hook. Running containers hold these command lines in their
-// specs, so none may ever change.
-func Run(ctx context.Context, args []string, stdin io.Reader, stdout io.Writer) error {
+// Run runs one hook, under the name that the program was called by. Running
+// containers hold these command lines in their specs, so none may ever change.
+func Run(ctx context.Context, name string, args []string, stdin io.Reader, stdout io.Writer) error {
 	switch {
+	case filepath.Base(name) == toolkit.Hook:
+		return standIn(ctx, args, stdin)
 	case len(args) == 1 && args[0] == "precreate":
 		return precreate(ctx, stdin, stdout)
 	case len(args) == 2 && args[0] == "refuse":
 		return errors.New(args[1])
 	case len(args) == 1 && args[0] == "prestart":
-		return reported(ctx, stdin, func(stdin io.Reader) error { return prestart(ctx, stdin) })
+		return reported(ctx, stdin, func(state specs.State) error { return prestart(ctx, state) })
 	case len(args) == 2 && args[0] == "bind":
-		return reported(ctx, stdin, func(stdin io.Reader) error { return bind(ctx, share.ID(args[1]), stdin) })
+		return reported(ctx, stdin, func(state specs.State) error { return bind(ctx, share.ID(args[1]), state) })
 	case len(args) == 1 && args[0] == "check":
 		return reported(ctx, stdin, check)
 	case len(args) == 2 && args[0] == "release":
@@ -56,14 +49,13 @@ func Run(ctx context.Context, args []string, stdin io.Reader, stdout io.Writer) 
 	}
 }
 
-// reported runs a stage that reads a container's state, and records its failure as an event.
-func reported(ctx context.Context, stdin io.Reader, stage func(stdin io.Reader) error) error {
-	var seen bytes.Buffer
-	err := stage(io.TeeReader(stdin, &seen))
-	if err == nil {
-		return nil
+// reported runs a stage on the container's state in stdin, and records its failure as an event.
+func reported(ctx context.Context, stdin io.Reader, stage func(specs.State) error) error {
+	state, err := readState(stdin)
+	if err != nil {
+		return err
 	}
-	if state, unreadable := readState(&seen); unreadable == nil {
+	if err = stage(state); err != nil {
 		spec, _ := readSpec(state.Bundle) // only for the container's name
 		shim.Refused(ctx, spec, state.ID, err)
 	}
@@ -71,11 +63,7 @@ func reported(ctx context.Context, stdin io.Reader, stage func(stdin io.Reader) 
 }
 
 // bind runs at createRuntime, when the container's first process is in its cgroup.
-func bind(ctx context.Context, id share.ID, stdin io.Reader) error {
-	state, err := readState(stdin)
-	if err != nil {
-		return err
-	}
+func bind(ctx context.Context, id share.ID, state specs.State) error {
 	if shim.InPod(state.Annotations) {
 		return bindInPod(ctx, id, state)
 	}

@@ -31,7 +31,7 @@ func TestPrecreatePassesARefusalOnToTheRuntime(t *testing.T) {
 	t.Setenv(layout.StateDirVariable, t.TempDir())
 	run := func(spec string) []byte {
 		var out bytes.Buffer
-		if err := Run(t.Context(), []string{"precreate"}, strings.NewReader(spec), &out); err != nil {
+		if err := Run(t.Context(), layout.HookProgram, []string{"precreate"}, strings.NewReader(spec), &out); err != nil {
 			t.Fatal(err)
 		}
 		return out.Bytes()
@@ -43,14 +43,14 @@ func TestPrecreatePassesARefusalOnToTheRuntime(t *testing.T) {
 	if err := json.Unmarshal(run(`{"process": {"env": ["GPU_SHARED_MEMORY=4096"]}, "linux": {}}`), &spec); err != nil {
 		t.Fatal(err)
 	}
-	if err := Run(t.Context(), spec.Hooks.CreateRuntime[0].Args[1:], nil, nil); err == nil || !strings.Contains(err.Error(), "4096") {
+	if err := Run(t.Context(), layout.HookProgram, spec.Hooks.CreateRuntime[0].Args[1:], nil, nil); err == nil || !strings.Contains(err.Error(), "4096") {
 		t.Errorf("the added hook gives %v", err)
 	}
 }
 
 func TestPoststopNeverFails(t *testing.T) {
 	t.Setenv(layout.StateDirVariable, t.TempDir())
-	if err := Run(t.Context(), []string{"release", "id"}, strings.NewReader("no state"), nil); err != nil {
+	if err := Run(t.Context(), layout.HookProgram, []string{"release", "id"}, strings.NewReader("no state"), nil); err != nil {
 		t.Error(err)
 	}
 }

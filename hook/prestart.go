@@ -4,13 +4,13 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io"
 	"os"
 	"path/filepath"
 	"regexp"
 	"slices"
 
 	pathrs "github.com/cyphar/filepath-securejoin/pathrs-lite"
+	"github.com/opencontainers/runtime-spec/specs-go"
 	"github.com/sirupsen/logrus"
 	"golang.org/x/sys/unix"
 
@@ -24,11 +24,7 @@ const useWrapper = "run the container through gpu-shared-runtime"
 
 // prestart books a share for a container that already has its GPUs. Its spec can
 // no longer change, so only the watchdog and the driver can enforce the cap.
-func prestart(ctx context.Context, stdin io.Reader) error {
-	state, err := readState(stdin)
-	if err != nil {
-		return err
-	}
+func prestart(ctx context.Context, state specs.State) error {
 	if state.Pid <= 0 {
 		return fmt.Errorf("stdin holds no container's pid; run `%s prestart` at the stage prestart or createRuntime", layout.HookProgram)
 	}
@@ -45,7 +41,7 @@ func prestart(ctx context.Context, stdin io.Reader) error {
 		return err
 	}
 	minors, err := cardsIn(state.Pid, spec.Root.Path)
-	if request.IsZero() && (err == nil && len(minors) == 0 || !shim.HasDefaults()) {
+	if request.IsZero() && (err == nil && len(minors) == 0 || !shim.HasDefaults(layout.Config())) {
 		logrus.Debugf("container %.12q has no request, and no default applies to its %d GPUs", state.ID, len(minors))
 		return nil
 	}

@@ -103,7 +103,7 @@ func (c *container) bookOwn(ctx context.Context) (*client.Grant, error) {
 		return nil, fmt.Errorf("--gpus or %s: %w", visibleVariable, unreadable)
 	}
 	// dockerd answers nobody until it has restarted its containers. A container that would get no share must not get a request here.
-	if c.docker.IsRestart() && (!unlimited || hasDefaults(c.node.Config)) {
+	if c.docker.IsRestart() && (!unlimited || HasDefaults(c.node.Config)) {
 		ask.Request.Wait = new(time.Duration)
 	}
 	if !external.IsZero() {
@@ -130,7 +130,7 @@ func (c *container) grantDefaults(ctx context.Context, ask client.Ask) (*client.
 	case client.CodeOf(err) == client.CodeNoRequest:
 		return c.unchanged("it has no request, and the node has no [defaults]")
 	case !Answered(err):
-		if !hasDefaults(c.node.Config) {
+		if !HasDefaults(c.node.Config) {
 			return c.unchanged("it has no request, and the config has no [defaults]")
 		}
 		return c.grant(ctx, ask)
@@ -139,12 +139,8 @@ func (c *container) grantDefaults(ctx context.Context, ask client.Ask) (*client.
 	}
 }
 
-// HasDefaults reports whether the config has defaults. If it cannot be read, the daemon is left to decide.
-func HasDefaults() bool {
-	return hasDefaults(layout.Config())
-}
-
-func hasDefaults(path string) bool {
+// HasDefaults reports whether the config at path has defaults. If it cannot be read, the daemon is left to decide.
+func HasDefaults(path string) bool {
 	c, err := config.Load(path)
 	return err != nil || config.GivesShares(c.Defaults)
 }

@@ -60,7 +60,7 @@ func (c *container) bookInPod(ctx context.Context) (*client.Grant, error) {
 // wantsShare is false of a request in a pod that only says how a GPU is to be used, as a pipeline
 // puts on all its steps, unless the node's defaults make a share of it.
 func (c *container) wantsShare(r share.Request) bool {
-	return allocation.AsksForGPU(r) || !r.IsZero() && hasDefaults(c.node.Config)
+	return allocation.AsksForGPU(r) || !r.IsZero() && HasDefaults(c.node.Config)
 }
 
 // joinAllocation serves a container to which kubelet gave no GPU, on a node where only kubelet

@@ -1,6 +1,7 @@
 package shim
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -15,10 +16,7 @@ import (
 // Refused records as an event why a container did not start, unless the daemon
 // has refused it and so has recorded that itself. The spec may be nil.
 func Refused(ctx context.Context, spec *specs.Spec, id string, why error) {
-	if spec == nil {
-		spec = new(specs.Spec)
-	}
-	newContainer(spec, id).refused(ctx, why)
+	newContainer(cmp.Or(spec, new(specs.Spec)), id).refused(ctx, why)
 }
 
 func (c *container) refused(ctx context.Context, why error) {

@@ -2,6 +2,7 @@
 package shim
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -140,7 +141,15 @@ func replace(path string, data []byte) error {
 
 // HasShare reports whether a share's edits are in a spec already, as kubelet puts them there by a CDI device.
 func HasShare(spec *specs.Spec) bool {
-	return spec.Hooks != nil && slices.ContainsFunc(spec.Hooks.CreateRuntime, func(hook specs.Hook) bool {
-		return filepath.Base(hook.Path) == layout.HookProgram && len(hook.Args) > 1 && hook.Args[1] == "bind"
-	})
+	return BoundShare(spec) != ""
+}
+
+// BoundShare gives the id of the share whose edits were applied to a spec last, or "".
+func BoundShare(spec *specs.Spec) string {
+	for _, hook := range slices.Backward(cmp.Or(spec.Hooks, new(specs.Hooks)).CreateRuntime) {
+		if filepath.Base(hook.Path) == layout.HookProgram && len(hook.Args) == 3 && hook.Args[1] == "bind" {
+			return hook.Args[2]
+		}
+	}
+	return ""
 }

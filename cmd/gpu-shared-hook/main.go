@@ -17,7 +17,7 @@ func main() {
 	level, args := runlog.CutFlag(os.Args[1:])
 	runlog.Start(layout.HookProgram, nil)
 	runlog.SetLevel(level)
-	if err := hook.RunAs(context.Background(), os.Args[0], args, os.Stdin, os.Stdout); err != nil {
+	if err := hook.Run(context.Background(), os.Args[0], args, os.Stdin, os.Stdout); err != nil {
 		logrus.Fatal(err)
 	}
 }

@@ -139,7 +139,7 @@ func (r *root) maskFile(c candidate, ours library) (bool, error) {
 
 // is allows for two files, since an upgrade may have replaced the host's after the runtime mounted it.
 func (l library) is(file *os.File) bool {
-	return sameFile(file, l.onHost) || sameFile(file, l.mounted)
+	return isFile(file, fdPath(l.onHost)) || isFile(file, fdPath(l.mounted))
 }
 
 // mountReadOnly never makes a writable mount, not even for a moment: a volume's
@@ -159,12 +159,6 @@ func mountReadOnly(ours library, target *os.File) error {
 		err = unix.MoveMount(tree, "", int(target.Fd()), "", unix.MOVE_MOUNT_F_EMPTY_PATH|unix.MOVE_MOUNT_T_EMPTY_PATH)
 	}
 	return os.NewSyscallError("mount", err)
-}
-
-func sameFile(a, b *os.File) bool {
-	infoA, errA := a.Stat()
-	infoB, errB := b.Stat()
-	return errA == nil && errB == nil && os.SameFile(infoA, infoB)
 }
 
 func isNull(file *os.File) bool {
