@@ -32,7 +32,7 @@ var doctorCommand = &cli.Command{
 				where.DriverRoot = cmp.Or(status.DriverRoot, where.DriverRoot)
 			}
 		}
-		report, err := doctor.Examine(c.Context, where, []string{"doctor", "--trial"})
+		report, err := doctor.Examine(c.Context, where)
 		if err != nil {
 			return err
 		}

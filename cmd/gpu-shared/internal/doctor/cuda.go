@@ -49,20 +49,21 @@ import (
 	"gpu-shared.io/gpu-shared/limiter/share"
 )
 
-// tried is what CUDA said: the device's memory, and the result of each allocation.
-type tried struct {
-	total        share.Bytes
-	small, large int
-}
-
-func tryCUDA(small, large share.Bytes) (tried, error) {
-	t := C.try_cuda(C.size_t(small), C.size_t(large))
-	switch {
-	case t.failed == nil:
-		return tried{share.Bytes(t.total), int(t.small), int(t.large)}, nil
-	case t.code < 0:
-		return tried{}, fmt.Errorf("loading CUDA: %s; install the driver's compute libraries again", C.GoString(t.failed))
-	default:
-		return tried{}, fmt.Errorf("%s gave CUDA error %d under a cap of %v", C.GoString(t.failed), t.code, large)
+// Allocate checks that CUDA works in this process, and holds it to the trial's cap.
+func Allocate() error {
+	const outOfMemory = 2
+	const bug = "report this as a bug, with the output of `gpu-shared doctor --json`"
+	switch t := C.try_cuda(C.size_t(trialSize), C.size_t(trialCap)); {
+	case t.code < 0 && t.failed != nil:
+		return fmt.Errorf("loading CUDA: %s; install the driver's compute libraries again", C.GoString(t.failed))
+	case t.failed != nil:
+		return fmt.Errorf("%s gave CUDA error %d under a cap of %v", C.GoString(t.failed), t.code, trialCap)
+	case share.Bytes(t.total) != trialCap:
+		return fmt.Errorf("CUDA reports %v under a cap of %v; %s", share.Bytes(t.total), trialCap, bug)
+	case t.small != 0:
+		return fmt.Errorf("allocating %v under a cap of %v gave CUDA error %d", trialSize, trialCap, t.small)
+	case t.large != outOfMemory:
+		return fmt.Errorf("an allocation past the cap gave CUDA's result %d, and not out of memory; %s", t.large, bug)
 	}
+	return nil
 }

@@ -56,9 +56,8 @@ type visit struct {
 	daemonServes, usesNRI bool
 }
 
-// Examine runs every check. The last runs this program again under a cap, with
-// trialArgs, which must lead it to Allocate.
-func Examine(ctx context.Context, paths limiter.Paths, trialArgs []string) (Report, error) {
+// Examine runs every check. The last runs `gpu-shared doctor --trial` under a cap, which must lead to Allocate.
+func Examine(ctx context.Context, paths limiter.Paths) (Report, error) {
 	install, err := layout.FindInstall()
 	if err != nil {
 		return Report{}, err
@@ -79,7 +78,7 @@ func Examine(ctx context.Context, paths limiter.Paths, trialArgs []string) (Repo
 		{"nri", v.checkNRI},
 		{"engines", v.checkEngines},
 		{"labels", v.checkLabels},
-		{"allocation", func(ctx context.Context) { v.checkAllocation(ctx, trialArgs) }},
+		{"allocation", v.checkAllocation},
 	} {
 		v.check = c.name
 		c.run(ctx)

@@ -3,7 +3,6 @@ package doctor
 import (
 	"context"
 	"errors"
-	"fmt"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -25,7 +24,7 @@ const (
 )
 
 // checkAllocation runs Allocate under `gpu-shared exec`, as a user would run a program.
-func (v *visit) checkAllocation(ctx context.Context, trialArgs []string) {
+func (v *visit) checkAllocation(ctx context.Context) {
 	if v.status == nil || v.failed("config", "files") {
 		v.note(Skip, "", "this check needs the driver, a valid config and all of gpu-shared's files")
 		return
@@ -51,10 +50,8 @@ func (v *visit) checkAllocation(ctx context.Context, trialArgs []string) {
 	ctx, cancel := context.WithTimeout(ctx, trialLimit)
 	defer cancel()
 	self := filepath.Join(v.install.Bin, "gpu-shared")
-	trial := exec.CommandContext(ctx, self, slices.Concat([]string{
-		"--config", v.paths.Config, "--state-dir", stateDir, "--driver-root", v.paths.DriverRoot,
-		"exec", "--memory", trialCap.String(), "--gpus", "1", "--devices", g.UUID, "--isolation", "soft", "--", self,
-	}, trialArgs)...)
+	trial := exec.CommandContext(ctx, self, "--config", v.paths.Config, "--state-dir", stateDir, "--driver-root", v.paths.DriverRoot,
+		"exec", "--memory", trialCap.String(), "--gpus", "1", "--devices", g.UUID, "--isolation", "soft", "--", self, "doctor", "--trial")
 	trial.Env = slices.DeleteFunc(os.Environ(), func(entry string) bool {
 		return strings.HasPrefix(entry, "GPU_SHARED_") || strings.HasPrefix(entry, "CUDA_VISIBLE_DEVICES=")
 	})
@@ -69,22 +66,4 @@ func (v *visit) checkAllocation(ctx context.Context, trialArgs []string) {
 		err = errors.New(strings.TrimPrefix(said[strings.LastIndexByte(said, '\n')+1:], "gpu-shared: "))
 	}
 	v.noteError(Fail, err, "check that a CUDA program runs on this node without gpu-shared")
-}
-
-// Allocate checks that CUDA works in this process, and holds it to the trial's cap.
-func Allocate() error {
-	const outOfMemory = 2
-	const bug = "report this as a bug, with the output of `gpu-shared doctor --json`"
-	t, err := tryCUDA(trialSize, trialCap)
-	switch {
-	case err != nil:
-		return err
-	case t.total != trialCap:
-		return fmt.Errorf("CUDA reports %v under a cap of %v; %s", t.total, trialCap, bug)
-	case t.small != 0:
-		return fmt.Errorf("allocating %v under a cap of %v gave CUDA error %d", trialSize, trialCap, t.small)
-	case t.large != outOfMemory:
-		return fmt.Errorf("an allocation past the cap gave CUDA's result %d, and not out of memory; %s", t.large, bug)
-	}
-	return nil
 }
