@@ -245,17 +245,6 @@ func (e *Engine) stale() bool {
 	})
 }
 
-func (o Options) lock() (unlock func(), err error) {
-	if o.DryRun {
-		return func() {}, nil
-	}
-	dir, err := lockRecords()
-	if err != nil {
-		return nil, &Problem{err, "run this as root"}
-	}
-	return func() { _ = dir.Close() }, nil
-}
-
 func (e *Engine) say(o Options, format string, args ...any) {
 	fmt.Fprintf(o.Out, "%s: %s\n", e.Name, fmt.Sprintf(format, args...))
 }

@@ -5,6 +5,7 @@ import (
 	"context"
 	"encoding/json"
 	"errors"
+	"fmt"
 	"slices"
 	"strings"
 	"time"
@@ -47,6 +48,12 @@ func (d *docker) socket(s dockerSettings) string {
 	return ""
 }
 
+func (d *docker) get(ctx context.Context, s dockerSettings, path string) (status string, body []byte, err error) {
+	ctx, cancel := context.WithTimeout(ctx, 30*time.Second)
+	defer cancel()
+	return unixhttp.Do(ctx, d.socket(s), "GET", path, nil)
+}
+
 // dockerInfo is what we read of dockerd's answer to `docker info`.
 type dockerInfo struct {
 	dockerSettings
@@ -56,29 +63,22 @@ type dockerInfo struct {
 	LiveRestoreEnabled bool
 }
 
-// loaded asks dockerd what it runs with.
-func (d *docker) loaded(ctx context.Context, s dockerSettings) (dockerState, error) {
-	info, err := d.info(ctx, s)
-	info.Default = info.DefaultRuntime
-	return info.state(), err
-}
-
 func (d *docker) restartStopsNothing(ctx context.Context) bool {
 	s, errSettings := d.settings()
 	info, errInfo := d.info(ctx, s)
 	return errSettings == nil && errInfo == nil && (info.LiveRestoreEnabled || info.ContainersRunning+info.ContainersPaused == 0)
 }
 
+// info asks dockerd what it runs with.
 func (d *docker) info(ctx context.Context, s dockerSettings) (info dockerInfo, err error) {
-	ctx, cancel := context.WithTimeout(ctx, reloadWithin)
-	defer cancel()
-	status, body, err := unixhttp.Do(ctx, d.socket(s), "GET", "/info", nil)
+	status, body, err := d.get(ctx, s, "/info")
 	if err != nil {
 		return info, problem("see `journalctl -u docker`", "dockerd does not answer: %w", err)
 	}
 	if json.Unmarshal(body, &info) != nil || info.DefaultRuntime == "" {
 		return info, problem("see `journalctl -u docker`", "dockerd answered %q, and named no runtime", status)
 	}
+	info.Default = info.DefaultRuntime
 	return info, nil
 }
 
@@ -87,8 +87,8 @@ func (d *docker) checkLoaded(ctx context.Context) error {
 	if err != nil || d.process == nil || d.socket(s) == "" {
 		return err
 	}
-	now, err := d.loaded(ctx, s)
-	if err == nil && now != s.state() {
+	now, err := d.info(ctx, s)
+	if err == nil && now.state() != s.state() {
 		return problem("run `systemctl reload docker`", "dockerd has not read %s since it changed", d.path)
 	}
 	return err
@@ -109,17 +109,17 @@ func (d *docker) reload(ctx context.Context) (reloaded bool, err error) {
 		return true, unix.Kill(d.process.pid, unix.SIGHUP)
 	}
 	// An answer also shows that dockerd has finished starting. Until then, SIGHUP would end it.
-	now, err := d.loaded(ctx, s)
-	if err != nil || now == s.state() {
+	now, err := d.info(ctx, s)
+	if err != nil || now.state() == s.state() {
 		return false, err
 	}
 
 	// A reload leaves a setting alone if the file lacks it, so for a moment the file spells out the defaults.
-	if s.Runtimes == nil || now.isDefault && s.Default == "" {
+	if s.Runtimes == nil || now.state().isDefault && s.Default == "" {
 		if s.Runtimes == nil {
 			plain, err = sjson.SetBytes(plain, dockerRuntimes, struct{}{})
 		}
-		if now.isDefault && s.Default == "" && err == nil {
+		if now.state().isDefault && s.Default == "" && err == nil {
 			plain, err = sjson.SetBytes(plain, dockerDefault, "runc")
 		}
 		if err != nil {
@@ -134,10 +134,37 @@ func (d *docker) reload(ctx context.Context) (reloaded bool, err error) {
 		return false, err
 	}
 	if !retry.For(ctx, reloadWithin, 50*time.Millisecond, func() bool {
-		now, err = d.loaded(ctx, s)
-		return err != nil || now == s.state()
+		now, err = d.info(ctx, s)
+		return err != nil || now.state() == s.state()
 	}) {
 		return false, problem("see `journalctl -u docker` for its reason", "dockerd did not load its config within %v", reloadWithin)
 	}
 	return err == nil, err
+}
+
+// DockerContainer is an entry of Docker's list of containers.
+type DockerContainer struct {
+	Names  []string
+	Labels map[string]string
+}
+
+// DockerContainers asks the node's dockerd for its containers, stopped ones too.
+func DockerContainers(ctx context.Context) (all []DockerContainer, err error) {
+	d := newDocker(new(Engine), "")
+	s, err := d.settings()
+	if err != nil {
+		return nil, err
+	}
+	if d.socket(s) == "" {
+		return nil, errors.New("dockerd listens only on the network")
+	}
+	status, body, err := d.get(ctx, s, "/containers/json?all=true")
+	if err != nil {
+		return nil, err
+	}
+	if status != unixhttp.OK {
+		return nil, fmt.Errorf("dockerd answered %q", status)
+	}
+	err = json.Unmarshal(body, &all)
+	return all, err
 }

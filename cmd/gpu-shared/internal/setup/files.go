@@ -56,17 +56,20 @@ func readRecord(file string) (r record, err error) {
 	return r, nil
 }
 
-// lockRecords keeps two runs from editing one file, for as long as the result stays open.
-func lockRecords() (*os.File, error) {
+// lock keeps two runs from editing one file.
+func (o Options) lock() (unlock func(), err error) {
+	if o.DryRun {
+		return func() {}, nil
+	}
 	// An engine's config may hold passwords.
 	if err := errors.Join(os.MkdirAll(filepath.Dir(recordDir), 0o755), os.MkdirAll(recordDir, 0o700)); err != nil {
-		return nil, err
+		return nil, &Problem{err, "run this as root"}
 	}
 	dir, err := os.Open(recordDir)
 	if err != nil {
-		return nil, err
+		return nil, &Problem{err, "run this as root"}
 	}
-	return dir, unix.Flock(int(dir.Fd()), unix.LOCK_EX)
+	return func() { _ = dir.Close() }, unix.Flock(int(dir.Fd()), unix.LOCK_EX)
 }
 
 // read gives nil for a file that does not exist.

@@ -47,10 +47,7 @@ func (c *containerd) startOwnFile(ctx context.Context, cri criConfig, version in
 	if err != nil {
 		return nil, err
 	}
-	d, err := parseTOML([]byte(ownHeader))
-	if err != nil {
-		return nil, err
-	}
+	d := &document{text: []byte(ownHeader), tree: table{}}
 	if d.set(key{"version"}, int64(version)); cri.foreign != nil && regexp.MustCompile(` v?(1|2\.0)\.\d`).Match(out) {
 		d.set(criKey(version), cri.foreign)
 	}
