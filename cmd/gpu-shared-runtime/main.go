@@ -15,6 +15,7 @@ import (
 	"github.com/sirupsen/logrus"
 
 	"gpu-shared.io/gpu-shared/internal/runlog"
+	"gpu-shared.io/gpu-shared/internal/toolkit"
 	"gpu-shared.io/gpu-shared/shim"
 )
 
@@ -79,10 +80,8 @@ func findRuntime(root string) (string, error) {
 // none to `kill`, `pause` and `delete`, which must come to the same runtime.
 func enginePath() string {
 	environ, _ := os.ReadFile(fmt.Sprintf("/proc/%d/environ", os.Getppid())) // without it, the usual folders remain
-	for entry := range strings.SplitSeq(string(environ), "\x00") {
-		if path, ok := strings.CutPrefix(entry, "PATH="); ok && path != "" {
-			return path + ":" + usualPath
-		}
+	if path := toolkit.Variable(strings.Split(string(environ), "\x00"), "PATH"); path != "" {
+		return path + ":" + usualPath
 	}
 	return usualPath
 }

@@ -126,15 +126,12 @@ func borrowed(g share.GPU, use client.Use) string {
 	return fmt.Sprintf("%v (limit %v)", use.Borrowed, g.Limit)
 }
 
-func orDash[T interface {
-	comparable
-	fmt.Stringer
-}](value T) string {
+func orDash[T comparable](value T) string {
 	var none T
 	if value == none {
 		return "-"
 	}
-	return value.String()
+	return fmt.Sprint(value)
 }
 
 func seconds(s float64) string {
@@ -162,7 +159,7 @@ func outsiderTable(status client.Status) string {
 	rows := [][]string{{"GPU", "PID", "USER", "USED", "COMMAND"}}
 	for _, g := range status.GPUs {
 		for _, p := range g.Outsiders {
-			rows = append(rows, row(g.Index, p.PID, describe.Text(p.User, nameColumns/2), p.Memory, describe.Command(p, nameColumns)))
+			rows = append(rows, row(g.Index, p.PID, describe.Text(p.User, nameColumns/2), p.Memory, describe.Text(p.Command, nameColumns)))
 		}
 	}
 	if len(rows) == 1 {

@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"gpu-shared.io/gpu-shared/internal/layout"
+	"gpu-shared.io/gpu-shared/internal/retry"
 	"gpu-shared.io/gpu-shared/internal/unixhttp"
 	"gpu-shared.io/gpu-shared/limiter/share"
 )
@@ -141,17 +142,14 @@ func (c *Client) Notify(ctx context.Context, notice Notice) error {
 // It waits out a daemon that is down.
 func (c *Client) Follow(ctx context.Context, after uint64, handle func(Event)) {
 	for ctx.Err() == nil {
-		events, err := call[[]Event](ctx, c, "GET", fmt.Sprintf("/v1/events?after=%d&wait=true", after), nil)
-		for _, event := range events {
-			handle(event)
-			after = event.Seq
-		}
-		if err != nil {
-			select {
-			case <-ctx.Done():
-			case <-time.After(time.Second):
+		retry.Until(ctx, time.Second, func() bool {
+			events, err := call[[]Event](ctx, c, "GET", fmt.Sprintf("/v1/events?after=%d&wait=true", after), nil)
+			for _, event := range events {
+				handle(event)
+				after = event.Seq
 			}
-		}
+			return err == nil
+		})
 	}
 }
 

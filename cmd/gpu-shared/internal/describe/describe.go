@@ -61,11 +61,6 @@ func against[T any](total T, quota *T) string {
 	return fmt.Sprintf("%v / %v", total, *quota)
 }
 
-// Command is Name for a process.
-func Command(p client.Process, columns int) string {
-	return Text(p.Command, columns)
-}
-
 // Kind gives the word for a kind of owner.
 func Kind(kind share.Kind) string {
 	if kind == share.KindAllotment {

@@ -79,7 +79,7 @@ func (f frame) draw(before, now sample) []string {
 	}
 	for _, e := range slices.Backward(now.kills[max(0, len(now.kills)-recentKills):]) {
 		f.line(red, "  %s  %s: pid %d (%s), at %v of %v", e.Time.Local().Format(time.DateTime),
-			describe.Name(e.Owner, 20), e.Process.PID, describe.Command(e.Process, 20), e.Use, e.Cap)
+			describe.Name(e.Owner, 20), e.Process.PID, describe.Text(e.Process.Command, 20), e.Use, e.Cap)
 	}
 	return f.lines
 }
@@ -154,7 +154,7 @@ func (f *frame) card(g client.GPUStatus, tenants []tenant) {
 		}
 	}
 	for _, p := range g.Outsiders {
-		f.line(dim, "  %s (pid %d) of %s uses %v with no share", describe.Command(p, 20), p.PID, describe.Text(p.User, 12), p.Memory)
+		f.line(dim, "  %s (pid %d) of %s uses %v with no share", describe.Text(p.Command, 20), p.PID, describe.Text(p.User, 12), p.Memory)
 	}
 }
 
