@@ -102,22 +102,11 @@ func Run(ctx context.Context, o Options) error {
 		o.Log.Infof("%s offers no card to Kubernetes, so this program only labels the node and reports kills; to change that, set offer under [kubernetes]", o.Config)
 	}
 	for resource := range settings.Resources() {
-		p := &plugin.Plugin{
-			Resource: resource, Config: settings, Node: node, Daemon: daemon, Allocator: allocations,
-			PluginDir: o.PluginDir, KubeletDir: o.KubeletDir, Log: o.Log.WithField("resource", resource),
-		}
+		p := &plugin.Plugin{Allocator: allocations, Resource: resource, KubeletDir: o.KubeletDir, Log: o.Log.WithField("resource", resource)}
 		parts.Go(func() error { return p.Run(ctx) })
 	}
-	parts.Go(func() error {
-		claims := dra.Options{
-			NodeName: o.NodeName, KubeletDir: o.KubeletDir, CDIDir: o.CDIDir,
-			Config: settings, API: api, Daemon: daemon, Log: o.Log, LivePod: node.LivePod, NamesClaim: node.NamesClaim,
-		}
-		if !dra.Needed(ctx, claims) {
-			return nil
-		}
-		return dra.Run(ctx, claims)
-	})
+	claims := dra.Options{Node: node, KubeletDir: o.KubeletDir, CDIDir: o.CDIDir, Config: settings, API: api, Daemon: daemon, Log: o.Log}
+	parts.Go(func() error { return dra.Run(ctx, claims) })
 	return parts.Wait()
 }
 

@@ -237,10 +237,8 @@ func (a *Allocator) release(ctx context.Context, alloc deviceAllocation, status 
 			return err
 		}
 	}
-	for _, s := range status.Shares {
-		if sweep.Holds(s, share.KindAllotment) && s.Owner.ID == alloc.owner.ID {
-			return a.Daemon.Release(ctx, s.ID)
-		}
+	if s, ok := a.sweeper.ShareOf(status, alloc.owner.ID); ok {
+		return a.Daemon.Release(ctx, s.ID)
 	}
 	return nil
 }

@@ -96,7 +96,7 @@ var reference = regexp.MustCompile(`\$\$|\$\([^)]*\)`)
 
 // knownEnv gives the variables whose values the pod's spec tells, with $(NAME) expanded as kubelet does it.
 // To read the others would take the right to read every ConfigMap and Secret. The hook warns of those.
-func knownEnv(c core.Container) (env []string) {
+func knownEnv(c core.Container) map[string]string {
 	values := map[string]string{}
 	for _, variable := range c.Env {
 		known := variable.ValueFrom == nil
@@ -112,17 +112,14 @@ func knownEnv(c core.Container) (env []string) {
 			delete(values, variable.Name)
 		}
 	}
-	for name, value := range values {
-		env = append(env, name+"="+value)
-	}
-	return env
+	return values
 }
 
 func (p *plan) add(c core.Container, e entry) error {
-	env := knownEnv(c)
-	var names []string
-	for _, entry := range env {
-		if name, _, _ := strings.Cut(entry, "="); strings.HasPrefix(name, "GPU_SHARED_") {
+	var env, names []string
+	for name, value := range knownEnv(c) {
+		env = append(env, name+"="+value)
+		if strings.HasPrefix(name, "GPU_SHARED_") {
 			names = append(names, name)
 		}
 	}

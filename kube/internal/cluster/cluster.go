@@ -95,16 +95,11 @@ func (n *Node) LivePod(uid string) *core.Pod {
 	return nil
 }
 
-// Current gives a pod as it now stands, or nil if it will run nothing more.
-func (n *Node) Current(pod *core.Pod) *core.Pod {
-	return n.LivePod(kubeletUID(pod))
-}
-
 // NamesClaim reports whether a pod that may still run here has a claim. Until Synced, one may.
 func (n *Node) NamesClaim(namespace, name string) bool {
 	is := func(claim *string) bool { return claim != nil && *claim == name }
 	return !n.Synced() || slices.ContainsFunc(n.Pods(), func(pod *core.Pod) bool {
-		return pod.Namespace == namespace && n.Current(pod) != nil &&
+		return pod.Namespace == namespace && n.LivePod(kubeletUID(pod)) != nil &&
 			(slices.ContainsFunc(pod.Spec.ResourceClaims, func(c core.PodResourceClaim) bool { return is(c.ResourceClaimName) }) ||
 				slices.ContainsFunc(pod.Status.ResourceClaimStatuses, func(c core.PodResourceClaimStatus) bool { return is(c.ResourceClaimName) }))
 	})

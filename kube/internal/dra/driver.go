@@ -15,7 +15,6 @@ import (
 	"time"
 
 	"github.com/sirupsen/logrus"
-	core "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/util/wait"
 	"k8s.io/client-go/kubernetes"
 	"k8s.io/dynamic-resource-allocation/kubeletplugin"
@@ -23,6 +22,7 @@ import (
 	"gpu-shared.io/gpu-shared/internal/config"
 	"gpu-shared.io/gpu-shared/internal/retry"
 	"gpu-shared.io/gpu-shared/kube/internal/cdispec"
+	"gpu-shared.io/gpu-shared/kube/internal/cluster"
 	"gpu-shared.io/gpu-shared/kube/internal/sweep"
 	"gpu-shared.io/gpu-shared/limiter/client"
 	"gpu-shared.io/gpu-shared/limiter/share"
@@ -40,17 +40,13 @@ const (
 
 // Options are what the driver works with.
 type Options struct {
-	NodeName   string
+	Node       *cluster.Node
 	KubeletDir string
 	CDIDir     string
 	Config     config.Config
 	API        kubernetes.Interface
 	Daemon     *client.Client
 	Log        logrus.FieldLogger
-	// LivePod gives one of the node's pods by its UID, or nil. It is used only if the config has priority classes.
-	LivePod func(uid string) *core.Pod
-	// NamesClaim reports whether a pod that may still run on the node has that claim.
-	NamesClaim func(namespace, name string) bool
 }
 
 type driver struct {
@@ -60,27 +56,30 @@ type driver struct {
 	sweeper *sweep.Sweeper
 }
 
-// Needed reports whether cards are offered through DRA, or claims are left from when they were.
+// needed reports whether cards are offered through DRA, or claims are left from when they were.
 // kubelet cannot finish deleting their pods without the driver.
-func Needed(ctx context.Context, o Options) (needed bool) {
-	devices, _ := cdispec.Devices{Dir: o.CDIDir, Class: "claim"}.List() // the shares tell too
-	if o.Config.Offers(config.OfferDRA) || len(devices) > 0 {
+func (d *driver) needed(ctx context.Context) (needed bool) {
+	devices, _ := d.cdi.List() // the shares tell too
+	if d.Config.Offers(config.OfferDRA) || len(devices) > 0 {
 		return true
 	}
 	retry.Until(ctx, pollPeriod, func() bool {
-		status, err := o.Daemon.Status(ctx)
+		status, err := d.Daemon.Status(ctx)
 		needed = slices.ContainsFunc(status.Shares, func(s client.ShareStatus) bool { return sweep.Holds(s, share.KindClaim) })
 		return err == nil
 	})
 	return needed
 }
 
-// Run serves kubelet and keeps the node's slices current, until ctx ends.
+// Run serves kubelet and keeps the node's slices current, until ctx ends. It returns at once on a node that has no use for DRA.
 func Run(ctx context.Context, o Options) error {
 	running, fail := context.WithCancelCause(ctx)
 	defer fail(nil)
 	d := &driver{Options: o, cdi: cdispec.Devices{Dir: o.CDIDir, Class: "claim"}, fail: fail}
 	d.sweeper = &sweep.Sweeper{Kind: share.KindClaim, Devices: d.cdi, Daemon: o.Daemon, Log: o.Log, Unused: d.unused}
+	if !d.needed(ctx) {
+		return nil
+	}
 
 	sockets := filepath.Join(o.KubeletDir, "plugins", driverName)
 	if err := os.MkdirAll(sockets, 0o700); err != nil && o.Config.Offers(config.OfferDRA) {

@@ -24,7 +24,8 @@ import (
 func (d *driver) PrepareResourceClaims(ctx context.Context, claims []*resourceapi.ResourceClaim) (map[types.UID]kubeletplugin.PrepareResult, error) {
 	results := map[types.UID]kubeletplugin.PrepareResult{}
 	for _, claim := range claims {
-		if err := persist(ctx, func() error { return d.prepare(ctx, claim) }); err != nil {
+		err := d.persist(ctx, string(claim.UID), func(status client.Status) error { return d.prepare(ctx, claim, status) })
+		if err != nil {
 			d.Log.WithError(err).WithField("claim", claim.Namespace+"/"+claim.Name).Warn("could not book the claim's share")
 			results[claim.UID] = kubeletplugin.PrepareResult{Err: err}
 			continue
@@ -46,26 +47,35 @@ func (d *driver) PrepareResourceClaims(ctx context.Context, claims []*resourceap
 func (d *driver) UnprepareResourceClaims(ctx context.Context, claims []kubeletplugin.NamespacedObject) (map[types.UID]error, error) {
 	results := map[types.UID]error{}
 	for _, claim := range claims {
-		results[claim.UID] = persist(ctx, func() error { return d.unprepare(ctx, string(claim.UID)) })
+		uid := string(claim.UID)
+		results[claim.UID] = d.persist(ctx, uid, func(status client.Status) error { return d.unprepare(ctx, uid, status) })
 	}
 	return results, nil
 }
 
-// persist runs step again while the daemon may be restarting, or the last tenant may be
-// giving its memory back. Kubelet would try again too, but only a minute later.
-func persist(ctx context.Context, step func() error) (err error) {
+// persist runs step under a claim's lock, and again while the daemon may be restarting, or the last
+// tenant may be giving its memory back. Kubelet would try again too, but only a minute later.
+func (d *driver) persist(ctx context.Context, uid string, step func(client.Status) error) (err error) {
+	attempt := func() error {
+		if !d.sweeper.TryLock(uid) {
+			return temporary{errors.New("an earlier call is still booking or releasing the claim's share")}
+		}
+		defer d.sweeper.Unlock(uid)
+		status, err := d.Daemon.Status(ctx)
+		if err != nil {
+			return fromDaemon(err)
+		}
+		return step(status)
+	}
 	retry.For(ctx, daemonGrace, daemonGrace/100, func() bool {
-		err = step()
-		_, again := err.(temporary) //nolint:errorlint // Never wrapped.
-		return !again
+		err = attempt()
+		return !errors.As(err, new(temporary))
 	})
 	return err
 }
 
 // temporary is an error of the daemon's that is likely to pass within seconds.
 type temporary struct{ error }
-
-var errBusy = temporary{errors.New("an earlier call is still booking or releasing the claim's share")}
 
 func fromDaemon(err error) error {
 	if code := client.CodeOf(err); err != nil && (code == "" || code == client.CodeNotReady) {
@@ -74,15 +84,7 @@ func fromDaemon(err error) error {
 	return err
 }
 
-func (d *driver) prepare(ctx context.Context, claim *resourceapi.ResourceClaim) error {
-	if !d.sweeper.TryLock(string(claim.UID)) {
-		return errBusy
-	}
-	defer d.sweeper.Unlock(string(claim.UID))
-	status, err := d.Daemon.Status(ctx)
-	if err != nil {
-		return fromDaemon(err)
-	}
+func (d *driver) prepare(ctx context.Context, claim *resourceapi.ResourceClaim, status client.Status) error {
 	ask, err := askOf(claim, status, d.Config)
 	if err != nil {
 		return err
@@ -94,7 +96,7 @@ func (d *driver) prepare(ctx context.Context, claim *resourceapi.ResourceClaim) 
 		return err
 	}
 	// A claim keeps its UID when it is allocated anew.
-	if old, ok := shareOf(status, ask.Owner.ID); ok && !slices.EqualFunc(old.GPUs, ask.Exact, samePart) {
+	if old, ok := d.sweeper.ShareOf(status, ask.Owner.ID); ok && !slices.EqualFunc(old.GPUs, ask.Exact, samePart) {
 		if err := d.release(ctx, old); err != nil {
 			return err
 		}
@@ -115,7 +117,7 @@ func (d *driver) priorityClass(claim *resourceapi.ResourceClaim) (string, error)
 		return "", nil
 	}
 	for _, user := range claim.Status.ReservedFor {
-		if pod := d.LivePod(string(user.UID)); pod != nil {
+		if pod := d.Node.LivePod(string(user.UID)); pod != nil {
 			return pod.Spec.PriorityClassName, nil
 		}
 	}
@@ -130,16 +132,8 @@ func samePart(granted, asked share.GPU) bool {
 	return granted == asked
 }
 
-func (d *driver) unprepare(ctx context.Context, uid string) error {
-	if !d.sweeper.TryLock(uid) {
-		return errBusy
-	}
-	defer d.sweeper.Unlock(uid)
-	status, err := d.Daemon.Status(ctx)
-	if err != nil {
-		return fromDaemon(err)
-	}
-	if s, ok := shareOf(status, uid); ok {
+func (d *driver) unprepare(ctx context.Context, uid string, status client.Status) error {
+	if s, ok := d.sweeper.ShareOf(status, uid); ok {
 		if err := d.release(ctx, s); err != nil {
 			return err
 		}
@@ -152,7 +146,7 @@ func (d *driver) release(ctx context.Context, s share.Share) error {
 		return fromDaemon(err)
 	}
 	status, err := d.Daemon.Status(ctx)
-	if kept, _ := shareOf(status, s.Owner.ID); kept.ID == s.ID {
+	if kept, _ := d.sweeper.ShareOf(status, s.Owner.ID); kept.ID == s.ID {
 		return fmt.Errorf("share %s of %v still has processes; it ends when they have exited", s.ID, s.Owner)
 	}
 	return fromDaemon(err)
@@ -160,9 +154,9 @@ func (d *driver) release(ctx context.Context, s share.Share) error {
 
 // sweep ends the shares of claims that kubelet will never unprepare. The scheduler takes their room to be free.
 func (d *driver) sweep(ctx context.Context) {
-	_ = persist(ctx, func() error { // the daemon may be starting beside us
+	retry.For(ctx, daemonGrace, daemonGrace/100, func() bool { // the daemon may be starting beside us
 		_, err := d.Daemon.Status(ctx)
-		return fromDaemon(err)
+		return err == nil
 	})
 	d.sweeper.Run(ctx, sweepPeriod, nil)
 }
@@ -192,17 +186,8 @@ func (d *driver) allocatedHere(ctx context.Context, owner share.Owner) (bool, er
 		return false, nil
 	}
 	if apierrors.IsForbidden(err) { // the chart has taken the right away, as DRA is no longer offered
-		return d.NamesClaim(namespace, name), nil
+		return d.Node.NamesClaim(namespace, name), nil
 	}
 	return err == nil && string(claim.UID) == owner.ID &&
-		slices.ContainsFunc(resultsOf(claim), func(r resourceapi.DeviceRequestAllocationResult) bool { return r.Pool == d.NodeName }), err
-}
-
-func shareOf(status client.Status, uid string) (share.Share, bool) {
-	for _, s := range status.Shares {
-		if sweep.Holds(s, share.KindClaim) && s.Owner.ID == uid {
-			return s.Share, true
-		}
-	}
-	return share.Share{}, false
+		slices.ContainsFunc(resultsOf(claim), func(r resourceapi.DeviceRequestAllocationResult) bool { return r.Pool == d.Node.Name }), err
 }

@@ -64,14 +64,14 @@ func (p *publisher) poll(ctx context.Context) {
 
 func (p *publisher) publish(ctx context.Context, desired []resourceslice.Slice) (err error) {
 	p.published = desired
-	resources := &resourceslice.DriverResources{Pools: map[string]resourceslice.Pool{p.NodeName: {Slices: desired}}}
+	resources := &resourceslice.DriverResources{Pools: map[string]resourceslice.Pool{p.Node.Name: {Slices: desired}}}
 	if p.controller != nil {
 		p.controller.Update(resources)
 		return nil
 	}
 	p.controller, err = resourceslice.StartController(ctx, resourceslice.Options{
 		DriverName: driverName, KubeClient: p.API, Resources: resources,
-		Owner:     &resourceslice.Owner{APIVersion: "v1", Kind: "Node", Name: p.NodeName},
+		Owner:     &resourceslice.Owner{APIVersion: "v1", Kind: "Node", Name: p.Node.Name},
 		SyncDelay: new(resyncDelay), ErrorHandler: p.report,
 	})
 	return err

@@ -1,7 +1,6 @@
 package host
 
 import (
-	"cmp"
 	"context"
 	"io"
 	"os"
@@ -19,25 +18,26 @@ import (
 // driverRoots are the GPU Operator's, GKE's, and the node's own.
 var driverRoots = []string{"/run/nvidia/driver", "/home/kubernetes/bin/nvidia", "/"}
 
-// findDriver gives the root of the driver: the one named, or else the first of the usual ones that has it.
-func findDriver(named string) (root string, found bool) {
-	if named != "" {
-		return named, hasDriver(named)
-	}
-	if i := slices.IndexFunc(driverRoots, hasDriver); i >= 0 {
-		return driverRoots[i], true
-	}
-	return "", false
-}
-
-// awaitDriver is findDriver for one that another pod may still be installing.
+// awaitDriver gives the root of the driver, which another pod may still be installing:
+// the one named, or else the first of the usual ones that has it.
 func awaitDriver(ctx context.Context, named string, log logrus.FieldLogger) (string, error) {
-	root, found := findDriver(named)
-	if !found {
-		log.WithField("under", cmp.Or(named, strings.Join(driverRoots, " or "))).Info("waiting for NVIDIA's driver")
-		retry.Until(ctx, time.Second, func() bool { root, found = findDriver(named); return found })
+	roots := driverRoots
+	if named != "" {
+		roots = []string{named}
 	}
-	return root, ctx.Err()
+	var i int
+	found := func() bool {
+		i = slices.IndexFunc(roots, hasDriver)
+		return i >= 0
+	}
+	if !found() {
+		log.WithField("under", strings.Join(roots, " or ")).Info("waiting for NVIDIA's driver")
+		retry.Until(ctx, time.Second, found)
+	}
+	if err := ctx.Err(); err != nil {
+		return "", err
+	}
+	return roots[i], nil
 }
 
 // hasDriver reports whether a root has the driver's libraries, and its module is loaded.

@@ -13,6 +13,7 @@ import (
 
 	"github.com/containerd/nri/pkg/api"
 	"github.com/containerd/nri/pkg/stub"
+	"github.com/opencontainers/runtime-spec/specs-go"
 	"github.com/sirupsen/logrus"
 	"golang.org/x/sys/unix"
 
@@ -39,9 +40,7 @@ type Plugin struct {
 
 	connected atomic.Bool
 	timeout   atomic.Int64 // the runtime's for one call, as a time.Duration
-
-	mu       sync.Mutex
-	bookings map[string]*booking // by shim.Member.Key; guarded by mu
+	bookings  sync.Map     // of *booking, by shim.Member.Key
 }
 
 type booking struct {
@@ -62,7 +61,6 @@ func (p *Plugin) Start(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	p.bookings = map[string]*booking{}
 	go p.run(ctx, lock)
 	return nil
 }
@@ -119,12 +117,10 @@ func (p *Plugin) serve(ctx context.Context, lock int) error {
 // booking, as of a partition, is refused in time, and goes on. kubelet's next try gets its result.
 func (p *Plugin) CreateContainer(ctx context.Context, pod *api.PodSandbox, container *api.Container) (*api.ContainerAdjustment, []*api.ContainerUpdate, error) {
 	member := memberOf(pod, container)
-	b := p.book(context.WithoutCancel(ctx), member, func() *api.ContainerAdjustment {
-		return adjustment(memberOf(pod, container).Spec, member.Spec)
-	})
+	b := p.book(context.WithoutCancel(ctx), member, memberOf(pod, container).Spec)
 	select {
 	case <-b.done:
-		p.take(member.Key(), b)
+		p.bookings.CompareAndDelete(member.Key(), b)
 	case <-time.After(time.Duration(p.timeout.Load()) / 2):
 		return nil, nil, errors.New("gpu-shared: the container's share is not ready yet; kubelet tries again, and if this lasts, run `gpu-shared doctor`")
 	}
@@ -134,39 +130,25 @@ func (p *Plugin) CreateContainer(ctx context.Context, pod *api.PodSandbox, conta
 	return b.adjust, nil, nil
 }
 
-// book starts to edit a container's spec, unless an earlier try has.
-func (p *Plugin) book(ctx context.Context, member shim.Member, adjust func() *api.ContainerAdjustment) *booking {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	if b := p.bookings[member.Key()]; b != nil {
-		return b
-	}
+// book starts to edit a container's spec, unless an earlier try has. before is a copy of that spec.
+func (p *Plugin) book(ctx context.Context, member shim.Member, before *specs.Spec) *booking {
 	b := &booking{done: make(chan struct{})}
-	p.bookings[member.Key()] = b
+	if earlier, found := p.bookings.LoadOrStore(member.Key(), b); found {
+		return earlier.(*booking)
+	}
 	go func() {
 		changed, undo, err := p.Node.EditMember(ctx, member)
 		if b.err = err; changed {
-			b.adjust = adjust()
+			b.adjust = adjustment(before, member.Spec)
 		}
 		close(b.done)
 		time.AfterFunc(keepFor, func() {
-			if p.take(member.Key(), b) {
+			if p.bookings.CompareAndDelete(member.Key(), b) {
 				undo()
 			}
 		})
 	}()
 	return b
-}
-
-// take reports whether a booking was still kept.
-func (p *Plugin) take(key string, b *booking) bool {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	if p.bookings[key] != b {
-		return false
-	}
-	delete(p.bookings, key)
-	return true
 }
 
 // Synchronize implements stub.SynchronizeInterface. A runtime that does not require us may have started containers while we were away.

@@ -6,6 +6,7 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+	"time"
 
 	"google.golang.org/grpc"
 	podresources "k8s.io/kubelet/pkg/apis/podresources/v1"
@@ -46,21 +47,13 @@ func (p *Plugin) operatorClaims(ctx context.Context) bool {
 	return err == nil && node.Labels[operatorLabel] == "true"
 }
 
-func (p *Plugin) howToStop() string {
-	return fmt.Sprintf("Turn that plugin off on this node. Under the GPU Operator: `kubectl label node %s %s=false --overwrite`. "+
+// warnOfOther records a conflict with another device plugin on the node, and how to end it.
+func (p *Plugin) warnOfOther(ctx context.Context, reason, conflict string) {
+	fix := fmt.Sprintf("Turn that plugin off on this node. Under the GPU Operator: `kubectl label node %s %s=false --overwrite`. "+
 		"On GKE: the node pool's label gke-no-default-nvidia-gpu-device-plugin=true. Otherwise take the node out of its DaemonSet.",
 		p.Node.Name, operatorLabel)
-}
-
-func (p *Plugin) nameTaken() cluster.Warning {
-	return cluster.Warning{Reason: "GPUResourceTaken", Message: fmt.Sprintf(
-		"another device plugin owns %s, so gpu-shared does not offer it. %s", p.Resource, p.howToStop(),
-	)}
-}
-
-func (p *Plugin) offeredTwice() cluster.Warning {
-	return cluster.Warning{Reason: "GPUOfferedTwice", Message: fmt.Sprintf(
-		"another device plugin offers %s beside gpu-shared's %s, and its pods have no cap. Ignore this if the two offer different cards. %s",
-		nvidiaResource, p.Resource, p.howToStop(),
-	)}
+	w := cluster.Warning{Reason: reason, Message: conflict + " " + fix, Time: time.Now()}
+	if w.Time.Sub(p.warned) > warnEvery && p.Node.WarnNode(ctx, w) == nil {
+		p.warned = w.Time
+	}
 }

@@ -10,20 +10,19 @@ import (
 	"gpu-shared.io/gpu-shared/internal/retry"
 )
 
-// lower runs tell, by which kubelet learns that only so many units are left.
+// lower must be called before kubelet learns that only so many units are left.
 //
 // From then on kubelet ends each new pod that does not fit, yet it may take 10 s
 // to tell the scheduler. So the scheduler is told first, and the pods that it
 // has already bound are let in. Each report of kubelet's overwrites that figure,
 // so nothing is left to clean up.
-func (p *Plugin) lower(ctx context.Context, to int, tell func()) {
+func (p *Plugin) lower(ctx context.Context, to int) {
 	const most = 25 * time.Second // a pod has 30 s to stop
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), most)
 	defer cancel()
 	if err := p.lowerAllocatable(ctx, to); err != nil {
 		p.Log.WithError(err).Warn("could not lower the node's allocatable before telling kubelet, which may reject a pod that is scheduled here now")
 	}
-	tell()
 }
 
 // lowerAllocatable returns once the node's allocatable has stayed down for long enough

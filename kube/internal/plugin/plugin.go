@@ -12,10 +12,7 @@ import (
 	"github.com/fsnotify/fsnotify"
 	"github.com/sirupsen/logrus"
 
-	"gpu-shared.io/gpu-shared/internal/config"
 	"gpu-shared.io/gpu-shared/kube/internal/allocator"
-	"gpu-shared.io/gpu-shared/kube/internal/cluster"
-	"gpu-shared.io/gpu-shared/limiter/client"
 )
 
 const (
@@ -28,12 +25,8 @@ const (
 
 // Plugin offers a resource to kubelet. Only Run's goroutine uses its private fields.
 type Plugin struct {
+	*allocator.Allocator
 	Resource   string
-	Config     config.Config
-	Node       *cluster.Node
-	Daemon     *client.Client
-	Allocator  *allocator.Allocator
-	PluginDir  string
 	KubeletDir string
 	Log        logrus.FieldLogger
 
@@ -72,7 +65,7 @@ func (p *Plugin) Run(ctx context.Context) error {
 		select {
 		case <-ctx.Done():
 			if p.session != nil && !p.displaced && p.capacity.healthy > 0 {
-				p.lower(ctx, 0, p.unregister)
+				p.lower(ctx, 0)
 			}
 			p.unregister()
 			return nil
@@ -100,7 +93,7 @@ func (p *Plugin) socketPrefix() string {
 func (p *Plugin) poll(ctx context.Context) error {
 	status, errDaemon := p.Daemon.Status(ctx)
 	if errDaemon == nil {
-		p.Allocator.NoteCards(status.GPUs)
+		p.NoteCards(status.GPUs)
 		p.updateCapacity(ctx, capacityOf(p.Config, p.Resource, status.GPUs))
 	}
 	others, err := p.otherResources(ctx)
@@ -110,10 +103,11 @@ func (p *Plugin) poll(ctx context.Context) error {
 	switch {
 	case slices.Contains(others, p.Resource) || p.session == nil && p.operatorClaims(ctx):
 		p.displaced, p.yieldFor = p.session != nil, quietPolls
-		p.warn(ctx, p.nameTaken())
+		p.warnOfOther(ctx, "GPUResourceTaken", fmt.Sprintf("another device plugin owns %s, so gpu-shared does not offer it.", p.Resource))
 		return nil
 	case slices.Contains(others, nvidiaResource):
-		p.warn(ctx, p.offeredTwice())
+		p.warnOfOther(ctx, "GPUOfferedTwice", fmt.Sprintf("another device plugin offers %s beside gpu-shared's %s, and its pods have no cap. "+
+			"Ignore this if the two offer different cards.", nvidiaResource, p.Resource))
 	}
 	if p.yieldFor = max(p.yieldFor-1, 0); p.yieldFor == 0 && (p.session == nil || p.displaced) {
 		if err := p.register(ctx); err != nil {
@@ -132,12 +126,10 @@ func (p *Plugin) updateCapacity(ctx context.Context, now capacity) {
 	if p.session == nil || p.displaced {
 		return
 	}
-	tell := func() { p.session.offer(now.devices(p.Allocator.InUse(p.Resource))) }
 	if now.healthy < was.healthy {
-		p.lower(ctx, now.healthy, tell)
-	} else {
-		tell()
+		p.lower(ctx, now.healthy)
 	}
+	p.session.offer(now.devices(p.InUse(p.Resource)))
 }
 
 func (p *Plugin) register(ctx context.Context) (err error) {
@@ -145,7 +137,7 @@ func (p *Plugin) register(ctx context.Context) (err error) {
 	if p.capacity.total == 0 {
 		return nil
 	}
-	if p.session, err = register(ctx, p, p.capacity.devices(p.Allocator.InUse(p.Resource))); err == nil {
+	if p.session, err = register(ctx, p, p.capacity.devices(p.InUse(p.Resource))); err == nil {
 		p.Log.Info("registered with kubelet")
 	}
 	return err
@@ -158,20 +150,10 @@ func (p *Plugin) unregister() {
 	p.session, p.displaced = nil, false
 }
 
-func (p *Plugin) warn(ctx context.Context, w cluster.Warning) {
-	if w.Time = time.Now(); w.Time.Sub(p.warned) > warnEvery && p.Node.WarnNode(ctx, w) == nil {
-		p.warned = w.Time
-	}
-}
-
 // report logs a problem once for as long as it lasts.
 func (p *Plugin) report(err error) {
-	problem := ""
-	if err != nil {
-		problem = err.Error()
+	if err != nil && err.Error() != p.lastProblem {
+		p.Log.Warn(err)
 	}
-	if problem != "" && problem != p.lastProblem {
-		p.Log.Warn(problem)
-	}
-	p.lastProblem = problem
+	p.lastProblem = fmt.Sprint(err)
 }

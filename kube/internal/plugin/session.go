@@ -9,6 +9,7 @@ import (
 	"os"
 	"path/filepath"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"google.golang.org/grpc"
@@ -37,9 +38,8 @@ type session struct {
 	lost     chan struct{}
 	markLost func()
 
-	mu      sync.Mutex
-	devices []*api.Device // guarded by mu
-	resend  chan struct{}
+	list   atomic.Pointer[api.ListAndWatchResponse]
+	resend chan struct{}
 }
 
 // register listens on a new socket each time, because kubelet may still know the last one.
@@ -47,8 +47,9 @@ func register(ctx context.Context, p *Plugin, devices []*api.Device) (*session, 
 	s := &session{
 		resource: p.Resource, allocator: p.Allocator, server: grpc.NewServer(),
 		socket: filepath.Join(p.PluginDir, p.socketPrefix()+rand.Text()[:4]+".sock"),
-		lost:   make(chan struct{}), resend: make(chan struct{}, 1), devices: devices,
+		lost:   make(chan struct{}), resend: make(chan struct{}, 1),
 	}
+	s.list.Store(&api.ListAndWatchResponse{Devices: devices})
 	s.markLost = sync.OnceFunc(func() { close(s.lost) })
 	api.RegisterDevicePluginServer(s.server, s)
 	err := call(ctx, filepath.Join(p.PluginDir, kubeletSocket), func(ctx context.Context, conn *grpc.ClientConn) error {
@@ -104,10 +105,8 @@ func options() *api.DevicePluginOptions {
 
 // offer sends kubelet a new list, or with nil the last one again.
 func (s *session) offer(devices []*api.Device) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
 	if devices != nil {
-		s.devices = devices
+		s.list.Store(&api.ListAndWatchResponse{Devices: devices})
 	}
 	select {
 	case s.resend <- struct{}{}:
@@ -122,10 +121,7 @@ func (s *session) GetDevicePluginOptions(context.Context, *api.Empty) (*api.Devi
 func (s *session) ListAndWatch(_ *api.Empty, stream grpc.ServerStreamingServer[api.ListAndWatchResponse]) error {
 	defer s.markLost()
 	for {
-		s.mu.Lock()
-		list := &api.ListAndWatchResponse{Devices: s.devices}
-		s.mu.Unlock()
-		if err := stream.Send(list); err != nil {
+		if err := stream.Send(s.list.Load()); err != nil {
 			return err
 		}
 		select {

@@ -103,9 +103,9 @@ func (s *Sweeper) Once(ctx context.Context) error {
 		err = errors.Join(err, s.Daemon.Release(ctx, old.ID))
 	}
 	// The daemon keeps a share that still has processes, as after a forced deletion.
-	left, errLeft := s.holdings(ctx)
+	left, errLeft := s.Daemon.Status(ctx)
 	for _, old := range unused.Shares {
-		if errLeft == nil && !slices.ContainsFunc(left.Shares, func(kept share.Share) bool { return kept.ID == old.ID }) {
+		if kept, _ := s.ShareOf(left, old.Owner.ID); errLeft == nil && kept.ID != old.ID {
 			s.Log.Infof("%v is no longer in use on this node, and its share has ended", old.Owner)
 		}
 	}
@@ -114,23 +114,28 @@ func (s *Sweeper) Once(ctx context.Context) error {
 
 func (s *Sweeper) find(ctx context.Context) (Holdings, error) {
 	devices, errDevices := s.Devices.List()
-	all, errShares := s.holdings(ctx)
-	if err := errors.Join(errDevices, errShares); err != nil {
+	status, errStatus := s.Daemon.Status(ctx)
+	if err := errors.Join(errDevices, errStatus); err != nil {
 		return Holdings{}, err
 	}
-	all.Devices = devices
-	return s.Unused(ctx, all)
-}
-
-func (s *Sweeper) holdings(ctx context.Context) (all Holdings, err error) {
-	status, err := s.Daemon.Status(ctx)
-	for _, held := range status.Shares {
-		if Holds(held, s.Kind) {
-			all.Shares = append(all.Shares, held.Share)
+	all := Holdings{Devices: devices}
+	for _, found := range status.Shares {
+		if Holds(found, s.Kind) {
+			all.Shares = append(all.Shares, found.Share)
 		}
 	}
 	all.Waiters = slices.DeleteFunc(status.Queue, func(w client.Waiter) bool { return w.Owner.Kind != s.Kind })
-	return all, err
+	return s.Unused(ctx, all)
+}
+
+// ShareOf gives the share that the owner with that id still has.
+func (s *Sweeper) ShareOf(status client.Status, id string) (share.Share, bool) {
+	for _, found := range status.Shares {
+		if Holds(found, s.Kind) && found.Owner.ID == id {
+			return found.Share, true
+		}
+	}
+	return share.Share{}, false
 }
 
 // Holds reports whether an owner of that kind still has the share. One that is
