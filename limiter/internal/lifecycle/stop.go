@@ -48,10 +48,10 @@ func (l *Shares) Stop(ctx context.Context, id share.ID, starting func()) (killed
 	if t.Share.Owner.Kind == share.KindExec {
 		proc.SignalAll(unix.SIGTERM, inside)
 		proc.SignalAll(unix.SIGCONT, inside)
-		signal(t.Caller, unix.SIGCONT)
+		t.Caller.Signal(unix.SIGCONT)
 	}
 	for _, b := range t.Bindings {
-		signal(b.Init, unix.SIGTERM)
+		b.Init.Signal(unix.SIGTERM)
 	}
 	if retry.For(l.ctx, stopGrace, fastPoll, ended) {
 		return false, nil
@@ -60,11 +60,4 @@ func (l *Shares) Stop(ctx context.Context, id share.ID, starting func()) (killed
 		return true, admit.Refuse(client.CodeInternal, "%v has not ended. If it is paused, unpause it; if it is stuck in the driver, see `dmesg`", t.Share.Owner)
 	}
 	return true, nil
-}
-
-func signal(id proc.ID, s unix.Signal) {
-	if p, err := id.Open(); err == nil {
-		_ = p.Signal(s) // it can only have ended by itself
-		p.Close()
-	}
 }

@@ -28,19 +28,26 @@ type hierarchy struct {
 	controller string // as in /proc/PID/cgroup
 	mount      string
 	root       string // the cgroup that is mounted there
+	err        error  // why it was not found
+}
+
+// hierarchyOf gives the hierarchy that has a controller. Under cgroup v2 there is only one.
+func hierarchyOf(controller string) hierarchy {
+	if cgroups.IsCgroup2UnifiedMode() {
+		return hierarchy{mount: unifiedRoot, root: "/"}
+	}
+	mount, root, err := cgroups.FindCgroupMountpointAndRoot("", controller)
+	return hierarchy{controller, mount, root, err}
 }
 
 // tracking gives the hierarchy by which we tell tenants apart. Under cgroup v1
 // it is that of devices, which is what lets a container open a GPU at all.
-var tracking = sync.OnceValues(func() (hierarchy, error) {
-	if cgroups.IsCgroup2UnifiedMode() {
-		return hierarchy{"", unifiedRoot, "/"}, nil
-	}
-	mount, root, err := cgroups.FindCgroupMountpointAndRoot("", "devices")
-	return hierarchy{"devices", mount, root}, err
-})
+var tracking = sync.OnceValue(func() hierarchy { return hierarchyOf("devices") })
 
 func (h hierarchy) dirOf(pid int) (string, error) {
+	if h.err != nil {
+		return "", h.err
+	}
 	paths, err := cgroups.ParseCgroupFile(fmt.Sprintf("/proc/%d/cgroup", pid))
 	if err != nil {
 		return "", err
@@ -54,21 +61,13 @@ func (h hierarchy) dirOf(pid int) (string, error) {
 
 // CgroupDir gives the folder of the cgroup that a process is in.
 func CgroupDir(pid int) (string, error) {
-	h, err := tracking()
-	if err != nil {
-		return "", err
-	}
-	return h.dirOf(pid)
+	return tracking().dirOf(pid)
 }
 
 // OwnCgroup gives the cgroup of a process that is alone in it, as a container's
 // first process is when just created. Any other cgroup holds strangers.
 func OwnCgroup(pid int) (Cgroup, error) {
-	h, err := tracking()
-	if err != nil {
-		return Cgroup{}, err
-	}
-	return h.own(pid)
+	return tracking().own(pid)
 }
 
 // OwnUnifiedCgroup is OwnCgroup in the cgroup v2 hierarchy.
@@ -76,7 +75,7 @@ func OwnUnifiedCgroup(pid int) (Cgroup, error) {
 	if cgroups.IsCgroup2UnifiedMode() {
 		return OwnCgroup(pid)
 	}
-	return hierarchy{"", hybridRoot, "/"}.own(pid)
+	return hierarchy{mount: hybridRoot, root: "/"}.own(pid)
 }
 
 func (h hierarchy) own(pid int) (Cgroup, error) {

@@ -14,37 +14,27 @@ import (
 	"github.com/opencontainers/cgroups/fscommon"
 )
 
-// memoryFiles are the names under which a version of cgroups gives a limit, the use, and the part of that which is idle cache.
-type memoryFiles struct {
-	hierarchy
-	limit, usage, cache string
-}
-
-var memoryController = sync.OnceValues(func() (memoryFiles, error) {
-	if cgroups.IsCgroup2UnifiedMode() {
-		return memoryFiles{hierarchy{"", unifiedRoot, "/"}, "memory.max", "memory.current", "inactive_file"}, nil
-	}
-	mount, root, err := cgroups.FindCgroupMountpointAndRoot("", "memory")
-	return memoryFiles{hierarchy{"memory", mount, root}, "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"}, err
-})
+var memoryHierarchy = sync.OnceValue(func() hierarchy { return hierarchyOf("memory") })
 
 // CgroupMemoryRoom gives how many more bytes a process can take before it reaches the limit of its cgroup or of one above it.
 func CgroupMemoryRoom(pid int) (int64, error) {
-	files, err := memoryController()
+	limitFile, usageFile, idleCacheKey := "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"
+	if cgroups.IsCgroup2UnifiedMode() {
+		limitFile, usageFile, idleCacheKey = "memory.max", "memory.current", "inactive_file"
+	}
+	h := memoryHierarchy()
+	dir, err := h.dirOf(pid)
 	if cgroups.IsNotFound(err) {
 		return math.MaxInt64, nil
-	} else if err != nil {
-		return 0, err
 	}
-	dir, err := files.dirOf(pid)
 	room := uint64(math.MaxInt64)
-	for ; err == nil && len(dir) >= len(files.mount); dir = filepath.Dir(dir) {
-		limit, errLimit := fscommon.GetCgroupParamUint(dir, files.limit)
+	for ; err == nil && len(dir) >= len(h.mount); dir = filepath.Dir(dir) {
+		limit, errLimit := fscommon.GetCgroupParamUint(dir, limitFile)
 		if errors.Is(errLimit, fs.ErrNotExist) || errLimit == nil && limit > math.MaxInt64/2 {
 			continue
 		}
-		usage, errUsage := fscommon.GetCgroupParamUint(dir, files.usage)
-		cache, errCache := fscommon.GetValueByKey(dir, "memory.stat", files.cache)
+		usage, errUsage := fscommon.GetCgroupParamUint(dir, usageFile)
+		cache, errCache := fscommon.GetValueByKey(dir, "memory.stat", idleCacheKey)
 		room, err = min(room, limit-min(usage-min(cache, usage), limit)), errors.Join(errLimit, errUsage, errCache)
 	}
 	return int64(room), err

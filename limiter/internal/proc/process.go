@@ -3,13 +3,13 @@
 package proc
 
 import (
-	"bytes"
 	"errors"
 	"fmt"
 	"os"
 	"strconv"
 	"strings"
 
+	"github.com/prometheus/procfs"
 	"golang.org/x/sys/unix"
 )
 
@@ -29,38 +29,28 @@ type Stat struct {
 	Parent  int
 	Command string
 	// Forked means that it has not called exec since its fork.
-	Forked  bool
-	exiting bool
+	Forked bool
 }
+
+// The flags of a thread, from linux/sched.h.
+const pfExiting, pfForkNoExec = 0x4, 0x40
 
 // ReadStat reads whichever process has the pid now.
 func ReadStat(pid int) (Stat, error) {
-	return readStat(pid, fmt.Sprintf("/proc/%d/stat", pid))
+	stat, err := read(pid, procfs.Proc.Stat)
+	return Stat{ID: ID{stat.PID, stat.Starttime}, Parent: stat.PPID, Command: stat.Comm, Forked: stat.Flags&pfForkNoExec != 0}, err
 }
 
-func readStat(pid int, path string) (Stat, error) {
-	data, err := os.ReadFile(path)
+// read parses one of a process's files in /proc.
+func read[T any](pid int, parse func(procfs.Proc) (T, error)) (parsed T, err error) {
+	p, err := procfs.NewProc(pid)
+	if err == nil {
+		parsed, err = parse(p)
+	}
 	if errors.Is(err, os.ErrNotExist) || errors.Is(err, unix.ESRCH) {
-		return Stat{}, ErrGone
+		err = ErrGone
 	}
-	if err != nil {
-		return Stat{}, err
-	}
-	// The command may hold anything, brackets too. proc_pid_stat(5) counts the
-	// fields from 1, and the command is the second.
-	const first, parentField, flagsField, startField = 3, 4, 9, 22
-	const pfExiting, pfForkNoExec = 0x4, 0x40
-	open, end := bytes.IndexByte(data, '('), bytes.LastIndexByte(data, ')')
-	fields := strings.Fields(string(data[end+1:]))
-	if open < 0 || end < open || len(fields) <= startField-first {
-		return Stat{}, fmt.Errorf("%s is not as proc_pid_stat(5) describes it", path)
-	}
-	parent, errParent := strconv.Atoi(fields[parentField-first])
-	flags, errFlags := strconv.ParseUint(fields[flagsField-first], 10, 64)
-	start, errStart := strconv.ParseUint(fields[startField-first], 10, 64)
-	stat := Stat{ID: ID{pid, start}, Parent: parent, Command: string(data[open+1 : end])}
-	stat.Forked, stat.exiting = flags&pfForkNoExec != 0, flags&pfExiting != 0
-	return stat, errors.Join(errParent, errFlags, errStart)
+	return parsed, err
 }
 
 // PIDs lists the processes that we can see.
@@ -126,6 +116,14 @@ func (id ID) Gone() bool {
 	return errors.Is(err, ErrGone)
 }
 
+// Signal sends a signal to this very process, unless it has ended.
+func (id ID) Signal(signal unix.Signal) {
+	if p, err := id.Open(); err == nil {
+		_ = p.Signal(signal) // it can only have ended by itself
+		p.Close()
+	}
+}
+
 // Close lets go of the process.
 func (p *Process) Close() {
 	_ = unix.Close(p.fd)
@@ -145,8 +143,9 @@ func (p *Process) Alive() bool {
 // Exiting reports whether every thread of the process has begun to exit. The
 // driver can take long over that, and reports the memory meanwhile.
 func (p *Process) Exiting() bool {
-	for _, tid := range numbered(fmt.Sprintf("/proc/%d/task", p.PID)) {
-		if stat, err := readStat(tid, fmt.Sprintf("/proc/%d/task/%d/stat", p.PID, tid)); err == nil && !stat.exiting {
+	threads, _ := procfs.AllThreads(p.PID) // a process that has gone has none
+	for _, thread := range threads {
+		if stat, err := thread.Stat(); err == nil && stat.Flags&pfExiting == 0 {
 			return !p.Alive()
 		}
 	}
@@ -171,10 +170,8 @@ type Inner struct {
 // Inner gives the process's name for itself.
 func (p *Process) Inner() Inner {
 	inner := Inner{PID: uint32(p.PID), Namespace: pidNamespace(strconv.Itoa(p.PID))}
-	if pids := p.status("NSpid"); len(pids) > 0 {
-		if pid, err := strconv.ParseUint(pids[len(pids)-1], 10, 32); err == nil {
-			inner.PID = uint32(pid)
-		}
+	if status, _ := read(p.PID, procfs.Proc.NewStatus); len(status.NSpids) > 0 {
+		inner.PID = uint32(status.NSpids[len(status.NSpids)-1])
 	}
 	return inner
 }
@@ -187,20 +184,8 @@ func (p *Process) RunsAs(uid int) bool {
 
 // UID gives the process's effective uid, unless it has ended.
 func (p *Process) UID() (uid int, known bool) {
-	uids := p.status("Uid")
-	if len(uids) < 2 {
-		return 0, false
-	}
-	uid, err := strconv.Atoi(uids[1])
-	return uid, err == nil && p.Alive()
-}
-
-// status gives the values on one line of proc_pid_status(5).
-func (p *Process) status(name string) []string {
-	status, _ := os.ReadFile(fmt.Sprintf("/proc/%d/status", p.PID))
-	_, rest, _ := strings.Cut(string(status), "\n"+name+":")
-	line, _, _ := strings.Cut(rest, "\n")
-	return strings.Fields(line)
+	status, err := read(p.PID, procfs.Proc.NewStatus)
+	return int(status.UIDs[1]), err == nil && p.Alive()
 }
 
 func pidNamespace(pid string) uint64 {

@@ -139,11 +139,16 @@ func (w *Watcher) stop(m *meter, samples []map[int]share.Bytes) {
 	}
 	w.logSamples(m, suspects, samples)
 	for _, victim := range victims(m.limit, suspects) {
-		p := w.snapshot.members[victim.pid]
-		forks := proc.Forks(victim.pid) // once it is dead, they have another parent
-		if w.kill(m, p.process, victim.memory, u.memory, w.cause(m, "held", u.memory)+why) {
-			p.exiting, p.forks = true, forks
-		}
+		w.killVictim(m, victim, u.memory, w.cause(m, "held", u.memory)+why)
+	}
+}
+
+// killVictim kills a process, and notes the forks that may keep its memory.
+func (w *Watcher) killVictim(m *meter, victim suspect, use share.Bytes, cause string) {
+	p := w.snapshot.members[victim.pid]
+	forks := proc.Forks(victim.pid) // once it is dead, they have another parent
+	if w.kill(m, p.process, victim.memory, use, cause) {
+		p.exiting, p.forks = true, forks
 	}
 }
 
@@ -241,10 +246,7 @@ func (w *Watcher) killAround(m *meter, binding ledger.Binding) {
 		}
 	}
 	// At once, before it can see the victim's death and exit as if all were well.
-	if first, err := binding.Init.Open(); err == nil {
-		_ = first.Signal(unix.SIGKILL)
-		first.Close()
-	}
+	binding.Init.Signal(unix.SIGKILL)
 	go func() {
 		const rounds = 100 // more than one, as they may be forking
 		for i := 0; i < rounds && proc.SignalAll(unix.SIGKILL, inside) > 0; i++ {

@@ -9,7 +9,6 @@ import (
 	"gpu-shared.io/gpu-shared/limiter/client"
 	"gpu-shared.io/gpu-shared/limiter/internal/borrow"
 	"gpu-shared.io/gpu-shared/limiter/internal/pages"
-	"gpu-shared.io/gpu-shared/limiter/internal/proc"
 	"gpu-shared.io/gpu-shared/limiter/share"
 )
 
@@ -202,10 +201,8 @@ func (w *Watcher) takeBack(card borrow.Card, tenants []borrow.Tenant) {
 		cause := w.loanCause(m, use, tenants)
 		chosen := victims(max(m.guarantee, use-short), suspects)
 		for _, victim := range chosen {
-			p := w.snapshot.members[victim.pid]
-			forks := proc.Forks(victim.pid)
-			if time.Now().After(m.quietUntil) && w.kill(m, p.process, victim.memory, use, cause) {
-				p.exiting, p.forks = true, forks
+			if time.Now().After(m.quietUntil) {
+				w.killVictim(m, victim, use, cause)
 			}
 		}
 		w.activate(m, time.Now())
