@@ -1,6 +1,7 @@
 package gpu
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"slices"
@@ -26,7 +27,7 @@ type Inspector struct {
 	// events is for drivers that name no recovery action. It is nil until needed.
 	events     nvml.EventSet
 	registered bool
-	xid        uint64 // the first fatal one; only a reset clears it, and that needs us stopped
+	xid        error // the first fatal one; only a reset clears it, and that needs us stopped
 }
 
 // NewInspector calls nothing that can block.
@@ -43,11 +44,8 @@ func (in *Inspector) Inspect() (Condition, error) {
 	}
 	c.readMinor()
 	condition := Condition{Exclusive: mode == nvml.COMPUTEMODE_EXCLUSIVE_PROCESS || mode == nvml.COMPUTEMODE_EXCLUSIVE_THREAD}
-	reset := fmt.Sprintf("reboot, or stop the daemon and all that uses the card and run `nvidia-smi --gpu-reset -i %d`", c.Index)
-	if fault := in.fault(); fault != nil {
-		condition.Withheld = fmt.Errorf("%w; %s", fault, reset)
-	} else if pending := c.pendingMode(); pending != nil {
-		condition.Withheld = fmt.Errorf("%w; %s", pending, reset)
+	if cause := cmp.Or(in.fault(), c.pendingMode()); cause != nil {
+		condition.Withheld = fmt.Errorf("%w; reboot, or stop the daemon and all that uses the card and run `nvidia-smi --gpu-reset -i %d`", cause, c.Index)
 	} else if mode == nvml.COMPUTEMODE_PROHIBITED {
 		condition.Withheld = fmt.Errorf("its compute mode is PROHIBITED; run `nvidia-smi -i %d -c DEFAULT`", c.Index)
 	}
@@ -56,16 +54,10 @@ func (in *Inspector) Inspect() (Condition, error) {
 
 // fault says why the card needs a reset, or gives nil.
 func (in *Inspector) fault() error {
-	if action, known := in.card.recoveryAction(); known {
-		return faultOf(action)
+	action, known := in.card.recoveryAction()
+	if !known {
+		return in.xidFault()
 	}
-	if in.readXids(); in.xid != 0 {
-		return fmt.Errorf("it needs a reset after Xid error %d", in.xid)
-	}
-	return nil
-}
-
-func faultOf(action nvml.DeviceGpuRecoveryAction) error {
 	switch action {
 	case nvml.GPU_RECOVERY_ACTION_NONE, nvml.GPU_RECOVERY_ACTION_DRAIN_P2P, nvml.GPU_RECOVERY_ACTION_RECOVER_IMEX_DOMAIN:
 		return nil // the last two concern only its traffic with other cards
@@ -85,23 +77,24 @@ func (c *Card) recoveryAction() (action nvml.DeviceGpuRecoveryAction, known bool
 	return nvml.DeviceGpuRecoveryAction(fields[0].Value[0]), nvml.Return(fields[0].NvmlReturn) == nvml.SUCCESS
 }
 
-// readXids takes in the errors since its first call. The driver queues them, so no thread has to wait.
-func (in *Inspector) readXids() {
+// xidFault gives the first fatal error since its first call. The driver queues them, so no thread has to wait.
+func (in *Inspector) xidFault() error {
 	d := in.card.driver
 	if in.events == nil && firstMissing("EventSetCreate EventSetWait DeviceRegisterEvents", d.NVML.Extensions().LookupSymbol) == "" {
 		if set, ret := d.NVML.EventSetCreate(); ret == nvml.SUCCESS {
 			in.events, in.registered = set, in.card.device.RegisterEvents(nvml.EventTypeXidCriticalError, set) == nvml.SUCCESS
 		}
 	}
-	for in.registered && in.xid == 0 {
+	for in.registered && in.xid == nil {
 		event, ret := in.events.Wait(0)
 		if ret != nvml.SUCCESS {
-			return
+			break
 		}
 		if slices.Contains(fatalXids, event.EventData) {
-			in.xid = event.EventData
+			in.xid = fmt.Errorf("it needs a reset after Xid error %d", event.EventData)
 		}
 	}
+	return in.xid
 }
 
 // Close frees what the inspector holds in NVML.

@@ -11,7 +11,7 @@ import (
 	"gpu-shared.io/gpu-shared/limiter/internal/mig"
 )
 
-// migFunctions are those that package mig calls.
+// migFunctions are those that this file and package mig call.
 const migFunctions = `DeviceGetMigMode DeviceSetMigMode DeviceGetGpuInstanceProfileInfo DeviceGetGpuInstancePossiblePlacements
 	DeviceGetGpuInstances DeviceCreateGpuInstanceWithPlacement DeviceGetMaxMigDeviceCount DeviceGetMigDeviceHandleByIndex
 	DeviceGetGpuInstanceId DeviceGetComputeInstanceId GpuInstanceGetInfo GpuInstanceDestroy ComputeInstanceDestroy
@@ -66,10 +66,17 @@ func (c *Card) DestroyPartition(instance mig.Instance) error {
 	return mig.Destroy(c.device, instance)
 }
 
-// SetMIGMode is mig.SetMode on this card.
+// SetMIGMode asks for a mode. If it succeeds, the mode is either in force or pending.
 func (c *Card) SetMIGMode(enabled bool) error {
-	activation, err := mig.SetMode(c.device, enabled)
+	mode := nvml.DEVICE_MIG_DISABLE
+	if enabled {
+		mode = nvml.DEVICE_MIG_ENABLE
+	}
+	activation, ret := c.device.SetMigMode(mode)
 	c.activation.Store(int32(activation))
 	c.readMinor()
-	return err
+	if ret != nvml.SUCCESS {
+		return ret
+	}
+	return nil
 }

@@ -29,7 +29,7 @@ func (in *Injector) Exec(s *share.Share, dir string, numbers []string) (cdi.Cont
 		return edits, err
 	}
 	for _, name := range layout.Libraries {
-		ours, err := in.library("host", name, s)
+		ours, err := library(in.Install, "host", name, s)
 		if err != nil {
 			return edits, err
 		}
@@ -83,9 +83,9 @@ func IsExecDir(dir string) bool {
 // RefuseDir gives the folder that goes on LD_LIBRARY_PATH right behind a share's. Its
 // libraries refuse every call, so a process whose share is gone never reaches the driver.
 func RefuseDir(install layout.Install) (string, error) {
-	in, dir := Injector{Install: install}, filepath.Join(install.Libexec, "refuse")
+	dir := filepath.Join(install.Libexec, "refuse")
 	for _, name := range layout.Libraries {
-		if _, err := in.library("refuse", name, new(share.Share)); err != nil {
+		if _, err := library(install, "refuse", name, new(share.Share)); err != nil {
 			return "", err
 		}
 	}

@@ -3,6 +3,7 @@
 package inject
 
 import (
+	"cmp"
 	"context"
 	"debug/elf"
 	"fmt"
@@ -45,7 +46,7 @@ func (in *Injector) ContainerEdits(ctx context.Context, r ledger.Record, dir str
 		return edits, err
 	}
 	for _, name := range layout.Libraries {
-		ours, err := in.library("container", name, &r.Share)
+		ours, err := library(in.Install, "container", name, &r.Share)
 		if err != nil {
 			return edits, err
 		}
@@ -101,9 +102,7 @@ func substitute(mounts []*cdi.Mount, name, ours string) ([]*cdi.Mount, error) {
 	theirs := ""
 	for i, m := range mounts {
 		if strings.HasPrefix(filepath.Base(m.ContainerPath), name) {
-			if theirs == "" {
-				theirs = m.HostPath
-			}
+			theirs = cmp.Or(theirs, m.HostPath)
 			mounts[i] = bind(ours, m.ContainerPath, "ro")
 		}
 	}
@@ -128,8 +127,8 @@ func bind(host, container string, options ...string) *cdi.Mount {
 
 // library gives the path of one of our libraries, if it is whole. The loader
 // would pass over a broken one, and go on to the driver's.
-func (in *Injector) library(variant, name string, s *share.Share) (string, error) {
-	path := in.Install.Library(variant, name, s.ParkAfterSeconds != 0)
+func library(install layout.Install, variant, name string, s *share.Share) (string, error) {
+	path := install.Library(variant, name, s.ParkAfterSeconds != 0)
 	file, err := elf.Open(path)
 	if err == nil {
 		defer file.Close()

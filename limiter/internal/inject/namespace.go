@@ -56,7 +56,7 @@ func maskDriver(install layout.Install, s *share.Share, dir string) error {
 		return err
 	}
 	for _, name := range layout.Libraries {
-		ours, err := (&Injector{Install: install}).library("exec", name, s)
+		ours, err := library(install, "exec", name, s)
 		if err != nil {
 			return err
 		}

@@ -13,11 +13,7 @@ var ErrNothingMade = errors.New("no partition was made")
 // Create makes a GPU instance and the compute instance that spans it.
 func Create(device nvml.Device, p Profile, start int) (Instance, error) {
 	instance := Instance{Profile: p, Start: start}
-	var gi nvml.GpuInstance
-	info, ret := device.GetGpuInstanceProfileInfo(p.enum)
-	if ret == nvml.SUCCESS {
-		gi, ret = device.CreateGpuInstanceWithPlacement(&info, &nvml.GpuInstancePlacement{Start: uint32(start), Size: uint32(p.Size)})
-	}
+	gi, ret := device.CreateGpuInstanceWithPlacement(new(p.info), &nvml.GpuInstancePlacement{Start: uint32(start), Size: uint32(p.Size)})
 	if ret != nvml.SUCCESS {
 		return instance, fmt.Errorf("%w: %w", ErrNothingMade, ret)
 	}
@@ -41,7 +37,7 @@ func Create(device nvml.Device, p Profile, start int) (Instance, error) {
 
 // Destroy undoes Create, however far that got. The driver refuses while a process uses the partition.
 func Destroy(device nvml.Device, instance Instance) error {
-	instances, ret := gpuInstances(device, instance.Profile)
+	instances, ret := device.GetGpuInstances(new(instance.Profile.info))
 	if ret != nvml.SUCCESS {
 		return ret
 	}
@@ -62,18 +58,4 @@ func Destroy(device nvml.Device, instance Instance) error {
 		}
 	}
 	return nil
-}
-
-// SetMode asks for a mode. If it succeeds, the mode is either in force or
-// pending, and activation is the driver's reason for the latter.
-func SetMode(device nvml.Device, enabled bool) (activation nvml.Return, err error) {
-	mode := nvml.DEVICE_MIG_DISABLE
-	if enabled {
-		mode = nvml.DEVICE_MIG_ENABLE
-	}
-	activation, ret := device.SetMigMode(mode)
-	if ret != nvml.SUCCESS {
-		return activation, ret
-	}
-	return activation, nil
 }

@@ -6,6 +6,8 @@ import (
 	"math"
 	"slices"
 
+	"github.com/NVIDIA/go-nvml/pkg/nvml"
+
 	"gpu-shared.io/gpu-shared/limiter/client"
 	"gpu-shared.io/gpu-shared/limiter/share"
 )
@@ -26,7 +28,8 @@ type Profile struct {
 	// Count is how many of it a card can have.
 	Count int
 
-	enum int // by which NVML describes it
+	info    nvml.GpuInstanceProfileInfo
+	variant bool // it is one of variants
 }
 
 // Instance is a GPU instance that exists.

@@ -46,10 +46,10 @@ func Read(device nvml.Device, total share.Bytes, busy func(nvml.Device) bool) (*
 		return nil, err
 	}
 	for _, p := range profiles {
-		if variants[p.enum] == "" && len(p.Starts) > 0 {
+		if !p.variant && len(p.Starts) > 0 {
 			l.Profiles = append(l.Profiles, p)
 		}
-		instances, ret := gpuInstances(device, p)
+		instances, ret := device.GetGpuInstances(new(p.info))
 		if ret == nvml.ERROR_NO_PERMISSION {
 			return &Layout{Enabled: true, Pending: l.Pending}, nil // and so nothing can be had
 		}
@@ -74,7 +74,7 @@ func Read(device nvml.Device, total share.Bytes, busy func(nvml.Device) bool) (*
 
 func readProfiles(device nvml.Device, total share.Bytes) ([]Profile, error) {
 	var profiles []Profile
-	var computeSlices []uint32
+	var mostSlices uint32
 	for enum := range nvml.GPU_INSTANCE_PROFILE_COUNT {
 		info, ret := device.GetGpuInstanceProfileInfo(enum)
 		if ret == nvml.ERROR_NOT_SUPPORTED || ret == nvml.ERROR_INVALID_ARGUMENT || ret == nvml.ERROR_NO_PERMISSION {
@@ -92,17 +92,18 @@ func readProfiles(device nvml.Device, total share.Bytes) ([]Profile, error) {
 			continue
 		}
 		memory := share.Bytes(info.MemorySizeMB) * share.MiB
-		p := Profile{Count: int(info.InstanceCount), enum: enum, Profile: client.Profile{
+		p := Profile{Count: int(info.InstanceCount), info: info, variant: variants[enum] != "", Profile: client.Profile{
 			Name:   fmt.Sprintf("%dg.%dgb%s", info.SliceCount, nominalGB(memory, total), variants[enum]),
 			Memory: memory,
 		}}
 		for _, placement := range placements {
 			p.Starts, p.Size = append(p.Starts, int(placement.Start)), int(placement.Size)
 		}
-		profiles, computeSlices = append(profiles, p), append(computeSlices, info.SliceCount)
+		profiles = append(profiles, p)
+		mostSlices = max(mostSlices, info.SliceCount)
 	}
-	for i, count := range computeSlices {
-		profiles[i].Compute = share.Percent(math.Floor(10000*float64(count)/float64(slices.Max(computeSlices))) / 100)
+	for i, p := range profiles {
+		profiles[i].Compute = share.Percent(math.Floor(10000*float64(p.info.SliceCount)/float64(mostSlices)) / 100)
 	}
 	slices.SortStableFunc(profiles, bySize)
 	return profiles, nil
@@ -115,14 +116,6 @@ func nominalGB(memory, total share.Bytes) int {
 	}
 	eighths := math.Ceil(8 * float64(memory) / float64(total))
 	return int(math.Round(eighths / 8 * math.Ceil(float64(total)/float64(share.GiB))))
-}
-
-func gpuInstances(device nvml.Device, p Profile) ([]nvml.GpuInstance, nvml.Return) {
-	info, ret := device.GetGpuInstanceProfileInfo(p.enum)
-	if ret != nvml.SUCCESS {
-		return nil, ret
-	}
-	return device.GetGpuInstances(&info)
 }
 
 // spanning gives the profile of the compute instance that takes all of a GPU instance.
