@@ -1,7 +1,6 @@
 package tenant
 
 import (
-	"context"
 	"fmt"
 	"os"
 	"strconv"
@@ -109,23 +108,4 @@ func (t *Tenant) findOrphan() (proc.ID, bool) {
 		}
 	}
 	return proc.ID{}, false
-}
-
-// execGone reports whether every process of an exec's share has ended, but for the one named.
-func (t *Tenant) execGone(but proc.ID) bool {
-	if t.Caller == but {
-		return true // it releases its share only once it has no descendant
-	}
-	if !t.Caller.Gone() {
-		return false
-	}
-	_, found := t.findOrphan()
-	return !found
-}
-
-// awaitExec returns when execGone may have become true, or ctx ends.
-func (t *Tenant) awaitExec(ctx context.Context) {
-	for id, found := t.Caller, true; found && id.Wait(ctx) == nil; {
-		id, found = t.findOrphan()
-	}
 }

@@ -23,11 +23,7 @@ type Tenant struct {
 	Pages *pages.Pages
 	// WantsToWake is when it asked to be woken, until it has been.
 	WantsToWake time.Time
-	Outcome
-}
-
-// Outcome is what is known of how a tenant ends, for the history.
-type Outcome struct {
+	// The rest is what is known of how it ends, for the history.
 	Stopped    bool
 	ExitStatus *int
 	Ended      time.Time
@@ -60,16 +56,24 @@ func (t *Tenant) Bound() bool {
 // Gone reports whether the tenant has no process left. An exec that releases its
 // own share names itself as but, and does not count.
 func (t *Tenant) Gone(but proc.ID) bool {
-	if t.Share.Owner.Kind == share.KindExec {
-		return t.execGone(but)
+	switch {
+	case t.Share.Owner.Kind != share.KindExec:
+		return !slices.ContainsFunc(t.Bindings, func(b ledger.Binding) bool { return !b.Cgroup.Empty() })
+	case t.Caller == but:
+		return true // it releases its share only once it has no descendant
+	case !t.Caller.Gone():
+		return false
 	}
-	return !slices.ContainsFunc(t.Bindings, func(b ledger.Binding) bool { return !b.Cgroup.Empty() })
+	_, found := t.findOrphan()
+	return !found
 }
 
 // Await returns when Gone may have become true, or ctx ends. It does not poll.
 func (t *Tenant) Await(ctx context.Context) {
 	if t.Share.Owner.Kind == share.KindExec {
-		t.awaitExec(ctx)
+		for id, found := t.Caller, true; found && id.Wait(ctx) == nil; {
+			id, found = t.findOrphan()
+		}
 	}
 	for _, b := range t.Bindings {
 		_ = b.Init.Wait(ctx) // the caller checks again
