@@ -32,9 +32,8 @@ const (
 	statusNotFound  = 127
 )
 
-// grantor is the daemon, or a standalone exec's own stand-in for it.
-type grantor interface {
-	Finish(ctx context.Context, id share.ID, status int) error
+// eventSource is the daemon, or a standalone exec's own stand-in for it.
+type eventSource interface {
 	Events(ctx context.Context, after uint64) ([]client.Event, error)
 	Follow(ctx context.Context, after uint64, handle func(client.Event))
 }
@@ -78,7 +77,8 @@ func (e *execution) run(ctx context.Context, args []string) (int, error) {
 		return StatusFailed, err
 	}
 
-	var from grantor = client.New(e.paths.StateDir)
+	daemon := client.New(e.paths.StateDir)
+	var from eventSource = daemon
 	grant, err := book(ctx, e.paths.StateDir, e.ask)
 	if unbooked := errors.Is(err, errMayNotBook); unbooked || errors.Is(err, errNoDaemon) {
 		e.log.WithField("stateDir", e.paths.StateDir).Debug("running standalone: no daemon that may be used is set up")
@@ -87,7 +87,7 @@ func (e *execution) run(ctx context.Context, args []string) (int, error) {
 			defer own.Close()
 			from = own
 			if unbooked {
-				grant, err = own.grantBeside(ctx, client.New(e.paths.StateDir), e.ask)
+				grant, err = own.grantBeside(ctx, daemon, e.ask)
 			} else {
 				grant, err = own.Grant(ctx, e.ask)
 			}
@@ -111,7 +111,9 @@ func (e *execution) run(ctx context.Context, args []string) (int, error) {
 	ending, cancel := context.WithTimeout(ending, courtesyWait)
 	defer cancel()
 	printLast(ending)
-	_ = from.Finish(ending, grant.Share.ID, status)
+	if from == daemon { // a standalone share goes with its folder
+		_ = daemon.Finish(ending, grant.Share.ID, status)
+	}
 	return status, err
 }
 
@@ -142,7 +144,7 @@ func cannotRun(name string, err error) (int, error) {
 
 // printEvents writes a share's events to stderr as they happen. The function
 // that it gives writes the last of them, and stops.
-func printEvents(ctx context.Context, from grantor, id share.ID) (printLast func(context.Context)) {
+func printEvents(ctx context.Context, from eventSource, id share.ID) (printLast func(context.Context)) {
 	var seen uint64
 	show := func(event client.Event) {
 		if seen = event.Seq; event.Share == id {

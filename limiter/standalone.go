@@ -18,7 +18,6 @@ import (
 	"gpu-shared.io/gpu-shared/limiter/internal/gpu"
 	"gpu-shared.io/gpu-shared/limiter/internal/node"
 	"gpu-shared.io/gpu-shared/limiter/internal/proc"
-	"gpu-shared.io/gpu-shared/limiter/share"
 )
 
 const standalonePrefix = "gpu-shared-"
@@ -107,11 +106,6 @@ func (s *standalone) grantBeside(ctx context.Context, daemon *client.Client, ask
 		return false
 	})
 	return grant, nil
-}
-
-// Finish has nothing to do: the share goes with its folder.
-func (*standalone) Finish(context.Context, share.ID, int) error {
-	return nil
 }
 
 func (s *standalone) Events(ctx context.Context, after uint64) ([]client.Event, error) {
