@@ -12,6 +12,7 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"sort"
 	"strings"
 	"sync"
 	"time"
@@ -139,11 +140,8 @@ func (j *Journal) After(ctx context.Context, seq uint64) []client.Event {
 	for {
 		ended := ctx.Err() != nil
 		j.mu.Lock()
-		first := slices.IndexFunc(j.events, func(e client.Event) bool { return e.Seq > seq })
-		found := []client.Event{}
-		if first >= 0 {
-			found = append(found, j.events[first:]...)
-		}
+		first := sort.Search(len(j.events), func(i int) bool { return j.events[i].Seq > seq })
+		found := append([]client.Event{}, j.events[first:]...)
 		changed := j.changed
 		j.mu.Unlock()
 		if len(found) > 0 || ended {

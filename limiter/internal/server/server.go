@@ -28,6 +28,7 @@ const (
 )
 
 type (
+	// callerKey holds the function that learns who makes a request. With none, it may only read.
 	callerKey  struct{}
 	servingKey struct{}
 )
@@ -44,7 +45,7 @@ func Serve(ctx context.Context, listener *net.UnixListener, routes http.Handler,
 		Handler:     routes,
 		BaseContext: func(net.Listener) context.Context { return calls },
 		ConnContext: func(ctx context.Context, conn net.Conn) context.Context {
-			return WithCaller(ctx, conn.(*peer).identify)
+			return context.WithValue(ctx, callerKey{}, conn.(*peer).identify)
 		},
 		ReadHeaderTimeout: ioTimeout,
 		IdleTimeout:       ioTimeout,
@@ -65,11 +66,6 @@ func Serve(ctx context.Context, listener *net.UnixListener, routes http.Handler,
 		return server.Close()
 	}
 	return nil
-}
-
-// WithCaller says how to learn who makes the requests that carry ctx. With none, they may only read.
-func WithCaller(ctx context.Context, identify func(context.Context) (node.Caller, error)) context.Context {
-	return context.WithValue(ctx, callerKey{}, identify)
 }
 
 // Handler gives the daemon's routes.
@@ -124,7 +120,7 @@ func Handler(backend Backend, journal *events.Journal) *http.ServeMux {
 		query := r.URL.Query()
 		after, err := strconv.ParseUint(query.Get("after"), 10, 64)
 		if err != nil && query.Has("after") {
-			return nil, &client.Error{Code: client.CodeInvalid, Message: "after must be the seq of an event, or 0"}
+			return nil, admit.Refuse(client.CodeInvalid, "after must be the seq of an event, or 0")
 		}
 		var wait time.Duration
 		if query.Get("wait") == "true" {
@@ -161,7 +157,7 @@ func route[In any](mux *http.ServeMux, pattern string, handle func(*http.Request
 			decoder := json.NewDecoder(http.MaxBytesReader(w, r.Body, maxBody))
 			decoder.DisallowUnknownFields() // a newer client must not be half obeyed
 			if err := decoder.Decode(&in); err != nil {
-				reply(w, nil, &client.Error{Code: client.CodeInvalid, Message: fmt.Sprintf("reading the request: %.300v", err)})
+				reply(w, nil, admit.Refuse(client.CodeInvalid, "reading the request: %.300v", err))
 				return
 			}
 		}

@@ -87,7 +87,7 @@ func FuzzHandlers(f *testing.F) {
 		caller := callers[int(who)%len(callers)]
 		stopped, stop := context.WithCancel(t.Context())
 		stop() // so that nothing waits for an event
-		ctx := WithCaller(context.WithValue(t.Context(), servingKey{}, stopped), func(context.Context) (node.Caller, error) { return caller, nil })
+		ctx := context.WithValue(context.WithValue(t.Context(), servingKey{}, stopped), callerKey{}, func(context.Context) (node.Caller, error) { return caller, nil })
 		request, err := http.NewRequestWithContext(ctx, methods[int(method)%len(methods)],
 			"http://daemon/"+strings.TrimPrefix(strings.ReplaceAll(path, "ID", string(grant.Share.ID)), "/"),
 			bytes.NewReader(bytes.ReplaceAll(body, []byte("UUID"), []byte(grant.Share.GPUs[0].UUID))))
