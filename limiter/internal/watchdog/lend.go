@@ -219,16 +219,14 @@ func (w *Watcher) loanCause(m *meter, use share.Bytes, tenants []borrow.Tenant) 
 
 // claimant names the tenant that waits for most, or else the one that has least room left to grow.
 func (w *Watcher) claimant(tenants []borrow.Tenant) string {
-	first := -1
-	need := func(i int) share.Bytes {
-		if t := tenants[i]; t.Owed() > 0 {
-			return t.Held + t.Owed() - t.Lease
+	first, firstNeed := -1, share.Bytes(0)
+	for i, t := range tenants {
+		need := t.Held + t.Owed() - t.Lease
+		if t.Owed() == 0 || need <= 0 {
+			continue
 		}
-		return 0
-	}
-	for i := range tenants {
-		if need(i) > 0 && (first < 0 || cmp.Or(cmp.Compare(tenants[i].Claim, tenants[first].Claim), cmp.Compare(need(i), need(first))) > 0) {
-			first = i
+		if first < 0 || cmp.Or(cmp.Compare(t.Claim, tenants[first].Claim), cmp.Compare(need, firstNeed)) > 0 {
+			first, firstNeed = i, need
 		}
 	}
 	if first < 0 {

@@ -83,14 +83,12 @@ func Sample(ctx context.Context, watchers ...*Watcher) {
 		}
 	}
 	// A little longer than a watcher waits, so that a hung card is marked by then.
-	late := time.After(gpu.Timeout + 2*period)
+	ctx, cancel := context.WithTimeout(ctx, gpu.Timeout+2*period)
+	defer cancel()
 	for _, done := range pending {
 		select {
 		case <-done:
 		case <-ctx.Done():
-			return
-		case <-late:
-			return
 		}
 	}
 }
@@ -149,12 +147,13 @@ func (w *Watcher) describeShares(view *View) {
 		}
 		use := client.Use{Memory: m.usage().memory + m.managed, Peak: m.peak, Kills: m.kills}
 		for _, p := range m.members {
-			if p.live() {
-				use.Processes++
-				view.Held[id] += p.memory
-				view.Bypassed[id] = view.Bypassed[id] || p.slot < 0 && m.gpu >= 0 && !m.pages.Lost()
+			if !p.live() {
+				continue
 			}
-			if p.live() && m.tenant.Share.ParkAfterSeconds != 0 {
+			use.Processes++
+			view.Held[id] += p.memory
+			view.Bypassed[id] = view.Bypassed[id] || p.slot < 0 && m.gpu >= 0 && !m.pages.Lost()
+			if m.tenant.Share.ParkAfterSeconds != 0 {
 				other := slices.ContainsFunc(w.last.listing, func(h gpu.Holding) bool { return h.PID == p.id.PID && !h.Compute })
 				view.Members[id] = append(view.Members[id], Member{p.id, p.memory, !other})
 			}
