@@ -39,8 +39,8 @@ type Tenant struct {
 	Priority         int
 	// Waits means that its library obeys a lease. Otherwise none of its guarantee is lent.
 	Waits bool
-	// Held is what it holds or is about to. Claim and Want are what it waits for besides, within its guarantee and beyond.
-	Held, Claim, Want share.Bytes
+	// Allocated is what it holds or is about to. Claim and Want are what it waits for besides, within its guarantee and beyond.
+	Allocated, Claim, Want share.Bytes
 	// Recent is the most that it has held lately.
 	Recent share.Bytes
 	Lease  share.Bytes
@@ -58,28 +58,28 @@ func (t Tenant) Borrowed() share.Bytes {
 	if t.Limit <= t.Guarantee {
 		return 0 // an overrun, which the watchdog judges
 	}
-	return max(t.Held-t.Guarantee, 0)
+	return max(t.Allocated-t.Guarantee, 0)
 }
 
 // floor is what cannot be taken from the tenant without a kill.
 func (t Tenant) floor() share.Bytes {
 	if !t.Waits {
-		return max(t.Held, t.Guarantee)
+		return max(t.Allocated, t.Guarantee)
 	}
-	return t.Held
+	return t.Allocated
 }
 
 // Owed gives what the tenant has a right to now, beyond what it holds.
 func (t Tenant) Owed() share.Bytes {
-	if t.Held == 0 && t.Claim == 0 {
+	if t.Allocated == 0 && t.Claim == 0 {
 		return 0
 	}
-	return max(min(t.Guarantee, t.Held+t.Claim+Margin)-t.floor(), 0)
+	return max(min(t.Guarantee, t.Allocated+t.Claim+Margin)-t.floor(), 0)
 }
 
 // wantsLease gives the lease under which its waiting calls would go ahead.
 func (t Tenant) wantsLease() share.Bytes {
-	return min(t.Held+t.Claim+t.Want+KeptBack, t.Limit)
+	return min(t.Allocated+t.Claim+t.Want+KeptBack, t.Limit)
 }
 
 // Leases gives the lease that each tenant should have, and how much must be taken back from borrowers.
@@ -119,8 +119,8 @@ func Leases(card Card, tenants []Tenant) (leases []share.Bytes, short share.Byte
 	}
 	// So that a borrower seldom has to ask.
 	for _, i := range borrowers {
-		if t := tenants[i]; max(t.Held, t.Recent) > t.Guarantee || t.Want > 0 && leases[i] > t.Guarantee {
-			raise(i, max(t.Held+t.Want, t.Recent)+Margin)
+		if t := tenants[i]; max(t.Allocated, t.Recent) > t.Guarantee || t.Want > 0 && leases[i] > t.Guarantee {
+			raise(i, max(t.Allocated+t.Want, t.Recent)+Margin)
 		}
 	}
 	for i, t := range tenants {
@@ -152,7 +152,7 @@ func OwnerWaits(card Card, tenants []Tenant) bool {
 }
 
 // Raise gives the leases to write, from those that the tenants have now towards those that they
-// should have. Every lease that had to fall has fallen, and Held has been read again since.
+// should have. Every lease that had to fall has fallen, and Allocated has been read again since.
 func Raise(card Card, tenants []Tenant, targets []share.Bytes) []share.Bytes {
 	leases, free := make([]share.Bytes, len(tenants)), card.Capacity-card.Returning
 	for i, t := range tenants {
@@ -199,7 +199,7 @@ func fitsIfOthersEmpty(card Card, tenants []Tenant, borrower int) bool {
 	emptied := slices.Clone(tenants)
 	for i, t := range emptied {
 		if i != borrower && t.Borrowed() > 0 {
-			emptied[i].Held, emptied[i].Want = 0, 0
+			emptied[i].Allocated, emptied[i].Want = 0, 0
 		}
 	}
 	leases, _, _ := Leases(card, emptied)

@@ -15,11 +15,11 @@ const (
 )
 
 func TestWhoGetsWhat(t *testing.T) {
-	owner := func(held, claim share.Bytes) Tenant {
-		return Tenant{Guarantee: 12 * gi, Limit: 12 * gi, Waits: true, Held: held, Claim: claim}
+	owner := func(allocated, claim share.Bytes) Tenant {
+		return Tenant{Guarantee: 12 * gi, Limit: 12 * gi, Waits: true, Allocated: allocated, Claim: claim}
 	}
-	borrower := func(held, want share.Bytes) Tenant {
-		return Tenant{Guarantee: 2 * gi, Limit: 14 * gi, Waits: true, Held: held, Want: want}
+	borrower := func(allocated, want share.Bytes) Tenant {
+		return Tenant{Guarantee: 2 * gi, Limit: 14 * gi, Waits: true, Allocated: allocated, Want: want}
 	}
 	old := owner(0, 0)
 	old.Waits = false
@@ -45,8 +45,8 @@ func TestWhoGetsWhat(t *testing.T) {
 }
 
 func TestABorrowerIsAskedForItsCacheOnlyWhenThatCouldHelpAnother(t *testing.T) {
-	tenant := func(limit, held, claim, want share.Bytes) Tenant {
-		return Tenant{Guarantee: 4 * gi, Limit: limit, Waits: true, Held: held, Claim: claim, Want: want}
+	tenant := func(limit, allocated, claim, want share.Bytes) Tenant {
+		return Tenant{Guarantee: 4 * gi, Limit: limit, Waits: true, Allocated: allocated, Claim: claim, Want: want}
 	}
 	cached, small := tenant(capacity, 12*gi, 0, 0), tenant(capacity, gi, 0, 0)
 	for name, c := range map[string]struct {
@@ -68,10 +68,10 @@ func TestABorrowerIsAskedForItsCacheOnlyWhenThatCouldHelpAnother(t *testing.T) {
 
 func TestVictimIsOfLowestPriorityAndThenFurthestOver(t *testing.T) {
 	over := func(by share.Bytes, priority int) Tenant {
-		return Tenant{Guarantee: 4 * gi, Limit: capacity, Held: 4*gi + by, Priority: priority}
+		return Tenant{Guarantee: 4 * gi, Limit: capacity, Allocated: 4*gi + by, Priority: priority}
 	}
 	for want, tenants := range map[int][]Tenant{
-		-1: {over(0, -1), over(-gi, 0), {Guarantee: gi, Limit: gi, Held: 2 * gi}},
+		-1: {over(0, -1), over(-gi, 0), {Guarantee: gi, Limit: gi, Allocated: 2 * gi}},
 		1:  {over(gi, 0), over(2*gi, 0), over(0, -1)},
 		2:  {over(5*gi, 1), over(3*gi, 0), over(gi, -1)},
 	} {
@@ -99,18 +99,18 @@ func TestLeasesNeverPromiseMoreThanTheCardHas(t *testing.T) {
 			x := &tenants[random.IntN(len(tenants))]
 			x.Claim, x.Want = 0, 0
 			switch next := size(x.Limit); {
-			case next <= max(x.Lease, x.Held):
-				x.Held = next
+			case next <= max(x.Lease, x.Allocated):
+				x.Allocated = next
 			case next <= x.Guarantee:
-				x.Claim = next - x.Held
+				x.Claim = next - x.Allocated
 			default:
-				x.Want = next - x.Held
+				x.Want = next - x.Allocated
 			}
-			held := card.Returning
+			allocated := card.Returning
 			for _, x := range tenants {
-				held += x.Held
+				allocated += x.Allocated
 			}
-			if held > capacity {
+			if allocated > capacity {
 				t.Fatalf("seed %d: the card is out of memory: %+v", seed, tenants)
 			}
 			return random.IntN(100) == 0
@@ -134,7 +134,7 @@ func TestLeasesNeverPromiseMoreThanTheCardHas(t *testing.T) {
 			}
 			write(Raise(card, slices.Clone(tenants), targets), false)
 			if i := Victim(tenants); short > 0 && i >= 0 {
-				card.Returning, tenants[i].Held, tenants[i].Lease = card.Returning+tenants[i].Held, 0, 1
+				card.Returning, tenants[i].Allocated, tenants[i].Lease = card.Returning+tenants[i].Allocated, 0, 1
 			}
 		}
 	}

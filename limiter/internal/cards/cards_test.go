@@ -20,8 +20,8 @@ func TestMemoryInUseIsNeverFree(t *testing.T) {
 		draining  bool
 		now, soon share.Bytes
 	}{
-		"within its cap":           {view: watchdog.View{Held: byShare{"a": 30}, Returning: byShare{"a": 10}}, now: 60, soon: 60},
-		"past its cap":             {view: watchdog.View{Held: byShare{"a": 45}, Returning: byShare{"a": 10}}, now: 45, soon: 55},
+		"within its cap":           {view: watchdog.View{Allocated: byShare{"a": 30}, Returning: byShare{"a": 10}}, now: 60, soon: 60},
+		"past its cap":             {view: watchdog.View{Allocated: byShare{"a": 45}, Returning: byShare{"a": 10}}, now: 45, soon: 55},
 		"by the tenant's own word": {view: watchdog.View{Shares: map[share.ID]client.Use{"a": {Memory: 80}}}, now: 60, soon: 60},
 		"draining":                 {view: watchdog.View{Returning: byShare{"a": 10}}, draining: true, now: 60, soon: 100},
 		"of ended processes":       {view: watchdog.View{Returning: byShare{"": 5, "ended": 10}}, now: 45, soon: 60},

@@ -38,7 +38,7 @@ func (c *Card) Room(view watchdog.View, tenants *tenant.Set, soon bool) admit.Ca
 	// What a share holds past its cap is not free either, unless it is a loan that can be taken back.
 	// On a card that it was not granted, that is all that it holds.
 	count := func(id share.ID) {
-		held := view.Held[id]
+		held := view.Allocated[id]
 		if !soon {
 			held += view.Returning[id]
 		}
@@ -50,11 +50,11 @@ func (c *Card) Room(view watchdog.View, tenants *tenant.Set, soon bool) admit.Ca
 		}
 		room.Others += held
 	}
-	for id := range view.Held {
+	for id := range view.Allocated {
 		count(id)
 	}
 	for id := range view.Returning {
-		if _, counted := view.Held[id]; !counted {
+		if _, counted := view.Allocated[id]; !counted {
 			count(id)
 		}
 	}
@@ -87,7 +87,7 @@ func (all Cards) Unlent(t *tenant.Tenant) []share.Bytes {
 	for i, g := range t.Share.GPUs {
 		if c := all.Get(g.UUID); c != nil {
 			view := c.View()
-			held := view.Held[t.Share.ID]
+			held := view.Allocated[t.Share.ID]
 			if unlent[i] = max(held, g.Cap); t.Lends && !view.Bypassed[t.Share.ID] {
 				unlent[i] = min(unlent[i], held+borrow.Margin)
 			}

@@ -119,7 +119,7 @@ func (p *Parker) letRun(t *tenant.Tenant) bool {
 	away := ledger.Checkpoint{Images: slices.DeleteFunc(slices.Clone(t.Checkpoint.Images), hasEnded)}
 	for _, c := range own {
 		view, image := c.View(), away.Size(c.Card.UUID)
-		missing, slack := image-view.Held[t.Share.ID], min(max(t.Share.Cap(c.Card.UUID)-image, 0), restoreSlack)
+		missing, slack := image-view.Allocated[t.Share.ID], min(max(t.Share.Cap(c.Card.UUID)-image, 0), restoreSlack)
 		if step != pages.Lock && missing > 0 && (view.Err != nil || c.Total-c.Card.Reserved-view.Used < missing+slack) {
 			return false
 		}

@@ -212,8 +212,8 @@ func (w *world) checkVictim(p *program, guarantee share.Bytes) {
 
 // checkGuarantee holds rule 2, on a card where no outsider has taken booked memory.
 func (w *world) checkGuarantee(c *card, p *program, t borrow.Tenant, lease share.Bytes, card borrow.Card) {
-	if memory, _ := w.left(c, all); memory >= 0 && card.Returning == 0 && t.Held+t.Claim > max(lease, t.Held) {
-		w.broken(2, "%s claims %v and has a lease of %v", p.ID, t.Held+t.Claim, lease)
+	if memory, _ := w.left(c, all); memory >= 0 && card.Returning == 0 && t.Allocated+t.Claim > max(lease, t.Allocated) {
+		w.broken(2, "%s claims %v and has a lease of %v", p.ID, t.Allocated+t.Claim, lease)
 	}
 }
 

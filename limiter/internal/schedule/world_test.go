@@ -210,7 +210,7 @@ func (w *world) tenant(p *program) *tenant.Tenant {
 
 func (w *world) rooms(soon bool) (rooms []admit.Card) {
 	for _, c := range w.cards {
-		view := watchdog.View{Held: map[share.ID]share.Bytes{}, Returning: map[share.ID]share.Bytes{}, Unlisted: c.outsider}
+		view := watchdog.View{Allocated: map[share.ID]share.Bytes{}, Returning: map[share.ID]share.Bytes{}, Unlisted: c.outsider}
 		if c.broken {
 			view.Withheld = errors.New("it needs a reset")
 		}
@@ -218,7 +218,7 @@ func (w *world) rooms(soon bool) (rooms []admit.Card) {
 			if p.ended {
 				view.Returning[p.ID] = p.held
 			} else {
-				view.Held[p.ID] = p.held
+				view.Allocated[p.ID] = p.held
 			}
 		}
 		rooms = append(rooms, c.Room(view, w.store.Tenants(), soon))
@@ -503,7 +503,7 @@ func (w *world) lend() {
 				continue
 			}
 			t := w.tenant(p)
-			one := borrow.Tenant{Guarantee: t.Share.Cap(c.Card.Card.UUID), Limit: t.Share.Most(c.Card.Card.UUID), Priority: t.Share.Priority.Rank(), Waits: true, Held: p.held}
+			one := borrow.Tenant{Guarantee: t.Share.Cap(c.Card.Card.UUID), Limit: t.Share.Most(c.Card.Card.UUID), Priority: t.Share.Priority.Rank(), Waits: true, Allocated: p.held}
 			if need := w.needs(p); need <= one.Guarantee {
 				one.Claim = max(need-p.held, 0)
 			} else {

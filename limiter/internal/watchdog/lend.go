@@ -139,20 +139,20 @@ func (w *Watcher) standing(m *meter, now time.Time) borrow.Tenant {
 	}
 	listed := m.usage().memory
 	killable := max(listed, min(listed+managed, m.limit))
-	if t.Held = max(listed, min(charged, m.limit)); !w.lending.shortSince.IsZero() && now.Sub(w.lending.shortSince) > trustTime {
-		t.Held = min(t.Held, max(killable, m.guarantee))
+	if t.Allocated = max(listed, min(charged, m.limit)); !w.lending.shortSince.IsZero() && now.Sub(w.lending.shortSince) > trustTime {
+		t.Allocated = min(t.Allocated, max(killable, m.guarantee))
 	}
 	// A tenant that is to wake asks for its image as a library asks for an allocation. It takes no loan back to borrow.
 	switch image := min(m.tenant.Checkpoint.Size(w.Card.UUID), m.limit); {
 	case m.tenant.State != client.StateWaking || m.pages.Order().Step() != pages.Stay:
-		t.Held = max(t.Held, image)
+		t.Allocated = max(t.Allocated, image)
 	case image <= m.guarantee:
-		t.Held, t.Claim = listed, image
+		t.Allocated, t.Claim = listed, image
 	default:
-		t.Held, t.Want = listed, image
+		t.Allocated, t.Want = listed, image
 	}
-	if held := min(t.Held+t.Want, t.Lease); held >= m.recent || now.Sub(m.recentAt) > recentTime {
-		m.recent, m.recentAt = held, now
+	if inUse := min(t.Allocated+t.Want, t.Lease); inUse >= m.recent || now.Sub(m.recentAt) > recentTime {
+		m.recent, m.recentAt = inUse, now
 	}
 	if t.Recent = m.recent; !t.Waits && m.pages.Lease(m.gpu) != 0 {
 		// One of its processes goes around the library, and the others still obey the lease.
@@ -166,18 +166,18 @@ func (w *Watcher) parkBorrowers(card borrow.Card, tenants []borrow.Tenant) {
 	candidates, why := slices.Clone(tenants), "it had borrowed, and "+w.claimant(tenants)
 	for i, m := range w.granted {
 		if m.tenant.State == client.StateParking {
-			tenants[i].Held = 0
+			tenants[i].Allocated = 0
 		}
 		if m.tenant.State == client.StateParking || m.tenant.Share.ParkAfterSeconds == 0 {
-			candidates[i].Held = 0
+			candidates[i].Allocated = 0
 		}
 	}
 	for i := borrow.Victim(candidates); i >= 0; i = borrow.Victim(candidates) {
 		if _, short, _ := borrow.Leases(card, tenants); short == 0 {
 			return
 		}
-		if candidates[i].Held = 0; w.park(w.granted[i].tenant.Share.ID, why) {
-			tenants[i].Held = 0
+		if candidates[i].Allocated = 0; w.park(w.granted[i].tenant.Share.ID, why) {
+			tenants[i].Allocated = 0
 		}
 	}
 }
@@ -206,7 +206,7 @@ func (w *Watcher) takeBack(card borrow.Card, tenants []borrow.Tenant) {
 			}
 		}
 		w.activate(m, time.Now())
-		if t.Held -= total(chosen); len(chosen) == 0 {
+		if t.Allocated -= total(chosen); len(chosen) == 0 {
 			return // what it has reserved is not on the card yet
 		}
 	}
@@ -221,7 +221,7 @@ func (w *Watcher) loanCause(m *meter, use share.Bytes, tenants []borrow.Tenant) 
 func (w *Watcher) claimant(tenants []borrow.Tenant) string {
 	first, firstNeed := -1, share.Bytes(0)
 	for i, t := range tenants {
-		need := t.Held + t.Owed() - t.Lease
+		need := t.Allocated + t.Owed() - t.Lease
 		if t.Owed() == 0 || need <= 0 {
 			continue
 		}

@@ -40,8 +40,8 @@ type View struct {
 	Kills       uint64
 	// Shares leaves out those that have never used the card.
 	Shares map[share.ID]client.Use
-	// Held is what NVML lists for each share's live processes, so it leaves out managed memory.
-	Held map[share.ID]share.Bytes
+	// Allocated is what NVML lists for each share's live processes, so it leaves out managed memory.
+	Allocated map[share.ID]share.Bytes
 	// Bypassed has the shares with a process that uses the card without the library.
 	Bypassed map[share.ID]bool
 	// Members has the live processes of the shares that may be parked.
@@ -119,7 +119,7 @@ func (w *Watcher) renewView() {
 	view := View{
 		Used: w.used, MIG: w.layout, ContextCost: w.costs.typical, Kills: w.kills,
 		Shares: map[share.ID]client.Use{}, Returning: map[share.ID]share.Bytes{},
-		Held: map[share.ID]share.Bytes{}, Bypassed: map[share.ID]bool{}, Identities: map[int]Identity{},
+		Allocated: map[share.ID]share.Bytes{}, Bypassed: map[share.ID]bool{}, Identities: map[int]Identity{},
 		Members: map[share.ID][]Member{},
 	}
 	if w.unable == nil && w.last.blind == nil {
@@ -151,7 +151,7 @@ func (w *Watcher) describeShares(view *View) {
 				continue
 			}
 			use.Processes++
-			view.Held[id] += p.memory
+			view.Allocated[id] += p.memory
 			view.Bypassed[id] = view.Bypassed[id] || p.slot < 0 && m.gpu >= 0 && !m.pages.Lost()
 			if m.tenant.Share.ParkAfterSeconds != 0 {
 				other := slices.ContainsFunc(w.last.listing, func(h gpu.Holding) bool { return h.PID == p.id.PID && !h.Compute })
