@@ -24,7 +24,7 @@ func Change(t *tenant.Tenant, r share.Request, cards []Card, policy Policy) (*te
 		return nil, invalid("%v has a MIG partition, which cannot be resized; restart it with another request", owner)
 	case !t.Lends && r.MemoryLimit != share.Memory{}:
 		return nil, invalid("%v has no intercept library that can borrow; start it again with memory-limit in its request", owner)
-	case t.Held():
+	case t.LastsUntilReleased():
 		return nil, invalid("Kubernetes has booked %v, and would not know of a change; change the pod's request", owner)
 	case t.Leaving():
 		return nil, invalid("%v has ended; start it again with the new request", owner)

@@ -85,7 +85,7 @@ func (in *Injector) withHooks(edits cdi.ContainerEdits, r ledger.Record) (cdi.Co
 	if !r.Share.Partitioned() {
 		edits.Hooks = append(edits.Hooks, hook("createContainer", "check"))
 	}
-	if !r.Held() {
+	if !r.LastsUntilReleased() {
 		edits.Hooks = append(edits.Hooks, hook("poststop", "release", string(r.Share.ID)))
 	}
 	for _, h := range edits.Hooks {

@@ -134,14 +134,14 @@ type Binding struct {
 	Limited proc.Cgroup `json:"limited,omitzero"`
 }
 
-// Held reports whether the share lasts until it is released, whatever its processes do.
-func (r Record) Held() bool {
+// LastsUntilReleased reports whether the share goes on whatever its processes do.
+func (r Record) LastsUntilReleased() bool {
 	return r.Share.Owner.Kind == share.KindAllotment || r.Share.Owner.Kind == share.KindClaim
 }
 
 // SharedByPod reports whether several containers may draw on the share.
 func (r Record) SharedByPod() bool {
-	return r.Held() || r.Share.Owner.Kind == share.KindPod
+	return r.LastsUntilReleased() || r.Share.Owner.Kind == share.KindPod
 }
 
 // Clone gives a copy that shares no memory with r.

@@ -158,7 +158,7 @@ func (l *Shares) await(ctx context.Context, t *tenant.Tenant) (why string) {
 	case t.State == client.StateRestarting:
 		sleep(ctx, layout.RestartGrace)
 		return "its engine did not start it again"
-	case t.Held():
+	case t.LastsUntilReleased():
 		<-ctx.Done()
 		return ""
 	case t.State == client.StateBooked:

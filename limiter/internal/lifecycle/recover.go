@@ -74,11 +74,11 @@ func recovered(r ledger.Record, boot string) *tenant.Tenant {
 	switch {
 	case r.Boot != boot:
 		return nil
-	case !t.Bound() && (r.Held() || r.Detached || !r.Caller.Gone()):
+	case !t.Bound() && (r.LastsUntilReleased() || r.Detached || !r.Caller.Gone()):
 		t.State = client.StateBooked
 	case !t.Bound():
 		return nil
-	case r.Held() || !t.Gone(proc.ID{}):
+	case r.LastsUntilReleased() || !t.Gone(proc.ID{}):
 		t.State = cmp.Or(r.Checkpoint.State, client.StateRunning)
 	case r.Restarts:
 		t.State = client.StateRestarting
