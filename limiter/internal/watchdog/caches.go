@@ -15,12 +15,12 @@ type cacheRequest struct {
 	serial   uint32
 	asked    time.Time // zero if it is not being asked
 	answered time.Time
-	// owed is what it still owed at the last round.
-	owed answersOwed
+	// pending is what it had yet to answer at the last round.
+	pending pendingAnswers
 }
 
-// answersOwed says which decisions must wait for borrowers that may yet give memory back.
-type answersOwed struct {
+// pendingAnswers says which decisions must wait for borrowers that may yet give memory back.
+type pendingAnswers struct {
 	beforeKill bool
 	// A process that itself waits for memory holds its allocator's lock, and can answer only
 	// once it is refused. So a refusal does not wait for it.
@@ -29,7 +29,7 @@ type answersOwed struct {
 
 // askForCaches asks the borrowers whose memory is wanted. An answer counts from the round after
 // the one that finds it, since only then does NVML's listing show what was given back.
-func (w *Watcher) askForCaches(card borrow.Card, tenants []borrow.Tenant, now time.Time) (owed answersOwed) {
+func (w *Watcher) askForCaches(card borrow.Card, tenants []borrow.Tenant, now time.Time) (pending pendingAnswers) {
 	wanted, byOwner := borrow.Wanted(card, tenants)
 	for i, m := range w.granted {
 		r := &m.cacheRequest
@@ -40,29 +40,29 @@ func (w *Watcher) askForCaches(card borrow.Card, tenants []borrow.Tenant, now ti
 			continue
 		}
 		if r.asked.IsZero() {
-			*r = cacheRequest{serial: m.pages.AskToTrim(m.gpu), asked: now, owed: answersOwed{true, true}}
+			*r = cacheRequest{serial: m.pages.AskToTrim(m.gpu), asked: now, pending: pendingAnswers{true, true}}
 		} else if byOwner || r.answered.IsZero() {
 			m.pages.AskToTrim(m.gpu)
 		}
-		owed.beforeKill = owed.beforeKill || r.owed.beforeKill
-		owed.beforeRefusal = owed.beforeRefusal || r.owed.beforeRefusal
-		if r.owed = w.stillOwed(m, now); !r.owed.beforeKill && r.answered.IsZero() {
+		pending.beforeKill = pending.beforeKill || r.pending.beforeKill
+		pending.beforeRefusal = pending.beforeRefusal || r.pending.beforeRefusal
+		if r.pending = w.stillPending(m, now); !r.pending.beforeKill && r.answered.IsZero() {
 			r.answered = now
 		}
 	}
-	return owed
+	return pending
 }
 
-func (w *Watcher) stillOwed(m *meter, now time.Time) (owed answersOwed) {
+func (w *Watcher) stillPending(m *meter, now time.Time) (pending pendingAnswers) {
 	if m.tenant.Checkpoint.State != "" || now.Sub(m.cacheRequest.asked) > pages.TrimTimeout {
-		return owed
+		return pending
 	}
 	w.lending.accounts = w.reader.Accounts(w.lending.accounts[:0], m.pages, m.gpu)
 	for _, a := range w.lending.accounts {
 		if m.pages.Trimming(a, m.cacheRequest.serial) {
-			owed.beforeKill = true
-			owed.beforeRefusal = owed.beforeRefusal || a.Want == 0
+			pending.beforeKill = true
+			pending.beforeRefusal = pending.beforeRefusal || a.Want == 0
 		}
 	}
-	return owed
+	return pending
 }

@@ -67,17 +67,17 @@ func (w *Watcher) lend(now time.Time) {
 	if !plain {
 		targets = borrow.Raise(card, tenants, targets)
 	}
-	owed := w.askForCaches(card, tenants, now)
+	pending := w.askForCaches(card, tenants, now)
 	for i, m := range w.granted {
 		if tenants[i].Waits {
 			m.pages.SetLease(m.gpu, targets[i])
 		}
 		if m.limit > m.guarantee {
-			m.pages.RenewLease(m.gpu, now, card.Returning == 0 && !owed.beforeRefusal)
+			m.pages.RenewLease(m.gpu, now, card.Returning == 0 && !pending.beforeRefusal)
 		}
 	}
 
-	if !owed.beforeKill && borrow.OwnerWaits(card, tenants) && w.takeBackFromForks(tenants, now) {
+	if !pending.beforeKill && borrow.OwnerWaits(card, tenants) && w.takeBackFromForks(tenants, now) {
 		return
 	}
 	if short == 0 {
@@ -85,7 +85,7 @@ func (w *Watcher) lend(now time.Time) {
 		return
 	}
 	l.asking, l.shortSince = true, cmp.Or(l.shortSince, now)
-	if waited := now.Sub(l.shortSince); waited >= trimGrace && !owed.beforeKill {
+	if waited := now.Sub(l.shortSince); waited >= trimGrace && !pending.beforeKill {
 		if waited < parkGrace {
 			w.parkBorrowers(card, tenants)
 		}
