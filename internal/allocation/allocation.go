@@ -35,9 +35,7 @@ func Joint(podUID string) share.Owner {
 // Admit has a pod's annotations checked against its limits, and its Joint share
 // booked if it is to have one.
 func Admit(ctx context.Context, stateDir, podUID string) error {
-	ctx, cancel := context.WithTimeout(ctx, time.Minute)
-	defer cancel()
-	status, reason, err := unixhttp.Do(ctx, Socket(stateDir), "POST", Route+url.PathEscape(podUID), nil)
+	status, reason, err := unixhttp.Do(ctx, time.Minute, Socket(stateDir), "POST", Route+url.PathEscape(podUID), nil)
 	if err != nil {
 		return fmt.Errorf("gpu-shared-kubelet did not answer (%w); the pod waits for it, so check its DaemonSet", err)
 	}

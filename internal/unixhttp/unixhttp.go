@@ -13,6 +13,7 @@ import (
 	"io"
 	"net"
 	"strings"
+	"time"
 )
 
 // OK is the status of a call that succeeded.
@@ -24,7 +25,9 @@ type DialError struct{ error }
 func (e DialError) Unwrap() error { return e.error }
 
 // Do sends a request, and gives the answer's status and body. The path must be escaped.
-func Do(ctx context.Context, socket, method, path string, body []byte) (status string, answer []byte, err error) {
+func Do(ctx context.Context, timeout time.Duration, socket, method, path string, body []byte) (status string, answer []byte, err error) {
+	ctx, cancel := context.WithTimeout(ctx, timeout)
+	defer cancel()
 	conn, err := new(net.Dialer).DialContext(ctx, "unix", socket)
 	if err != nil {
 		return "", nil, cmp.Or[error](ctx.Err(), DialError{err})

@@ -168,9 +168,7 @@ func callWithin[T any](ctx context.Context, c *Client, timeout time.Duration, me
 			return out, err
 		}
 	}
-	ctx, cancel := context.WithTimeout(ctx, timeout)
-	defer cancel()
-	status, answer, err := unixhttp.Do(ctx, c.socket, method, path, body)
+	status, answer, err := unixhttp.Do(ctx, timeout, c.socket, method, path, body)
 	if _, down := errors.AsType[unixhttp.DialError](err); down {
 		return out, fmt.Errorf("%w (%w); start it with `systemctl start gpu-shared` or `gpu-shared daemon`", ErrDown, err)
 	}

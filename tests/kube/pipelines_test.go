@@ -39,7 +39,7 @@ func (s *site) awaitStep(names ...string) {
 
 func (s *site) metrics() string {
 	s.t.Helper()
-	_, body, err := unixhttp.Do(s.t.Context(), layout.Socket(s.StateDir()), "GET", "/metrics", nil)
+	_, body, err := unixhttp.Do(s.t.Context(), time.Minute, layout.Socket(s.StateDir()), "GET", "/metrics", nil)
 	lab.Check(s.t, err)
 	return string(body)
 }

@@ -19,7 +19,7 @@ import (
 
 // This file speaks to a running dockerd.
 
-const reloadWithin = 30 * time.Second
+const answerWithin, reloadWithin = 30 * time.Second, 30 * time.Second
 
 // dockerState is the part of dockerd's settings that concerns us.
 type dockerState struct {
@@ -48,12 +48,6 @@ func (d *docker) socket(s dockerSettings) string {
 	return ""
 }
 
-func (d *docker) get(ctx context.Context, s dockerSettings, path string) (status string, body []byte, err error) {
-	ctx, cancel := context.WithTimeout(ctx, 30*time.Second)
-	defer cancel()
-	return unixhttp.Do(ctx, d.socket(s), "GET", path, nil)
-}
-
 // dockerInfo is what we read of dockerd's answer to `docker info`.
 type dockerInfo struct {
 	dockerSettings
@@ -71,7 +65,7 @@ func (d *docker) restartStopsNothing(ctx context.Context) bool {
 
 // info asks dockerd what it runs with.
 func (d *docker) info(ctx context.Context, s dockerSettings) (info dockerInfo, err error) {
-	status, body, err := d.get(ctx, s, "/info")
+	status, body, err := unixhttp.Do(ctx, answerWithin, d.socket(s), "GET", "/info", nil)
 	if err != nil {
 		return info, problem("see `journalctl -u docker`", "dockerd does not answer: %w", err)
 	}
@@ -158,7 +152,7 @@ func DockerContainers(ctx context.Context) (all []DockerContainer, err error) {
 	if d.socket(s) == "" {
 		return nil, errors.New("dockerd listens only on the network")
 	}
-	status, body, err := d.get(ctx, s, "/containers/json?all=true")
+	status, body, err := unixhttp.Do(ctx, answerWithin, d.socket(s), "GET", "/containers/json?all=true", nil)
 	if err != nil {
 		return nil, err
 	}
