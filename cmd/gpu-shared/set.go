@@ -8,7 +8,6 @@ import (
 
 	"github.com/urfave/cli/v2"
 
-	"gpu-shared.io/gpu-shared/cmd/gpu-shared/internal/describe"
 	"gpu-shared.io/gpu-shared/limiter/client"
 	"gpu-shared.io/gpu-shared/limiter/share"
 )
@@ -40,7 +39,7 @@ var setCommand = &cli.Command{
 			return err
 		}
 		fmt.Fprintf(c.App.Writer, "%v (share %s) now has %s.\n", s.Owner, s.ID, s.Terms())
-		fmt.Fprintf(c.App.Writer, "This lasts until the %s stops; to keep it, change the request.\n", describe.Kind(s.Owner.Kind))
+		fmt.Fprintf(c.App.Writer, "This lasts until the %s stops; to keep it, change the request.\n", s.Owner.Kind.Word())
 		return nil
 	},
 }

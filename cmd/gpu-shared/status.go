@@ -93,7 +93,7 @@ func shareTable(status client.Status) string {
 		name := describe.Name(s.Owner, nameColumns)
 		for i, g := range s.GPUs {
 			use := s.Use[i]
-			rows = append(rows, row(s.ID, describe.Kind(s.Owner.Kind), name, describe.Text(s.User, nameColumns/2), cmp.Or(index[g.UUID], g.UUID),
+			rows = append(rows, row(s.ID, s.Owner.Kind.Word(), name, describe.Text(s.User, nameColumns/2), cmp.Or(index[g.UUID], g.UUID),
 				g.Cap, use.Memory, borrowed(g, use), use.Peak, use.Processes, cmp.Or(s.Priority, share.PriorityNormal),
 				orDash(g.Compute), orDash(s.ComputeLimit), seconds(use.GPUSeconds), seconds(use.HeldSeconds), enforcedBy(s)))
 		}

@@ -26,6 +26,14 @@ const (
 	KindClaim     Kind = "claim"
 )
 
+// Word gives the kind as messages and tables name it.
+func (k Kind) Word() string {
+	if k == KindAllotment {
+		return "allocation" // kubelet's word
+	}
+	return string(k)
+}
+
 // Owner is what a share was granted to. ID and Name are a user's text.
 type Owner struct {
 	Kind Kind   `json:"kind"`
@@ -35,13 +43,10 @@ type Owner struct {
 
 // String names the owner for a message, in a form that is safe to print.
 func (o Owner) String() string {
-	if o.Kind == KindAllotment {
-		o.Kind = "allocation" // kubelet's word
-	}
 	if o.Name != "" {
-		return fmt.Sprintf("%s %.64q", o.Kind, o.Name)
+		return fmt.Sprintf("%s %.64q", o.Kind.Word(), o.Name)
 	}
-	return fmt.Sprintf("%s %.12q", o.Kind, o.ID)
+	return fmt.Sprintf("%s %.12q", o.Kind.Word(), o.ID)
 }
 
 // GPU is a share's part of one card.

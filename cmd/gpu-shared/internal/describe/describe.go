@@ -61,14 +61,6 @@ func against[T any](total T, quota *T) string {
 	return fmt.Sprintf("%v / %v", total, *quota)
 }
 
-// Kind gives the word for a kind of owner.
-func Kind(kind share.Kind) string {
-	if kind == share.KindAllotment {
-		return "allocation"
-	}
-	return string(kind)
-}
-
 // State gives "" for a share that is simply running.
 func State(s client.ShareStatus) string {
 	switch {
