@@ -129,13 +129,12 @@ func (c *container) grantDefaults(ctx context.Context, ask client.Ask) (*client.
 		return &grant, nil
 	case client.CodeOf(err) == client.CodeNoRequest:
 		return c.unchanged("it has no request, and the node has no [defaults]")
-	case !Answered(err):
-		if !HasDefaults(c.node.Config) {
-			return c.unchanged("it has no request, and the config has no [defaults]")
-		}
-		return c.grant(ctx, ask)
-	default:
+	case Answered(err):
 		return nil, err
+	case !HasDefaults(c.node.Config):
+		return c.unchanged("it has no request, and the config has no [defaults]")
+	default:
+		return c.grant(ctx, ask)
 	}
 }
 

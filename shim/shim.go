@@ -2,6 +2,7 @@
 package shim
 
 import (
+	"bytes"
 	"cmp"
 	"context"
 	"encoding/json"
@@ -33,7 +34,7 @@ func Edit(ctx context.Context, bundle, id string) (undo func(), err error) {
 		return nil, err
 	}
 	edited, undo, err := editSpec(ctx, original, id, false)
-	if err != nil || edited == nil {
+	if err != nil || bytes.Equal(edited, original) {
 		return undo, err
 	}
 	// The file keeps its mode and owner, since hooks in a user namespace read it.
@@ -50,20 +51,17 @@ func Edit(ctx context.Context, bundle, id string) (undo func(), err error) {
 // the container is created. The booking expires if that never happens.
 func EditSpec(ctx context.Context, spec []byte, id string) ([]byte, error) {
 	edited, _, err := editSpec(ctx, spec, id, true)
-	if err == nil && edited == nil {
-		return spec, nil
-	}
 	return edited, err
 }
 
-// editSpec gives a nil spec if there is nothing to change.
+// editSpec gives original if there is nothing to change.
 func editSpec(ctx context.Context, original []byte, id string, detached bool) (edited []byte, undo func(), err error) {
 	var spec specs.Spec
 	if err := json.Unmarshal(original, &spec); err != nil {
 		return nil, nil, fmt.Errorf("reading the container's spec: %w", err)
 	}
 	if spec.Process == nil || spec.Linux == nil {
-		return nil, func() {}, nil
+		return original, func() {}, nil
 	}
 	c := newContainer(&spec, id)
 	c.detached = detached
@@ -73,7 +71,7 @@ func editSpec(ctx context.Context, original []byte, id string, detached bool) (e
 	}
 	changed, undo, err := c.edit(ctx)
 	if !changed {
-		return nil, undo, err
+		return original, undo, err
 	}
 	after, err := json.Marshal(&spec)
 	if err == nil {
