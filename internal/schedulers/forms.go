@@ -98,12 +98,11 @@ func kaiKey(c Container, which string) string {
 
 func readKAI(c Container) (r share.Request, err error) {
 	switch a, request, limit := c.Annotations, kaiKey(c, "request"), kaiKey(c, "limit"); {
-	case a[request] != "" && a[limit] != "":
-		if r.Memory, err = quantity(request, a[request]); err == nil {
-			r.MemoryLimit, err = quantity(limit, a[limit])
-		}
 	case a[request] != "":
 		r.Memory, err = quantity(request, a[request])
+		if err == nil && a[limit] != "" {
+			r.MemoryLimit, err = quantity(limit, a[limit])
+		}
 	case a[limit] != "": // as for Kubernetes' own resources
 		r.Memory, err = quantity(limit, a[limit])
 	case a[kaiMemory] != "":

@@ -46,9 +46,7 @@ func Events(ctx context.Context, node *cluster.Node, daemon *client.Client) {
 		}
 	})
 	var queue []pending
-	ticks := time.NewTicker(pause)
-	defer ticks.Stop()
-	for {
+	for ticks := time.Tick(pause); ; {
 		select {
 		case <-ctx.Done():
 			return
@@ -56,7 +54,7 @@ func Events(ctx context.Context, node *cluster.Node, daemon *client.Client) {
 			if !record(ctx, node, event) {
 				queue = append(queue[max(0, len(queue)-mostPending):], pending{event, time.Now().Add(waitForID)})
 			}
-		case <-ticks.C:
+		case <-ticks:
 			queue = slices.DeleteFunc(queue, func(p pending) bool { return time.Now().After(p.until) || record(ctx, node, p.Event) })
 		}
 	}
