@@ -147,13 +147,9 @@ func (s *startingNode) try(ctx context.Context) error {
 
 // await gives no node and no error if ctx ends first.
 func (s *startingNode) await(ctx context.Context) (n *node.Node, err error) {
-	retry.Until(ctx, time.Second/2, func() bool {
-		if n, _ = s.get(); n == nil {
-			err = s.try(ctx)
-			n, _ = s.get()
-		}
-		return n != nil || err != nil
-	})
+	for n, _ = s.get(); n == nil && err == nil && retry.Sleep(ctx, time.Second/2); n, _ = s.get() {
+		err = s.try(ctx)
+	}
 	return n, err
 }
 

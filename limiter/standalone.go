@@ -123,6 +123,19 @@ func (s *standalone) Follow(ctx context.Context, after uint64, handle func(clien
 	}
 }
 
+// Survey gives the cards as this process finds them, with no daemon. It knows of no share.
+func Survey(ctx context.Context, paths Paths) (status client.Status, err error) {
+	if paths.StateDir, err = makeStandaloneDir(); err != nil {
+		return status, err
+	}
+	s, err := openStandalone(ctx, paths, gpu.Quiet())
+	if err != nil {
+		return status, err
+	}
+	defer s.Close()
+	return s.node.Status(ctx), nil
+}
+
 // AdoptFlag is the hidden flag of `gpu-shared exec` that calls Adopt.
 const AdoptFlag = "adopt"
 

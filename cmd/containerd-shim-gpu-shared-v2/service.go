@@ -17,6 +17,7 @@ import (
 	"github.com/containerd/ttrpc"
 	"golang.org/x/sys/unix"
 
+	"gpu-shared.io/gpu-shared/internal/retry"
 	"gpu-shared.io/gpu-shared/internal/runlog"
 	"gpu-shared.io/gpu-shared/shim"
 )
@@ -57,12 +58,7 @@ func registerTaskService() {
 // endIfForgotten is for when containerd, or our `start`, dies before containerd has noted
 // our address. It then cannot reach us, and only removes the bundle that we run in.
 func endIfForgotten(unclaimed context.Context, runc taskapi.TTRPCTaskService) {
-	for {
-		select {
-		case <-unclaimed.Done():
-			return
-		case <-time.After(time.Second):
-		}
+	for retry.Sleep(unclaimed, time.Second) {
 		if _, err := unix.Getwd(); errors.Is(err, unix.ENOENT) {
 			_, _ = runc.Shutdown(unclaimed, new(taskapi.ShutdownRequest)) // it never fails, and spares a shim that has a task
 		}

@@ -66,15 +66,8 @@ static CUresult destroy(CUresult (*real)(CUcontext), CUcontext context)
 	return result;
 }
 
-CUresult cuCtxDestroy(CUcontext context)
-{
-	return destroy(driver.cuCtxDestroy, context);
-}
-
-CUresult cuCtxDestroy_v2(CUcontext context)
-{
-	return destroy(driver.cuCtxDestroy_v2, context);
-}
+HOOK(cuCtxDestroy, destroy(real, context), CUcontext context)
+HOOK(cuCtxDestroy_v2, destroy(real, context), CUcontext context)
 
 /* The context must be current, and stays so unless this was its last user. */
 CUresult cuCtxDetach(CUcontext context)
@@ -112,25 +105,10 @@ static CUresult let_go(CUresult (*real)(CUdevice), CUdevice device, enum fate if
 	return result;
 }
 
-CUresult cuDevicePrimaryCtxRelease(CUdevice device)
-{
-	return let_go(driver.cuDevicePrimaryCtxRelease, device, SURVIVED);
-}
-
-CUresult cuDevicePrimaryCtxRelease_v2(CUdevice device)
-{
-	return let_go(driver.cuDevicePrimaryCtxRelease_v2, device, SURVIVED);
-}
-
-CUresult cuDevicePrimaryCtxReset(CUdevice device)
-{
-	return let_go(driver.cuDevicePrimaryCtxReset, device, EMPTIED);
-}
-
-CUresult cuDevicePrimaryCtxReset_v2(CUdevice device)
-{
-	return let_go(driver.cuDevicePrimaryCtxReset_v2, device, EMPTIED);
-}
+HOOK(cuDevicePrimaryCtxRelease, let_go(real, device, SURVIVED), CUdevice device)
+HOOK(cuDevicePrimaryCtxRelease_v2, let_go(real, device, SURVIVED), CUdevice device)
+HOOK(cuDevicePrimaryCtxReset, let_go(real, device, EMPTIED), CUdevice device)
+HOOK(cuDevicePrimaryCtxReset_v2, let_go(real, device, EMPTIED), CUdevice device)
 
 /* It releases the primary context of a device that it does not name. */
 CUresult cuGreenCtxDestroy(CUgreenCtx context)

@@ -61,14 +61,8 @@ static CUresult swap_for_hook(CUresult result, void **address)
 	return result;
 }
 
-CUresult cuGetProcAddress(const char *name, void **address, int version, uint64_t flags)
-{
-	return swap_for_hook(driver.cuGetProcAddress(name, address, version, flags), address);
-}
-
-CUresult cuGetProcAddress_v2(const char *name, void **address, int version, uint64_t flags,
-                             CUdriverProcAddressQueryResult *status)
-{
-	return swap_for_hook(driver.cuGetProcAddress_v2(name, address, version, flags, status),
-	                     address);
-}
+HOOK(cuGetProcAddress, swap_for_hook(real(name, address, version, flags), address),
+     const char *name, void **address, int version, uint64_t flags)
+HOOK(cuGetProcAddress_v2, swap_for_hook(real(name, address, version, flags, status), address),
+     const char *name, void **address, int version, uint64_t flags,
+     CUdriverProcAddressQueryResult *status)

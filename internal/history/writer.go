@@ -17,6 +17,7 @@ import (
 	"github.com/tidwall/gjson"
 
 	"gpu-shared.io/gpu-shared/internal/layout"
+	"gpu-shared.io/gpu-shared/internal/retry"
 	"gpu-shared.io/gpu-shared/limiter/share"
 )
 
@@ -160,10 +161,7 @@ func (w *Writer) await(patience time.Duration) {
 	w.mu.Lock()
 	tried := w.tried
 	w.mu.Unlock()
-	select {
-	case w.wake <- struct{}{}:
-	default:
-	}
+	retry.Wake(w.wake)
 	select {
 	case <-tried:
 	case <-time.After(patience):
@@ -171,7 +169,7 @@ func (w *Writer) await(patience time.Duration) {
 }
 
 func (w *Writer) run() {
-	retry := time.AfterFunc(0, func() { w.await(0) })
+	again := time.AfterFunc(0, func() { w.await(0) })
 	var failing bool
 	for range w.wake {
 		w.mu.Lock()
@@ -180,7 +178,7 @@ func (w *Writer) run() {
 		w.mu.Unlock()
 		err := w.write(ended, running)
 		if err != nil {
-			retry.Reset(retryEvery)
+			again.Reset(retryEvery)
 		}
 		if err != nil && !failing {
 			w.warn(fmt.Errorf("the history cannot be written, and its records wait until it can: %w", err))

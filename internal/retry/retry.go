@@ -10,10 +10,8 @@ import (
 // calls it at least once, and reports whether it was done.
 func Until(ctx context.Context, pause time.Duration, try func() (done bool)) bool {
 	for !try() {
-		select {
-		case <-ctx.Done():
+		if !Sleep(ctx, pause) {
 			return false
-		case <-time.After(pause):
 		}
 	}
 	return true
@@ -24,4 +22,22 @@ func For(ctx context.Context, limit, pause time.Duration, try func() (done bool)
 	ctx, cancel := context.WithTimeout(ctx, limit)
 	defer cancel()
 	return Until(ctx, pause, try)
+}
+
+// Wake has the loop that receives from c go round again, unless it is about to already. c needs room for one token.
+func Wake(c chan<- struct{}) {
+	select {
+	case c <- struct{}{}:
+	default:
+	}
+}
+
+// Sleep returns after d, or when ctx ends. It reports whether the time has passed.
+func Sleep(ctx context.Context, d time.Duration) bool {
+	select {
+	case <-ctx.Done():
+		return false
+	case <-time.After(d):
+		return true
+	}
 }

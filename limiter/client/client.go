@@ -66,10 +66,8 @@ func (c *Client) Grant(ctx context.Context, ask Ask) (Grant, error) {
 			away = true
 			tell(fmt.Sprintf("%v keeps its place in the queue until the daemon answers again: %v", ask.Owner, err))
 		}
-		select {
-		case <-ctx.Done():
+		if !retry.Sleep(ctx, time.Second/4) {
 			return grant, ctx.Err()
-		case <-time.After(time.Second / 4):
 		}
 	}
 }

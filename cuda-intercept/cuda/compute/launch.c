@@ -74,15 +74,15 @@ static const struct launch_routes *const routes[2][2] = {{&checked_routes, &chec
                                                          {&launch_routes, &throttled_routes}};
 
 /* An index, because with a branch the compiler copies every argument on the stack. */
-#define HOOK(name, small, arguments, ...)                                                          \
+#define ROUTED(name, small, arguments, ...)                                                        \
 	CUresult name(__VA_ARGS__)                                                                 \
 	{                                                                                          \
 		return __atomic_load_n(&routes[small][throttle_is_on()]->name, __ATOMIC_RELAXED)   \
 		    arguments;                                                                     \
 	}
 /* NOLINTEND(bugprone-macro-parentheses) */
-#define KERNEL_HOOK(name, ...) HOOK(name, stack_is_small(f), __VA_ARGS__)
-#define GRAPH_HOOK(name, ...) HOOK(name, true, __VA_ARGS__)
+#define KERNEL_HOOK(name, ...) ROUTED(name, stack_is_small(f), __VA_ARGS__)
+#define GRAPH_HOOK(name, ...) ROUTED(name, true, __VA_ARGS__)
 KERNEL_LAUNCHES(KERNEL_HOOK)
 GRAPH_LAUNCHES(GRAPH_HOOK)
 

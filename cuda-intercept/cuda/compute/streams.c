@@ -56,15 +56,9 @@ static CUresult created(CUresult result, unsigned flags)
 	return result;
 }
 
-CUresult cuStreamCreate(CUstream *out, unsigned flags)
-{
-	return created(driver.cuStreamCreate(out, flags), flags);
-}
-
-CUresult cuStreamCreateWithPriority(CUstream *out, unsigned flags, int priority)
-{
-	return created(driver.cuStreamCreateWithPriority(out, flags, priority), flags);
-}
+HOOK(cuStreamCreate, created(real(out, flags), flags), CUstream *out, unsigned flags)
+HOOK(cuStreamCreateWithPriority, created(real(out, flags, priority), flags), CUstream *out,
+     unsigned flags, int priority)
 
 static CUresult destroy(CUresult (*real)(CUstream), CUstream stream)
 {
@@ -87,15 +81,8 @@ static CUresult destroy(CUresult (*real)(CUstream), CUstream stream)
 	return result;
 }
 
-CUresult cuStreamDestroy(CUstream stream)
-{
-	return destroy(driver.cuStreamDestroy, stream);
-}
-
-CUresult cuStreamDestroy_v2(CUstream stream)
-{
-	return destroy(driver.cuStreamDestroy_v2, stream);
-}
+HOOK(cuStreamDestroy, destroy(real, stream), CUstream stream)
+HOOK(cuStreamDestroy_v2, destroy(real, stream), CUstream stream)
 
 static void discard(struct stream_timer *timer, bool context_is_gone)
 {

@@ -38,6 +38,14 @@ extern struct driver driver;
 
 CUresult driver_missing(void);
 
+/* Defines a hook that is one expression, in which `real` is the driver's function of its name. */
+#define HOOK(name, result, ...)                                                                    \
+	CUresult name(__VA_ARGS__)                                                                 \
+	{                                                                                          \
+		CUresult (*real)(__VA_ARGS__) = driver.name;                                       \
+		return (result);                                                                   \
+	}
+
 /*
  * Where each launch hook jumps. That is the driver, until a launch needs more: then
  * its route is pointed, with STORE, at a function that goes on to the driver.

@@ -64,12 +64,6 @@ static CUresult free_async(CUresult (*real)(CUdeviceptr, CUstream), CUdeviceptr 
 	return allocations_settle(&freeing, result);
 }
 
-CUresult cuMemFreeAsync(CUdeviceptr address, CUstream stream)
-{
-	return free_async(driver.cuMemFreeAsync, address, stream);
-}
-
-CUresult cuMemFreeAsync_ptsz(CUdeviceptr address, CUstream stream)
-{
-	return free_async(driver.cuMemFreeAsync_ptsz, address, per_thread(stream));
-}
+HOOK(cuMemFreeAsync, free_async(real, address, stream), CUdeviceptr address, CUstream stream)
+HOOK(cuMemFreeAsync_ptsz, free_async(real, address, per_thread(stream)), CUdeviceptr address,
+     CUstream stream)

@@ -151,15 +151,9 @@ static CUresult launch_ptsz(CUgraphExec exec, CUstream stream)
 	return run(driver.cuGraphUpload_ptsz, driver.cuGraphLaunch_ptsz, exec, per_thread(stream));
 }
 
-CUresult cuGraphUpload(CUgraphExec exec, CUstream stream)
-{
-	return run(driver.cuGraphUpload, NULL, exec, stream);
-}
-
-CUresult cuGraphUpload_ptsz(CUgraphExec exec, CUstream stream)
-{
-	return run(driver.cuGraphUpload_ptsz, NULL, exec, per_thread(stream));
-}
+HOOK(cuGraphUpload, run(real, NULL, exec, stream), CUgraphExec exec, CUstream stream)
+HOOK(cuGraphUpload_ptsz, run(real, NULL, exec, per_thread(stream)), CUgraphExec exec,
+     CUstream stream)
 
 /* Replaces what is known under the handle, which a context's end may have left behind. */
 static bool remember(CUgraphExec exec, const struct footprint *need)
@@ -232,7 +226,7 @@ static CUresult begin_with_node(struct build *build, const CUgraphNodeParams *pa
 }
 
 /* NOLINTBEGIN(bugprone-macro-parentheses): arguments brings its own. */
-#define HOOK(name, beginning, ending, arguments, ...)                                              \
+#define BUILD(name, beginning, ending, arguments, ...)                                             \
 	CUresult name(__VA_ARGS__)                                                                 \
 	{                                                                                          \
 		struct build build;                                                                \
@@ -242,27 +236,27 @@ static CUresult begin_with_node(struct build *build, const CUgraphNodeParams *pa
 	}
 /* NOLINTEND(bugprone-macro-parentheses) */
 
-HOOK(cuGraphInstantiate, begin(&build, graph), made, (exec, graph, culprit, log, log_size),
-     CUgraphExec *exec, CUgraph graph, CUgraphNode *culprit, char *log, size_t log_size)
-HOOK(cuGraphInstantiate_v2, begin(&build, graph), made, (exec, graph, culprit, log, log_size),
-     CUgraphExec *exec, CUgraph graph, CUgraphNode *culprit, char *log, size_t log_size)
-HOOK(cuGraphInstantiateWithFlags, begin(&build, graph), made, (exec, graph, flags),
-     CUgraphExec *exec, CUgraph graph, unsigned long long flags)
-HOOK(cuGraphExecUpdate, begin(&build, graph), updated, (exec, graph, culprit, outcome),
-     CUgraphExec exec, CUgraph graph, CUgraphNode *culprit, CUgraphExecUpdateResult *outcome)
-HOOK(cuGraphExecUpdate_v2, begin(&build, graph), updated, (exec, graph, outcome), CUgraphExec exec,
-     CUgraph graph, CUgraphExecUpdateResultInfo *outcome)
-HOOK(cuGraphExecChildGraphNodeSetParams, begin(&build, graph), updated, (exec, node, graph),
-     CUgraphExec exec, CUgraphNode node, CUgraph graph)
-HOOK(cuGraphExecNodeSetParams, begin_with_node(&build, params), updated, (exec, node, params),
-     CUgraphExec exec, CUgraphNode node, CUgraphNodeParams *params)
-HOOK(cuGraphExecKernelNodeSetParams_v2, begin_with_kernel(&build, params), updated,
-     (exec, node, params), CUgraphExec exec, CUgraphNode node,
-     const CUDA_KERNEL_NODE_PARAMS *params)
-HOOK(cuGraphExecKernelNodeSetParams,
-     begin_with_kernel(&build, params ? &(CUDA_KERNEL_NODE_PARAMS){.func = params->func} : NULL),
-     updated, (exec, node, params), CUgraphExec exec, CUgraphNode node,
-     const CUDA_KERNEL_NODE_PARAMS_v1 *params)
+BUILD(cuGraphInstantiate, begin(&build, graph), made, (exec, graph, culprit, log, log_size),
+      CUgraphExec *exec, CUgraph graph, CUgraphNode *culprit, char *log, size_t log_size)
+BUILD(cuGraphInstantiate_v2, begin(&build, graph), made, (exec, graph, culprit, log, log_size),
+      CUgraphExec *exec, CUgraph graph, CUgraphNode *culprit, char *log, size_t log_size)
+BUILD(cuGraphInstantiateWithFlags, begin(&build, graph), made, (exec, graph, flags),
+      CUgraphExec *exec, CUgraph graph, unsigned long long flags)
+BUILD(cuGraphExecUpdate, begin(&build, graph), updated, (exec, graph, culprit, outcome),
+      CUgraphExec exec, CUgraph graph, CUgraphNode *culprit, CUgraphExecUpdateResult *outcome)
+BUILD(cuGraphExecUpdate_v2, begin(&build, graph), updated, (exec, graph, outcome), CUgraphExec exec,
+      CUgraph graph, CUgraphExecUpdateResultInfo *outcome)
+BUILD(cuGraphExecChildGraphNodeSetParams, begin(&build, graph), updated, (exec, node, graph),
+      CUgraphExec exec, CUgraphNode node, CUgraph graph)
+BUILD(cuGraphExecNodeSetParams, begin_with_node(&build, params), updated, (exec, node, params),
+      CUgraphExec exec, CUgraphNode node, CUgraphNodeParams *params)
+BUILD(cuGraphExecKernelNodeSetParams_v2, begin_with_kernel(&build, params), updated,
+      (exec, node, params), CUgraphExec exec, CUgraphNode node,
+      const CUDA_KERNEL_NODE_PARAMS *params)
+BUILD(cuGraphExecKernelNodeSetParams,
+      begin_with_kernel(&build, params ? &(CUDA_KERNEL_NODE_PARAMS){.func = params->func} : NULL),
+      updated, (exec, node, params), CUgraphExec exec, CUgraphNode node,
+      const CUDA_KERNEL_NODE_PARAMS_v1 *params)
 
 /* These forms can upload the graph as well. */
 static CUresult instantiate(CUresult (*real)(CUgraphExec *, CUgraph,
@@ -286,17 +280,10 @@ static CUresult instantiate(CUresult (*real)(CUgraphExec *, CUgraph,
 	return made(&build, out, result);
 }
 
-CUresult cuGraphInstantiateWithParams(CUgraphExec *out, CUgraph graph,
-                                      CUDA_GRAPH_INSTANTIATE_PARAMS *params)
-{
-	return instantiate(driver.cuGraphInstantiateWithParams, out, graph, params);
-}
-
-CUresult cuGraphInstantiateWithParams_ptsz(CUgraphExec *out, CUgraph graph,
-                                           CUDA_GRAPH_INSTANTIATE_PARAMS *params)
-{
-	return instantiate(driver.cuGraphInstantiateWithParams_ptsz, out, graph, params);
-}
+HOOK(cuGraphInstantiateWithParams, instantiate(real, out, graph, params), CUgraphExec *out,
+     CUgraph graph, CUDA_GRAPH_INSTANTIATE_PARAMS *params)
+HOOK(cuGraphInstantiateWithParams_ptsz, instantiate(real, out, graph, params), CUgraphExec *out,
+     CUgraph graph, CUDA_GRAPH_INSTANTIATE_PARAMS *params)
 
 CUresult cuGraphExecDestroy(CUgraphExec exec)
 {

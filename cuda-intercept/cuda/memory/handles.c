@@ -242,25 +242,19 @@ CUresult cuMemCreate(CUmemGenericAllocationHandle *out, size_t bytes,
 	return result;
 }
 
-CUresult cuMemRetainAllocationHandle(CUmemGenericAllocationHandle *out, void *address)
+static CUresult referred(CUresult result, const CUmemGenericAllocationHandle *out)
 {
-	CUresult result = driver.cuMemRetainAllocationHandle(out, address);
-
 	if (result == CUDA_SUCCESS)
 		add_hold(*out, 0, 0);
 	return result;
 }
+
+HOOK(cuMemRetainAllocationHandle, referred(real(out, address), out),
+     CUmemGenericAllocationHandle *out, void *address)
 
 /* A process that imports its own memory may be given the handle that it already has. */
-CUresult cuMemImportFromShareableHandle(CUmemGenericAllocationHandle *out, void *shareable,
-                                        CUmemAllocationHandleType type)
-{
-	CUresult result = driver.cuMemImportFromShareableHandle(out, shareable, type);
-
-	if (result == CUDA_SUCCESS)
-		add_hold(*out, 0, 0);
-	return result;
-}
+HOOK(cuMemImportFromShareableHandle, referred(real(out, shareable, type), out),
+     CUmemGenericAllocationHandle *out, void *shareable, CUmemAllocationHandleType type)
 
 CUresult cuMemMap(CUdeviceptr address, size_t bytes, size_t offset,
                   CUmemGenericAllocationHandle handle, unsigned long long flags)

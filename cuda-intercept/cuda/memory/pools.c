@@ -129,26 +129,14 @@ static CUresult of_device(CUresult result, const CUmemoryPool *out, CUdevice dev
 	             CU_MEM_ALLOCATION_TYPE_PINNED);
 }
 
-CUresult cuDeviceGetDefaultMemPool(CUmemoryPool *out, CUdevice device)
-{
-	return of_device(driver.cuDeviceGetDefaultMemPool(out, device), out, device);
-}
-
-CUresult cuDeviceGetMemPool(CUmemoryPool *out, CUdevice device)
-{
-	return of_device(driver.cuDeviceGetMemPool(out, device), out, device);
-}
-
-CUresult cuMemGetDefaultMemPool(CUmemoryPool *out, CUmemLocation *location,
-                                CUmemAllocationType type)
-{
-	return noted(driver.cuMemGetDefaultMemPool(out, location, type), out, location, type);
-}
-
-CUresult cuMemGetMemPool(CUmemoryPool *out, CUmemLocation *location, CUmemAllocationType type)
-{
-	return noted(driver.cuMemGetMemPool(out, location, type), out, location, type);
-}
+HOOK(cuDeviceGetDefaultMemPool, of_device(real(out, device), out, device), CUmemoryPool *out,
+     CUdevice device)
+HOOK(cuDeviceGetMemPool, of_device(real(out, device), out, device), CUmemoryPool *out,
+     CUdevice device)
+HOOK(cuMemGetDefaultMemPool, noted(real(out, location, type), out, location, type),
+     CUmemoryPool *out, CUmemLocation *location, CUmemAllocationType type)
+HOOK(cuMemGetMemPool, noted(real(out, location, type), out, location, type), CUmemoryPool *out,
+     CUmemLocation *location, CUmemAllocationType type)
 
 CUresult cuMemPoolTrimTo(CUmemoryPool handle, size_t kept)
 {
@@ -260,26 +248,13 @@ static CUresult allocate(const struct request *request)
 	return refuse(pool->gpu, request->bytes, an_allocation);
 }
 
-CUresult cuMemAllocAsync(CUdeviceptr *out, size_t bytes, CUstream stream)
-{
-	return allocate(&(struct request){driver.cuMemAllocAsync, NULL, out, bytes, NULL, stream});
-}
-
-CUresult cuMemAllocAsync_ptsz(CUdeviceptr *out, size_t bytes, CUstream stream)
-{
-	return allocate(&(struct request){driver.cuMemAllocAsync_ptsz, NULL, out, bytes, NULL,
-	                                  per_thread(stream)});
-}
-
-CUresult cuMemAllocFromPoolAsync(CUdeviceptr *out, size_t bytes, CUmemoryPool pool, CUstream stream)
-{
-	return allocate(
-	    &(struct request){NULL, driver.cuMemAllocFromPoolAsync, out, bytes, pool, stream});
-}
-
-CUresult cuMemAllocFromPoolAsync_ptsz(CUdeviceptr *out, size_t bytes, CUmemoryPool pool,
-                                      CUstream stream)
-{
-	return allocate(&(struct request){NULL, driver.cuMemAllocFromPoolAsync_ptsz, out, bytes,
-	                                  pool, per_thread(stream)});
-}
+HOOK(cuMemAllocAsync, allocate(&(struct request){real, NULL, out, bytes, NULL, stream}),
+     CUdeviceptr *out, size_t bytes, CUstream stream)
+HOOK(cuMemAllocAsync_ptsz,
+     allocate(&(struct request){real, NULL, out, bytes, NULL, per_thread(stream)}),
+     CUdeviceptr *out, size_t bytes, CUstream stream)
+HOOK(cuMemAllocFromPoolAsync, allocate(&(struct request){NULL, real, out, bytes, pool, stream}),
+     CUdeviceptr *out, size_t bytes, CUmemoryPool pool, CUstream stream)
+HOOK(cuMemAllocFromPoolAsync_ptsz,
+     allocate(&(struct request){NULL, real, out, bytes, pool, per_thread(stream)}),
+     CUdeviceptr *out, size_t bytes, CUmemoryPool pool, CUstream stream)

@@ -23,27 +23,20 @@ static CUresult cap_of(CUdevice device, uint64_t *cap)
 	return result == CUDA_ERROR_NOT_PERMITTED && share_open() ? CUDA_SUCCESS : result;
 }
 
-CUresult cuDeviceTotalMem_v2(size_t *total, CUdevice device)
-{
-	uint64_t cap;
-	CUresult result = cap_of(device, &cap);
-
-	if (result == CUDA_SUCCESS &&
-	    (result = driver.cuDeviceTotalMem_v2(total, device)) == CUDA_SUCCESS)
-		*total = least(cap, *total);
-	return result;
-}
-
-CUresult cuDeviceTotalMem(unsigned *total, CUdevice device)
-{
-	uint64_t cap;
-	CUresult result = cap_of(device, &cap);
-
-	if (result == CUDA_SUCCESS &&
-	    (result = driver.cuDeviceTotalMem(total, device)) == CUDA_SUCCESS)
-		*total = (unsigned)least(cap, *total);
-	return result;
-}
+/* NOLINTBEGIN(bugprone-macro-parentheses): type is one. */
+#define TOTAL(name, type)                                                                          \
+	CUresult name(type *total, CUdevice device)                                                \
+	{                                                                                          \
+		uint64_t cap;                                                                      \
+		CUresult result = cap_of(device, &cap);                                            \
+		if (result == CUDA_SUCCESS &&                                                      \
+		    (result = driver.name(total, device)) == CUDA_SUCCESS)                         \
+			*total = (type)least(cap, *total);                                         \
+		return result;                                                                     \
+	}
+/* NOLINTEND(bugprone-macro-parentheses) */
+TOTAL(cuDeviceTotalMem_v2, size_t)
+TOTAL(cuDeviceTotalMem, unsigned)
 
 static CUresult report_on_current(uint64_t card_total, uint64_t card_free, struct report *report)
 {

@@ -19,6 +19,8 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 	typed "k8s.io/client-go/kubernetes/typed/core/v1"
 	"k8s.io/client-go/tools/cache"
+
+	"gpu-shared.io/gpu-shared/internal/retry"
 )
 
 const (
@@ -47,10 +49,7 @@ func Watch(ctx context.Context, api typed.CoreV1Interface, name string, log logr
 	})
 	changed := make(chan struct{}, 1)
 	signal := func(any) {
-		select {
-		case changed <- struct{}{}:
-		default:
-		}
+		retry.Wake(changed)
 	}
 	if _, err := pods.AddEventHandler(cache.ResourceEventHandlerFuncs{
 		AddFunc: signal, UpdateFunc: func(_, pod any) { signal(pod) }, DeleteFunc: signal,

@@ -18,6 +18,7 @@ import (
 	"google.golang.org/grpc/credentials/insecure"
 	api "k8s.io/kubelet/pkg/apis/deviceplugin/v1beta1"
 
+	"gpu-shared.io/gpu-shared/internal/retry"
 	"gpu-shared.io/gpu-shared/kube/internal/allocator"
 )
 
@@ -108,10 +109,7 @@ func (s *session) offer(devices []*api.Device) {
 	if devices != nil {
 		s.list.Store(&api.ListAndWatchResponse{Devices: devices})
 	}
-	select {
-	case s.resend <- struct{}{}:
-	default:
-	}
+	retry.Wake(s.resend)
 }
 
 func (s *session) GetDevicePluginOptions(context.Context, *api.Empty) (*api.DevicePluginOptions, error) {

@@ -93,10 +93,11 @@ func (all Cards) Notify() {
 
 // Sample waits for a new view of each card that is not hung.
 func (all Cards) Sample(ctx context.Context) {
-	watchers := make([]*watchdog.Watcher, len(all))
-	for i, c := range all {
-		watchers[i] = c.Watcher
-		c.wantLoad()
+	var watchers []*watchdog.Watcher
+	for _, c := range all {
+		watchers = append(watchers, c.Watcher)
+		c.loadWanted.Store(new(time.Now()))
+		retry.Wake(c.wakeLoad)
 	}
 	watchdog.Sample(ctx, watchers...)
 	retry.For(ctx, firstLoadTime, time.Millisecond, func() bool {

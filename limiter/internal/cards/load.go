@@ -75,15 +75,6 @@ func (c *Card) awaitNextLoad(ctx context.Context, tenants func() *tenant.Set) bo
 	return ctx.Err() == nil
 }
 
-// wantLoad ends the sampler's rest.
-func (c *Card) wantLoad() {
-	c.loadWanted.Store(new(time.Now()))
-	select {
-	case c.wakeLoad <- struct{}{}:
-	default:
-	}
-}
-
 // Loads gives how busy the card was in each of the last seconds, oldest first. The caller must not change it.
 func (c *Card) Loads() []share.Percent {
 	if recent := c.loads.Load(); recent != nil {

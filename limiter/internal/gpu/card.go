@@ -45,14 +45,11 @@ type Card struct {
 func findCards(d *Driver, count int) []*Card {
 	// A card that is not in persistence mode takes seconds to wake.
 	const wakeTime = 20 * time.Second
-	ctx, cancel := context.WithTimeoutCause(context.Background(), wakeTime, ErrHung)
-	defer cancel()
-
 	cards := make([]*Card, count)
 	var all sync.WaitGroup
 	for i := range cards {
 		all.Go(func() {
-			card, err := Await(ctx, func() (*Card, error) { return examine(d, i) })
+			card, err := Await(context.Background(), wakeTime, func() (*Card, error) { return examine(d, i) })
 			if err != nil {
 				card = &Card{Index: i, Err: err}
 			}
@@ -132,7 +129,7 @@ func (c *Card) SetCgroupLimit(ctx context.Context, dir string, limit share.Bytes
 	if !c.driver.has("nvmlDeviceSetMemoryLimits_v1") {
 		return errors.ErrUnsupported
 	}
-	ret, err := WithTimeout(ctx, func() (nvml.Return, error) {
+	ret, err := Await(ctx, Timeout, func() (nvml.Return, error) {
 		// A soft limit would become the cgroup's dmem.min, a protection that can outlast the tenant.
 		return c.device.SetMemoryLimits_v1(dir, 0, uint64(limit)), nil
 	})
@@ -146,16 +143,11 @@ func (c *Card) SetCgroupLimit(ctx context.Context, dir string, limit share.Bytes
 	}
 }
 
-// WithTimeout gives the result of a call into NVML, ErrHung after Timeout, or
-// the error of ctx. The call then goes on, because nothing can interrupt it.
-func WithTimeout[T any](ctx context.Context, call func() (T, error)) (T, error) {
-	ctx, cancel := context.WithTimeoutCause(ctx, Timeout, ErrHung)
+// Await gives the result of a call into NVML, ErrHung after limit, or the
+// error of ctx. The call then goes on, because nothing can interrupt it.
+func Await[T any](ctx context.Context, limit time.Duration, call func() (T, error)) (T, error) {
+	ctx, cancel := context.WithTimeoutCause(ctx, limit, ErrHung)
 	defer cancel()
-	return Await(ctx, call)
-}
-
-// Await is WithTimeout with no time limit of its own.
-func Await[T any](ctx context.Context, call func() (T, error)) (T, error) {
 	var result, none T
 	done := make(chan error, 1)
 	go func() {

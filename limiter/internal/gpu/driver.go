@@ -15,6 +15,7 @@ import (
 	"github.com/sirupsen/logrus"
 
 	"gpu-shared.io/gpu-shared/limiter/internal/proc"
+	"gpu-shared.io/gpu-shared/limiter/share"
 )
 
 // Driver is the NVIDIA driver under one root.
@@ -34,7 +35,7 @@ type Driver struct {
 // Load starts NVML, which stays loaded for the life of the process: a call may
 // be stuck in a hung card at any time.
 func Load(ctx context.Context, root string) (*Driver, error) {
-	return Await(ctx, func() (*Driver, error) { return load(root) })
+	return Await(ctx, share.Forever, func() (*Driver, error) { return load(root) })
 }
 
 func load(root string) (*Driver, error) {

@@ -22,9 +22,9 @@ import (
 	"gpu-shared.io/gpu-shared/limiter/share"
 )
 
-// version changes only when an older daemon would misread a record. A new field
+// Version changes only when an older daemon would misread a record. A new field
 // whose absence means "as before" needs no change.
-const version = 1
+const Version = 1
 
 // Record is all that must be known of a share after a restart.
 type Record struct {
@@ -174,7 +174,7 @@ func (l *Ledger) path(id share.ID) string {
 
 // Put writes a record whole, or leaves the old one as it was.
 func (l *Ledger) Put(r Record) error {
-	r.Version = version
+	r.Version = Version
 	return l.write(l.path(r.Share.ID), r)
 }
 
@@ -230,9 +230,9 @@ func (l *Ledger) Load() (records []Record, torn []string, err error) {
 		var r Record
 		err = errors.Join(err, json.Unmarshal(data, &r))
 		switch gpus := len(r.Share.GPUs); {
-		case r.Version > version:
+		case r.Version > Version:
 			return nil, nil, fmt.Errorf("%s is of format %d, and this release knows %d; run the release that wrote it until its shares have ended",
-				path, r.Version, version)
+				path, r.Version, Version)
 		case err != nil || r.Version < 1 || l.path(r.Share.ID) != path || gpus == 0 || gpus > share.MaxGPUs:
 			if os.Rename(path, path+tornSuffix) == nil {
 				path += tornSuffix

@@ -28,7 +28,7 @@ func openWith(t *testing.T, files map[string]string) *Ledger {
 func TestVersion1OpensWhole(t *testing.T) {
 	l := openWith(t, nil)
 	records, torn, err := l.Load()
-	made, errMade := l.LoadMade("b1")
+	made, errMade := LoadNotes[Made](l, "b1")
 	if err != nil || errMade != nil || len(records) != 1 || len(made) != 1 || len(torn) != 0 {
 		t.Fatalf("got %+v, %+v, %v, %v, %v", records, made, torn, err, errMade)
 	}
@@ -65,7 +65,7 @@ func TestRecordOfALaterReleaseIsLeftAlone(t *testing.T) {
 func TestPartitionsOfAnotherBootAreForgotten(t *testing.T) {
 	l := openWith(t, nil)
 	for _, boot := range []string{"b2", "b1"} {
-		if made, err := l.LoadMade(boot); err != nil || len(made) != 0 {
+		if made, err := LoadNotes[Made](l, boot); err != nil || len(made) != 0 {
 			t.Errorf("got %+v, %v", made, err)
 		}
 	}

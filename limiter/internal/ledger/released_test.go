@@ -22,7 +22,7 @@ func TestReleasedLedgerOpensWhole(t *testing.T) {
 		t.Fatal(err)
 	}
 	records, torn, err := l.Load()
-	partitions, errPartitions := l.LoadMade("b1")
+	partitions, errPartitions := LoadNotes[Made](l, "b1")
 	if err != nil || errPartitions != nil || len(records) != 6 || len(partitions) != 1 || len(torn) != 0 {
 		t.Fatalf("got %+v, %+v, %v, %v, %v", records, partitions, torn, err, errPartitions)
 	}

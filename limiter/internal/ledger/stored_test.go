@@ -25,7 +25,7 @@ func TestLedgerThatBorrowsParksAndQueuesOpensWhole(t *testing.T) {
 	if err != nil || len(records) != 3 || len(torn) != 0 {
 		t.Fatalf("got %+v, %v, %v", records, torn, err)
 	}
-	queued, err := l.LoadQueued("b1")
+	queued, err := LoadNotes[Queued](l, "b1")
 	if err != nil || len(queued) != 1 {
 		t.Fatalf("the queue is %+v, %v", queued, err)
 	}

@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"gpu-shared.io/gpu-shared/internal/history"
+	"gpu-shared.io/gpu-shared/internal/retry"
 	"gpu-shared.io/gpu-shared/limiter/client"
 	"gpu-shared.io/gpu-shared/limiter/internal/ledger"
 	"gpu-shared.io/gpu-shared/limiter/internal/pages"
@@ -76,7 +77,7 @@ func (l *Shares) SaveUsage(closing context.Context, records *ledger.Ledger) {
 	defer l.History.Flush()
 	var saved ledger.Usage
 	for l.saveRunning(); closing.Err() == nil; {
-		sleep(closing, saveEvery)
+		retry.Sleep(closing, saveEvery)
 		usage := ledger.Usage{}
 		if len(l.Store.Tenants().All()) > 0 {
 			l.Cards.Sample(l.ctx)

@@ -156,7 +156,7 @@ func (l *Shares) await(ctx context.Context, t *tenant.Tenant) (why string) {
 		l.awaitDrained(ctx, t)
 		return "its processes have gone"
 	case t.State == client.StateRestarting:
-		sleep(ctx, layout.RestartGrace)
+		retry.Sleep(ctx, layout.RestartGrace)
 		return "its engine did not start it again"
 	case t.LastsUntilReleased():
 		<-ctx.Done()
@@ -269,12 +269,5 @@ func (l *Shares) Release(ctx context.Context, caller admit.Caller, id share.ID, 
 func poll(ctx context.Context, done func() bool) {
 	if !retry.For(ctx, fastPollTime, fastPoll, done) && ctx.Err() == nil {
 		retry.Until(ctx, slowPoll, done)
-	}
-}
-
-func sleep(ctx context.Context, d time.Duration) {
-	select {
-	case <-ctx.Done():
-	case <-time.After(d):
 	}
 }

@@ -44,8 +44,8 @@ func TestPlannerOnNVMLsOwnMocks(t *testing.T) {
 			}
 			return l
 		}
-		if _, err := SetMode(device, true); err != nil {
-			t.Fatal(err)
+		if _, ret := device.SetMigMode(nvml.DEVICE_MIG_ENABLE); ret != nvml.SUCCESS {
+			t.Fatal(ret)
 		}
 
 		small := share.Memory{Bytes: share.GiB}

@@ -46,7 +46,7 @@ func (n *Node) Grant(ctx context.Context, caller Caller, ask client.Ask) (client
 	if err := caller.MayAsk(ask); err != nil {
 		return client.Grant{}, n.recordRefusal(caller, ask.Owner, "", err)
 	}
-	a := &attempt{caller: caller, Queued: ledger.Queued{Boot: n.boot, ID: ledger.NewID(), Ask: ask, UID: caller.UID, Caller: caller.Process, Since: time.Now()}}
+	a := &attempt{caller: caller, Queued: ledger.Queued{Version: ledger.Version, Boot: n.boot, ID: ledger.NewID(), Ask: ask, UID: caller.UID, Caller: caller.Process, Since: time.Now()}}
 	err := n.grant(ctx, a)
 	grant := a.grant
 	if code := client.CodeOf(err); code == client.CodeNoRequest || code == client.CodeNotFound || code == client.CodeQueued {

@@ -141,7 +141,7 @@ func (n *Node) start(ctx, running context.Context) (err error) {
 	n.store.Load(func() { n.cards.Notify(); n.line.Notify(); n.parker.Notify() }, live...)
 	n.cards.Run(running, n.store.Tenants, n.parker.Evict)
 	n.shares.Run(running)
-	go n.line.Run(running, scheduled{n})
+	go n.line.Run(running, schedule.Node{State: n.state, Sample: n.cards.Sample, Park: n.parker.ParkIdle, DropIfAbandoned: n.dropIfAbandoned})
 	if options.Standalone {
 		return nil
 	}

@@ -4,10 +4,12 @@ import (
 	"context"
 	"fmt"
 	"reflect"
+	"slices"
 	"time"
 
 	"gpu-shared.io/gpu-shared/limiter/client"
 	"gpu-shared.io/gpu-shared/limiter/internal/admit"
+	"gpu-shared.io/gpu-shared/limiter/internal/ledger"
 	"gpu-shared.io/gpu-shared/limiter/internal/schedule"
 )
 
@@ -22,7 +24,7 @@ const (
 
 // recoverQueue takes up the requests that waited when the last daemon ended.
 func (n *Node) recoverQueue(ctx context.Context) error {
-	records, err := n.records.LoadQueued(n.boot)
+	records, err := ledger.LoadNotes[ledger.Queued](n.records, n.boot)
 	if len(records) > 0 {
 		n.cards.Sample(ctx)
 	}
@@ -30,7 +32,7 @@ func (n *Node) recoverQueue(ctx context.Context) error {
 		if w, err := schedule.NewRequest(r, n.rooms(), n.policy); err == nil {
 			n.line.Join(w)
 		} else {
-			_ = n.records.RemoveQueued(r.ID) // the config has changed, and its caller is told why when it calls again
+			_ = n.records.RemoveNote(r) // the config has changed, and its caller is told why when it calls again
 		}
 	}
 	n.line.Notify()
@@ -62,7 +64,13 @@ func (n *Node) join(a *attempt, last *schedule.Waiter) (*schedule.Waiter, error)
 func (n *Node) leave(w *schedule.Waiter) {
 	n.line.Leave(w)
 	if w.Waits {
-		_ = n.records.RemoveQueued(w.ID) // the next daemon drops a record whose caller has gone
+		_ = n.records.RemoveNote(w.Queued) // the next daemon drops a record whose caller has gone
+	}
+}
+
+func (n *Node) dropIfAbandoned(w *schedule.Waiter) {
+	if !w.IsPod() && w.Caller.Gone() {
+		n.leave(w)
 	}
 }
 
@@ -89,20 +97,23 @@ func (n *Node) turn(ctx context.Context, a *attempt, w *schedule.Waiter) (d sche
 		return d, false, admit.Refuse(client.CodeTimedOut, "%s", d.Why)
 	case !w.Waits || w.IsPod():
 		return d, w.Waits, &client.Error{Code: client.CodeNoRoom, Reason: d.Reason, Message: d.Why}
-	case n.ahead(w, false) >= maxQueued || w.UID != 0 && n.ahead(w, true) >= maxPerUser:
+	case n.queueIsFull(w):
 		return d, false, admit.Refuse(client.CodeNoRoom, "the queue is full: it holds %d requests, and %d from one user other than root. "+
 			"Start fewer at a time, as with `xargs -P`", maxQueued, maxPerUser)
 	}
-	if err := n.records.PutQueued(w.Queued); err != nil {
+	if err := n.records.PutNote(w.Queued); err != nil {
 		n.options.Events.AddSeldom("queue", client.Event{Kind: client.EventWarning, Message: fmt.Sprintf("a request waits, but would lose its place if the daemon restarted: %v", err)})
 	}
 	n.options.Log.WithField("owner", w.Ask.Owner.String()).Debugf("queued, because %s", d.Why)
 	return d, true, queued(d)
 }
 
-// ahead counts the requests that joined the queue before w: all, or those that its uid made.
-func (n *Node) ahead(w *schedule.Waiter, own bool) int {
-	return n.line.Count(func(other *schedule.Waiter) bool { return other.Since.Before(w.Since) && (!own || other.UID == w.UID) })
+// queueIsFull counts the requests that joined the queue before w.
+func (n *Node) queueIsFull(w *schedule.Waiter) bool {
+	queue, _ := n.line.Queue()
+	queue = slices.DeleteFunc(queue, func(d schedule.Decision) bool { return !d.Since.Before(w.Since) })
+	return len(queue) >= maxQueued ||
+		w.UID != 0 && len(slices.DeleteFunc(queue, func(d schedule.Decision) bool { return d.UID != w.UID })) >= maxPerUser
 }
 
 // hold is turn for a request that is in the queue. It returns when that may start, or it is time to answer.

@@ -84,7 +84,7 @@ func (n *Node) resize(ctx context.Context, e *store.Edit, next *tenant.Tenant, f
 			return err
 		}
 	}
-	if err := e.Resize(next, nil); err != nil {
+	if err := e.Resize(next); err != nil {
 		return err
 	}
 	if err := n.shares.RenewDriverLimits(context.WithoutCancel(ctx), e); err != nil {

@@ -1,24 +1,20 @@
 package node
 
 import (
-	"context"
 	"time"
 
 	"gpu-shared.io/gpu-shared/limiter/client"
 	"gpu-shared.io/gpu-shared/limiter/internal/admit"
 	"gpu-shared.io/gpu-shared/limiter/internal/park"
 	"gpu-shared.io/gpu-shared/limiter/internal/schedule"
-	"gpu-shared.io/gpu-shared/limiter/share"
 )
-
-// scheduled is the node as its scheduler sees it.
-type scheduled struct{ *Node }
 
 func (n *Node) rooms() []admit.Card {
 	return n.partitions.Rooms(n.store.Tenants(), false)
 }
 
-func (n scheduled) State() schedule.State {
+// state gives the node as its scheduler sees it.
+func (n *Node) state() schedule.State {
 	tenants := n.store.Tenants()
 	state := schedule.State{
 		Now: time.Now(), Cards: n.partitions.Rooms(tenants, false), Soon: n.partitions.Rooms(tenants, true),
@@ -35,18 +31,4 @@ func (n scheduled) State() schedule.State {
 		state.Shares = append(state.Shares, s)
 	}
 	return state
-}
-
-func (n scheduled) Sample(ctx context.Context) {
-	n.cards.Sample(ctx)
-}
-
-func (n scheduled) Park(ids []share.ID, why string) bool {
-	return n.parker.ParkIdle(ids, why)
-}
-
-func (n scheduled) DropIfAbandoned(w *schedule.Waiter) {
-	if !w.IsPod() && w.Caller.Gone() {
-		n.leave(w)
-	}
 }

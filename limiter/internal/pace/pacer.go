@@ -11,6 +11,7 @@ import (
 	"context"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -27,16 +28,16 @@ const notifyPause = 200 * time.Microsecond
 
 // Pacer throttles the tenants of one card.
 type Pacer struct {
-	card    *gpu.Card
-	tenants func() *tenant.Set
-	report  func(client.Event)
-	wake    chan struct{}
+	card     *gpu.Card
+	tenants  func() *tenant.Set
+	report   func(client.Event)
+	notifier *pages.Notifier
+	changed  atomic.Bool
 
 	// mu is held over memory and the limits pages only, so nobody waits long for it.
 	mu        sync.Mutex
 	throttled []*tenant.Tenant    // guarded by mu; replaced, never changed
 	totals    map[share.ID]*total // of every tenant on the card; guarded by mu
-	notifier  *pages.Notifier     // set while anyone is throttled; guarded by mu
 }
 
 type total struct {
@@ -49,7 +50,7 @@ type total struct {
 
 // New gives a pacer, which closes no gate until Run. tenants and report must not block.
 func New(card *gpu.Card, tenants func() *tenant.Set, report func(client.Event)) *Pacer {
-	return &Pacer{card: card, tenants: tenants, report: report, wake: make(chan struct{}, 1), totals: map[share.ID]*total{}}
+	return &Pacer{card: card, tenants: tenants, report: report, notifier: pages.NewNotifier(), totals: map[share.ID]*total{}}
 }
 
 // Notify must follow each change to the tenants. Once it returns, the libraries of
@@ -77,13 +78,8 @@ func (p *Pacer) Notify() {
 	if p.totals, p.throttled = totals, nil; throttled {
 		p.throttled = gated
 	}
-	select {
-	case p.wake <- struct{}{}:
-	default:
-	}
-	if p.notifier != nil {
-		p.notifier.Interrupt()
-	}
+	p.changed.Store(true)
+	p.notifier.Interrupt()
 }
 
 // needsThrottling decides for all the tenants of a card together. A ceiling needs its
@@ -126,24 +122,18 @@ func (p *Pacer) Run(ctx context.Context) {
 		return
 	}
 	defer context.AfterFunc(ctx, p.Notify)()
-	for p.Notify(); ctx.Err() == nil; {
-		if <-p.wake; len(p.throttledNow()) > 0 {
-			p.throttle(ctx)
-		}
-	}
-}
-
-// throttle returns when nobody is throttled any more.
-func (p *Pacer) throttle(ctx context.Context) {
-	r := roster{notifier: pages.NewNotifier(), report: p.report, byWatch: map[pages.Watch]*followed{}}
-	defer r.notifier.Close()
-	p.setNotifier(r.notifier)
-	defer p.setNotifier(nil)
+	r := roster{notifier: p.notifier, report: p.report, byWatch: map[pages.Watch]*followed{}}
 	defer r.follow(nil, p.card.UUID)
-
-	r.follow(p.throttledNow(), p.card.UUID)
 	var touched []pages.Watch
-	for last := time.Now(); len(r.all) > 0 && ctx.Err() == nil; {
+	p.Notify()
+	for last := time.Now(); ctx.Err() == nil; {
+		if p.changed.Swap(false) {
+			r.follow(p.throttledNow(), p.card.UUID)
+		}
+		if len(r.all) == 0 {
+			touched, last = p.notifier.Sleep(time.Hour), time.Now()
+			continue
+		}
 		now := time.Now()
 		p.count(r.step(now, now.Sub(last), touched), now.Sub(last))
 		last = now
@@ -152,18 +142,8 @@ func (p *Pacer) throttle(ctx context.Context) {
 			pause -= notifyPause
 			_ = unix.Nanosleep(&unix.Timespec{Nsec: int64(notifyPause)}, nil)
 		}
-		touched = r.notifier.Sleep(pause)
-		if len(p.wake) > 0 {
-			<-p.wake
-			r.follow(p.throttledNow(), p.card.UUID)
-		}
+		touched = p.notifier.Sleep(pause)
 	}
-}
-
-func (p *Pacer) setNotifier(n *pages.Notifier) {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	p.notifier = n
 }
 
 func (p *Pacer) throttledNow() []*tenant.Tenant {

@@ -1,7 +1,6 @@
 package pages
 
 import (
-	"encoding/binary"
 	"encoding/hex"
 	"errors"
 	"fmt"
@@ -47,15 +46,16 @@ func Create(dir string, s *share.Share, access Access) (p *Pages, err error) {
 	// A process that touches a hole in a page when the disk is full dies of SIGBUS, so
 	// the pages are written whole. On a tmpfs of their own nothing else can take their
 	// room, and a slot that is never used costs no memory.
-	usage := newHead(usageMagic, usageSlots)
-	if !access.Confine {
-		usage = newHead(usageMagic, usageSize(len(s.GPUs)))
-	} else {
+	usage := make([]byte, slotOffset(len(s.GPUs), maxSlots))
+	*at[usagePage](usage, 0) = usagePage{magic: usageMagic, version: version}
+	written := usage
+	if access.Confine {
+		written = usage[:sizeOf[usagePage]()]
 		slack, flags := 256<<10, unix.MS_NOEXEC // for rounding to the largest page size
 		if access.Libraries {
 			slack, flags = 4<<20, 0
 		}
-		options := fmt.Sprintf("size=%d,nr_inodes=32,mode=700", len(limits)+usageSize(len(s.GPUs))+slack)
+		options := fmt.Sprintf("size=%d,nr_inodes=32,mode=700", len(limits)+len(usage)+slack)
 		if _, err := os.Stat("/sys/fs/selinux/enforce"); err == nil && !access.Libraries {
 			options += ",context=system_u:object_r:container_file_t:s0" // or else no container may open the pages
 		}
@@ -68,8 +68,8 @@ func Create(dir string, s *share.Share, access Access) (p *Pages, err error) {
 	err = errors.Join(
 		os.WriteFile(limitsPath, limits, 0o600),
 		os.Chmod(limitsPath, 0o644),
-		os.WriteFile(usagePath, usage, 0o600),
-		os.Truncate(usagePath, int64(usageSize(len(s.GPUs)))),
+		os.WriteFile(usagePath, written, 0o600),
+		os.Truncate(usagePath, int64(len(usage))),
 		os.Chmod(usagePath, access.UsageMode),
 		os.Chown(usagePath, access.UID, -1),
 		os.Chmod(dir, access.DirMode),
@@ -80,29 +80,23 @@ func Create(dir string, s *share.Share, access Access) (p *Pages, err error) {
 	return Open(dir, len(s.GPUs))
 }
 
-func newHead(magic uint64, size int) []byte {
-	page := make([]byte, size)
-	binary.NativeEndian.PutUint64(page[headMagic:], magic)
-	binary.NativeEndian.PutUint32(page[headVersion:], version)
-	return page
-}
-
 func newLimits(s *share.Share) ([]byte, error) {
-	page := newHead(limitsMagic, limitsSize(len(s.GPUs)))
-	binary.NativeEndian.PutUint32(page[limitsGPUCount:], uint32(len(s.GPUs)))
-	copy(page[limitsShareID:][:15], s.ID)
+	data := make([]byte, measuredOffset(len(s.GPUs), 0))
+	page := at[limitsPage](data, 0)
+	page.magic, page.version, page.gpuCount = limitsMagic, version, uint32(len(s.GPUs))
+	copy(page.shareID[:len(page.shareID)-1], s.ID)
 	for i, gpu := range s.GPUs {
+		g := &page.gpus[i]
 		uuid, err := hex.DecodeString(strings.ReplaceAll(strings.TrimPrefix(gpu.UUID, "GPU"), "-", ""))
-		if err != nil || len(uuid) != gpuCap-gpuUUID {
+		if err != nil || len(uuid) != len(g.uuid) {
 			return nil, fmt.Errorf("NVML gave %q, which is not a GPU's UUID", gpu.UUID)
 		}
-		entry := page[limitsGPUs+i*gpuSize:]
-		copy(entry[gpuUUID:], uuid)
-		binary.NativeEndian.PutUint64(entry[gpuCap:], uint64(gpu.Cap))
-		binary.NativeEndian.PutUint64(entry[gpuLoanLimit:], uint64(gpu.Limit))
-		binary.NativeEndian.PutUint64(entry[gpuContextCost:], uint64(DefaultContextCost))
+		copy(g.uuid[:], uuid)
+		g.cap.Store(uint64(gpu.Cap))
+		g.loanLimit.Store(uint64(gpu.Limit))
+		g.contextCost.Store(uint64(DefaultContextCost))
 	}
-	return page, nil
+	return data, nil
 }
 
 // Remove takes a share's folder away. Processes that map its pages keep them.

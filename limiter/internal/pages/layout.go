@@ -2,7 +2,12 @@
 // maps. cuda-intercept/page.h defines them, and says what each field means.
 package pages
 
-import "gpu-shared.io/gpu-shared/limiter/share"
+import (
+	"sync/atomic"
+	"unsafe"
+
+	"gpu-shared.io/gpu-shared/limiter/share"
+)
 
 // The files in a share's folder.
 const (
@@ -20,58 +25,65 @@ const (
 	unseenUnit = share.KiB
 )
 
-// Offsets and sizes in bytes, by the struct that they lie in.
-const (
-	headMagic   = 0
-	headVersion = 8
-
-	limitsGPUCount = 12
-	limitsShareID  = 16
-	limitsGPUs     = 128
-	limitsMeasured = 4096
-
-	gpuUUID        = 0
-	gpuCap         = 16
-	gpuStrays      = 24
-	gpuReturning   = 32
-	gpuContextCost = 40
-	gpuSamples     = 48
-	gpuLoanLimit   = 56
-	gpuLoanLease   = 64
-	gpuLoanUntil   = 72
-	gpuLoanRounds  = 80
-	gpuLoanTrims   = 84
-	gpuSize        = 128
-
-	usageSlotsUsed = 12
-	usageRefusals  = 16
-	usageSlots     = 128
-
-	slotPID       = 0
-	slotNamespace = 8
-	slotAccounts  = 64
-
-	accountReserved = 0
-	accountReleased = 8
-	accountManaged  = 16
-	accountEstimate = 24
-	accountBusy     = 32
-	accountClaim    = 48
-	accountWant     = 56
-	accountTrimmed  = 64
-	accountSize     = 128
-)
-
-func limitsSize(gpus int) int {
-	return limitsMeasured + gpus*maxSlots*8
+// limitsPage is followed by maxSlots stamped figures for each GPU.
+type limitsPage struct {
+	magic             uint64
+	version, gpuCount uint32
+	shareID           [16]byte
+	throttled, order  atomic.Uint32
+	_                 [11]uint64
+	gpus              [share.MaxGPUs]limitsGPU
+	_                 [240]uint64
 }
 
-func slotSize(gpus int) int {
-	return slotAccounts + gpus*accountSize
+type limitsGPU struct {
+	uuid                                         [16]byte
+	cap, strays, returning, contextCost, samples atomic.Uint64
+	loanLimit, lease, leaseUntil                 atomic.Uint64
+	loanRounds, trims                            atomic.Uint32
+	_                                            [3]uint64
+	notify, shortQueue, gateClosed, gateBeat     atomic.Uint32
 }
 
-func usageSize(gpus int) int {
-	return usageSlots + maxSlots*slotSize(gpus)
+// usagePage is followed by maxSlots of usageSlot, and each of those by a usageAccount for each GPU.
+type usagePage struct {
+	magic              uint64
+	version, slotsUsed uint32
+	refusals           uint64
+	_                  [13]uint64
+}
+
+type usageSlot struct {
+	pid, _                                             uint32
+	namespace                                          uint64
+	state, obstacle, refused, error, activity, waiting uint32
+	_                                                  [3]uint64
+}
+
+type usageAccount struct {
+	reserved, released, managed, estimate, busy, _ uint64
+	claim, want, trimmed                           uint64
+	_                                              [5]uint64
+	progressBusy                                   uint64
+	progressState, progressStarts                  uint16
+	progressBeat                                   uint32
+}
+
+func sizeOf[T any]() int {
+	return int(unsafe.Sizeof(*new(T)))
+}
+
+// at gives the T at an offset in a page, and panics if the page is too short.
+func at[T any](page []byte, offset int) *T {
+	return (*T)(unsafe.Pointer(&page[offset : offset+sizeOf[T]()][0]))
+}
+
+func measuredOffset(gpu, slot int) int {
+	return sizeOf[limitsPage]() + (gpu*maxSlots+slot)*sizeOf[Stamped]()
+}
+
+func slotOffset(gpus, slot int) int {
+	return sizeOf[usagePage]() + slot*(sizeOf[usageSlot]()+gpus*sizeOf[usageAccount]())
 }
 
 // Stamped is a process's unseen memory, with the stamp that it holds under.

@@ -1,13 +1,11 @@
 package pages
 
 import (
-	"encoding/binary"
 	"fmt"
 	"os"
 	"path/filepath"
 	"sync"
 	"sync/atomic"
-	"unsafe"
 
 	"golang.org/x/sys/unix"
 
@@ -47,14 +45,14 @@ func mapLimits(path string, gpus int) ([]byte, error) {
 	if err != nil {
 		return nil, err
 	}
-	if info.Size() < int64(limitsSize(gpus)) {
+	if info.Size() < int64(measuredOffset(gpus, 0)) {
 		return nil, fmt.Errorf("%s is cut short", path)
 	}
-	page, err := unix.Mmap(int(f.Fd()), 0, limitsSize(gpus), unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED)
+	page, err := unix.Mmap(int(f.Fd()), 0, measuredOffset(gpus, 0), unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED)
 	if err != nil {
 		return nil, fmt.Errorf("mapping %s: %w", path, err)
 	}
-	if binary.NativeEndian.Uint64(page[headMagic:]) != limitsMagic || binary.NativeEndian.Uint32(page[headVersion:]) != version {
+	if head := at[limitsPage](page, 0); head.magic != limitsMagic || head.version != version {
 		_ = unix.Munmap(page)
 		return nil, fmt.Errorf("%s is not a limits page of version %d", path, version)
 	}
@@ -81,31 +79,36 @@ func (p *Pages) Lost() bool {
 	return p.limits == nil
 }
 
-// ifMapped calls use, which may touch the limits page, unless there is none. Close waits for it.
-func (p *Pages) ifMapped(use func()) {
+// ifMapped calls use with the limits page, unless there is none. Close waits for it.
+func (p *Pages) ifMapped(use func(*limitsPage)) {
 	p.mu.RLock()
 	defer p.mu.RUnlock()
 	if p.limits != nil {
-		use()
+		use(at[limitsPage](p.limits, 0))
 	}
+}
+
+// onGPU is ifMapped for one GPU's part of the page.
+func (p *Pages) onGPU(gpu int, use func(*limitsGPU)) {
+	p.ifMapped(func(page *limitsPage) { use(&page.gpus[gpu]) })
 }
 
 // SetCap changes the cap that the library holds, and the most that it may hold by borrowing, which may be 0.
 func (p *Pages) SetCap(gpu int, size, limit share.Bytes) {
-	p.ifMapped(func() {
-		p.gpuWord(gpu, gpuCap).Store(uint64(size))
-		p.gpuWord(gpu, gpuLoanLimit).Store(uint64(limit))
+	p.onGPU(gpu, func(g *limitsGPU) {
+		g.cap.Store(uint64(size))
+		g.loanLimit.Store(uint64(limit))
 	})
 }
 
 // SetContextCost changes what the library reserves for a new context.
 func (p *Pages) SetContextCost(gpu int, cost share.Bytes) {
-	p.ifMapped(func() { storeIfChanged(p.gpuWord(gpu, gpuContextCost), uint64(cost)) })
+	p.onGPU(gpu, func(g *limitsGPU) { storeIfChanged(&g.contextCost, uint64(cost)) })
 }
 
 // Measured gives the figure last published for a slot.
 func (p *Pages) Measured(gpu, slot int) (figure Stamped) {
-	p.ifMapped(func() { figure = Stamped(p.measuredWord(gpu, slot).Load()) })
+	p.ifMapped(func(*limitsPage) { figure = Stamped(at[atomic.Uint64](p.limits, measuredOffset(gpu, slot)).Load()) })
 	return figure
 }
 
@@ -124,19 +127,19 @@ type SlotFigure struct {
 
 // Publish tells the library what NVML saw.
 func (p *Pages) Publish(gpu int, sample Sample) {
-	p.ifMapped(func() {
+	p.onGPU(gpu, func(g *limitsGPU) {
 		for _, unseen := range sample.Unseen {
-			storeIfChanged(p.measuredWord(gpu, unseen.Slot), uint64(unseen.Figure))
+			storeIfChanged(at[atomic.Uint64](p.limits, measuredOffset(gpu, unseen.Slot)), uint64(unseen.Figure))
 		}
-		storeIfChanged(p.gpuWord(gpu, gpuReturning), uint64(sample.Returning))
-		storeIfChanged(p.gpuWord(gpu, gpuStrays), uint64(sample.Strays))
-		p.gpuWord(gpu, gpuSamples).Add(1)
+		storeIfChanged(&g.returning, uint64(sample.Returning))
+		storeIfChanged(&g.strays, uint64(sample.Strays))
+		g.samples.Add(1)
 	})
 }
 
 // Heartbeat tells the library that the last sample still holds.
 func (p *Pages) Heartbeat(gpu int) {
-	p.ifMapped(func() { p.gpuWord(gpu, gpuSamples).Add(1) })
+	p.onGPU(gpu, func(g *limitsGPU) { g.samples.Add(1) })
 }
 
 // storeIfChanged spares the tenant's cache a line that it reads at each allocation.
@@ -144,17 +147,4 @@ func storeIfChanged(word *atomic.Uint64, value uint64) {
 	if word.Load() != value {
 		word.Store(value)
 	}
-}
-
-func (p *Pages) gpuWord(gpu, field int) *atomic.Uint64 {
-	return p.word(limitsGPUs + gpu*gpuSize + field)
-}
-
-func (p *Pages) measuredWord(gpu, slot int) *atomic.Uint64 {
-	return p.word(limitsMeasured + (gpu*maxSlots+slot)*8)
-}
-
-// word is for use in ifMapped, with an offset that is a multiple of 8.
-func (p *Pages) word(offset int) *atomic.Uint64 {
-	return (*atomic.Uint64)(unsafe.Pointer(&p.limits[offset]))
 }

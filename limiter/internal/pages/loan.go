@@ -10,22 +10,22 @@ import (
 
 // Lease gives what the tenant may hold without asking, or 0 if that is simply its cap.
 func (p *Pages) Lease(gpu int) (lease share.Bytes) {
-	p.ifMapped(func() { lease = share.Bytes(p.gpuWord(gpu, gpuLoanLease).Load()) })
+	p.onGPU(gpu, func(g *limitsGPU) { lease = share.Bytes(g.lease.Load()) })
 	return lease
 }
 
 // SetLease changes what Lease gives.
 func (p *Pages) SetLease(gpu int, lease share.Bytes) {
-	p.ifMapped(func() { storeIfChanged(p.gpuWord(gpu, gpuLoanLease), uint64(lease)) })
+	p.onGPU(gpu, func(g *limitsGPU) { storeIfChanged(&g.lease, uint64(lease)) })
 }
 
 // RenewLease lets the tenant borrow for another second or two. With answered, it also tells
 // the calls that wait to borrow that the lease is all that they will get.
 func (p *Pages) RenewLease(gpu int, now time.Time, answered bool) {
-	p.ifMapped(func() {
-		storeIfChanged(p.gpuWord(gpu, gpuLoanUntil), uint64(now.Unix()+2))
+	p.onGPU(gpu, func(g *limitsGPU) {
+		storeIfChanged(&g.leaseUntil, uint64(now.Unix()+2))
 		if answered {
-			p.halfWord(limitsGPUs + gpu*gpuSize + gpuLoanRounds).Add(1)
+			g.loanRounds.Add(1)
 		}
 	})
 }
@@ -34,7 +34,7 @@ func (p *Pages) RenewLease(gpu int, now time.Time, answered bool) {
 func (p *Pages) Alive(slot int) bool {
 	p.mu.RLock()
 	defer p.mu.RUnlock()
-	lock := unix.Flock_t{Type: unix.F_RDLCK, Start: int64(usageSlots + slot*slotSize(p.gpus)), Len: 1}
+	lock := unix.Flock_t{Type: unix.F_RDLCK, Start: int64(slotOffset(p.gpus, slot)), Len: 1}
 	return p.usage != nil && (unix.FcntlFlock(p.usage.Fd(), unix.F_OFD_GETLK, &lock) != nil || lock.Type != unix.F_UNLCK)
 }
 

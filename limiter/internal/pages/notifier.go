@@ -77,8 +77,3 @@ func (n *Notifier) Sleep(d time.Duration) (touched []Watch) {
 func (n *Notifier) Interrupt() {
 	_, _ = unix.Write(n.event, binary.NativeEndian.AppendUint64(nil, 1))
 }
-
-// Close must be the last call.
-func (n *Notifier) Close() {
-	_, _ = unix.Close(n.event), unix.Close(n.inotify)
-}

@@ -5,21 +5,22 @@ import (
 	"path/filepath"
 	"strings"
 	"testing"
+	"unsafe"
 
 	"gpu-shared.io/gpu-shared/limiter/share"
 )
 
 func TestPacingLayoutIsThatOfTheLibraryAndOfVersion1(t *testing.T) {
 	checkLayout(t, "page.h", map[string][2]uint64{
-		"offsetof(struct limits_page, throttled)":         {limitsThrottled, 32},
-		"offsetof(struct limits_gpu, gate.closed)":        {gpuGateClosed, 120},
-		"offsetof(struct limits_gpu, gate.beat)":          {gpuGateBeat, 124},
-		"offsetof(struct usage_account, progress.busy)":   {accountProgressBusy, 112},
-		"offsetof(struct usage_account, progress.state)":  {accountProgressState, 120},
-		"offsetof(struct usage_account, progress.beat)":   {accountProgressBeat, 124},
-		"offsetof(struct usage_account, progress.starts)": {accountProgressStarts, 122},
-		"offsetof(struct limits_gpu, notify)":             {gpuNotify, 112},
-		"offsetof(struct limits_gpu, short_queue)":        {gpuShortQueue, 116},
+		"offsetof(struct limits_page, throttled)":         {uint64(unsafe.Offsetof(limitsPage{}.throttled)), 32},
+		"offsetof(struct limits_gpu, gate.closed)":        {uint64(unsafe.Offsetof(limitsGPU{}.gateClosed)), 120},
+		"offsetof(struct limits_gpu, gate.beat)":          {uint64(unsafe.Offsetof(limitsGPU{}.gateBeat)), 124},
+		"offsetof(struct usage_account, progress.busy)":   {uint64(unsafe.Offsetof(usageAccount{}.progressBusy)), 112},
+		"offsetof(struct usage_account, progress.state)":  {uint64(unsafe.Offsetof(usageAccount{}.progressState)), 120},
+		"offsetof(struct usage_account, progress.beat)":   {uint64(unsafe.Offsetof(usageAccount{}.progressBeat)), 124},
+		"offsetof(struct usage_account, progress.starts)": {uint64(unsafe.Offsetof(usageAccount{}.progressStarts)), 122},
+		"offsetof(struct limits_gpu, notify)":             {uint64(unsafe.Offsetof(limitsGPU{}.notify)), 112},
+		"offsetof(struct limits_gpu, short_queue)":        {uint64(unsafe.Offsetof(limitsGPU{}.shortQueue)), 116},
 		"PROGRESS_RUNNING":                                {progressRunning, 1},
 		"PROGRESS_WAITING":                                {progressWaiting, 2},
 		"PROGRESS_STUCK":                                  {progressStuck, 4},
@@ -28,13 +29,13 @@ func TestPacingLayoutIsThatOfTheLibraryAndOfVersion1(t *testing.T) {
 
 func TestParkingLayoutIsThatOfTheLibraryAndOfVersion1(t *testing.T) {
 	checkLayout(t, "page.h", map[string][2]uint64{
-		"offsetof(struct limits_page, order)":           {limitsOrder, 36},
-		"offsetof(struct usage_slot, parking.state)":    {slotState, 16},
-		"offsetof(struct usage_slot, parking.obstacle)": {slotObstacle, 20},
-		"offsetof(struct usage_slot, parking.refused)":  {slotRefused, 24},
-		"offsetof(struct usage_slot, parking.error)":    {slotError, 28},
-		"offsetof(struct usage_slot, parking.activity)": {slotActivity, 32},
-		"offsetof(struct usage_slot, parking.waiting)":  {slotWaiting, 36},
+		"offsetof(struct limits_page, order)":           {uint64(unsafe.Offsetof(limitsPage{}.order)), 36},
+		"offsetof(struct usage_slot, parking.state)":    {uint64(unsafe.Offsetof(usageSlot{}.state)), 16},
+		"offsetof(struct usage_slot, parking.obstacle)": {uint64(unsafe.Offsetof(usageSlot{}.obstacle)), 20},
+		"offsetof(struct usage_slot, parking.refused)":  {uint64(unsafe.Offsetof(usageSlot{}.refused)), 24},
+		"offsetof(struct usage_slot, parking.error)":    {uint64(unsafe.Offsetof(usageSlot{}.error)), 28},
+		"offsetof(struct usage_slot, parking.activity)": {uint64(unsafe.Offsetof(usageSlot{}.activity)), 32},
+		"offsetof(struct usage_slot, parking.waiting)":  {uint64(unsafe.Offsetof(usageSlot{}.waiting)), 36},
 
 		"ORDER_RUN": {uint64(Run), 0}, "ORDER_LOCK": {uint64(Lock), 1}, "ORDER_LEAVE": {uint64(Leave), 2}, "ORDER_STAY": {uint64(Stay), 3},
 		"PROCESS_RUNNING": {uint64(Running), 0}, "PROCESS_LOCKED": {uint64(Locked), 1}, "PROCESS_PARKED": {uint64(Parked), 2},
@@ -54,7 +55,7 @@ func TestProgressOfAScribbledPageIsItsWholeSlots(t *testing.T) {
 	defer p.Close()
 	var r Reader
 	for size, want := range map[int]int{
-		0: 0, usageSlots - 1: 0, usageSlots + slotSize(1) - 1: 0, usageSlots + 20*slotSize(1) + 1: 20, 2 * usageSize(1): maxSlots,
+		0: 0, slotOffset(1, 0) - 1: 0, slotOffset(1, 1) - 1: 0, slotOffset(1, 20) + 1: 20, 2 * slotOffset(1, maxSlots): maxSlots,
 	} {
 		if err := os.WriteFile(filepath.Join(dir, UsageFile), []byte(strings.Repeat("\xff", size)), 0o600); err != nil {
 			t.Fatal(err)

@@ -1,7 +1,6 @@
 package pages
 
 import (
-	"encoding/binary"
 	"fmt"
 	"math/rand/v2"
 	"os"
@@ -9,6 +8,7 @@ import (
 	"path/filepath"
 	"strings"
 	"testing"
+	"unsafe"
 
 	"gpu-shared.io/gpu-shared/limiter/share"
 )
@@ -41,39 +41,39 @@ func TestLayoutIsThatOfTheLibraryAndOfVersion1(t *testing.T) {
 		"PAGE_SLOTS":                      {maxSlots, 2048},
 		"PAGE_STAMP_SHIFT":                {stampShift, 40},
 		"PAGE_UNSEEN_UNIT":                {uint64(unseenUnit), 1024},
-		at("limits_page", "version"):      {headVersion, 8},
-		at("limits_page", "gpu_count"):    {limitsGPUCount, 12},
-		at("limits_page", "share_id"):     {limitsShareID, 16},
-		at("limits_page", "gpus"):         {limitsGPUs, 128},
-		at("limits_page", "measured"):     {limitsMeasured, 4096},
-		at("limits_gpu", "cap"):           {gpuCap, 16},
-		at("limits_gpu", "strays"):        {gpuStrays, 24},
-		at("limits_gpu", "returning"):     {gpuReturning, 32},
-		at("limits_gpu", "context_cost"):  {gpuContextCost, 40},
-		at("limits_gpu", "samples"):       {gpuSamples, 48},
-		at("limits_gpu", "loan.limit"):    {gpuLoanLimit, 56},
-		at("limits_gpu", "loan.lease"):    {gpuLoanLease, 64},
-		at("limits_gpu", "loan.until"):    {gpuLoanUntil, 72},
-		at("limits_gpu", "loan.rounds"):   {gpuLoanRounds, 80},
-		at("limits_gpu", "loan.trims"):    {gpuLoanTrims, 84},
-		"sizeof(struct limits_gpu)":       {gpuSize, 128},
-		at("usage_page", "version"):       {headVersion, 8},
-		at("usage_page", "slots_used"):    {usageSlotsUsed, 12},
-		at("usage_page", "refusals"):      {usageRefusals, 16},
-		"sizeof(struct usage_page)":       {usageSlots, 128},
-		at("usage_slot", "pid"):           {slotPID, 0},
-		at("usage_slot", "pid_namespace"): {slotNamespace, 8},
-		at("usage_slot", "accounts"):      {slotAccounts, 64},
-		at("usage_account", "reserved"):   {accountReserved, 0},
-		at("usage_account", "released"):   {accountReleased, 8},
-		at("usage_account", "managed"):    {accountManaged, 16},
-		at("usage_account", "estimate"):   {accountEstimate, 24},
-		at("usage_account", "busy"):       {accountBusy, 32},
-		at("usage_account", "claim"):      {accountClaim, 48},
-		at("usage_account", "want"):       {accountWant, 56},
-		at("usage_account", "trimmed"):    {accountTrimmed, 64},
+		at("limits_page", "version"):      {uint64(unsafe.Offsetof(limitsPage{}.version)), 8},
+		at("limits_page", "gpu_count"):    {uint64(unsafe.Offsetof(limitsPage{}.gpuCount)), 12},
+		at("limits_page", "share_id"):     {uint64(unsafe.Offsetof(limitsPage{}.shareID)), 16},
+		at("limits_page", "gpus"):         {uint64(unsafe.Offsetof(limitsPage{}.gpus)), 128},
+		at("limits_page", "measured"):     {uint64(sizeOf[limitsPage]()), 4096},
+		at("limits_gpu", "cap"):           {uint64(unsafe.Offsetof(limitsGPU{}.cap)), 16},
+		at("limits_gpu", "strays"):        {uint64(unsafe.Offsetof(limitsGPU{}.strays)), 24},
+		at("limits_gpu", "returning"):     {uint64(unsafe.Offsetof(limitsGPU{}.returning)), 32},
+		at("limits_gpu", "context_cost"):  {uint64(unsafe.Offsetof(limitsGPU{}.contextCost)), 40},
+		at("limits_gpu", "samples"):       {uint64(unsafe.Offsetof(limitsGPU{}.samples)), 48},
+		at("limits_gpu", "loan.limit"):    {uint64(unsafe.Offsetof(limitsGPU{}.loanLimit)), 56},
+		at("limits_gpu", "loan.lease"):    {uint64(unsafe.Offsetof(limitsGPU{}.lease)), 64},
+		at("limits_gpu", "loan.until"):    {uint64(unsafe.Offsetof(limitsGPU{}.leaseUntil)), 72},
+		at("limits_gpu", "loan.rounds"):   {uint64(unsafe.Offsetof(limitsGPU{}.loanRounds)), 80},
+		at("limits_gpu", "loan.trims"):    {uint64(unsafe.Offsetof(limitsGPU{}.trims)), 84},
+		"sizeof(struct limits_gpu)":       {uint64(sizeOf[limitsGPU]()), 128},
+		at("usage_page", "version"):       {uint64(unsafe.Offsetof(usagePage{}.version)), 8},
+		at("usage_page", "slots_used"):    {uint64(unsafe.Offsetof(usagePage{}.slotsUsed)), 12},
+		at("usage_page", "refusals"):      {uint64(unsafe.Offsetof(usagePage{}.refusals)), 16},
+		"sizeof(struct usage_page)":       {uint64(sizeOf[usagePage]()), 128},
+		at("usage_slot", "pid"):           {uint64(unsafe.Offsetof(usageSlot{}.pid)), 0},
+		at("usage_slot", "pid_namespace"): {uint64(unsafe.Offsetof(usageSlot{}.namespace)), 8},
+		at("usage_slot", "accounts"):      {uint64(sizeOf[usageSlot]()), 64},
+		at("usage_account", "reserved"):   {uint64(unsafe.Offsetof(usageAccount{}.reserved)), 0},
+		at("usage_account", "released"):   {uint64(unsafe.Offsetof(usageAccount{}.released)), 8},
+		at("usage_account", "managed"):    {uint64(unsafe.Offsetof(usageAccount{}.managed)), 16},
+		at("usage_account", "estimate"):   {uint64(unsafe.Offsetof(usageAccount{}.estimate)), 24},
+		at("usage_account", "busy"):       {uint64(unsafe.Offsetof(usageAccount{}.busy)), 32},
+		at("usage_account", "claim"):      {uint64(unsafe.Offsetof(usageAccount{}.claim)), 48},
+		at("usage_account", "want"):       {uint64(unsafe.Offsetof(usageAccount{}.want)), 56},
+		at("usage_account", "trimmed"):    {uint64(unsafe.Offsetof(usageAccount{}.trimmed)), 64},
 		"TRIMMED":                         {trimmed, 1 << 32},
-		"sizeof(struct usage_account)":    {accountSize, 128},
+		"sizeof(struct usage_account)":    {uint64(sizeOf[usageAccount]()), 128},
 	})
 }
 
@@ -125,10 +125,10 @@ func create(t testing.TB) (p *Pages, dir string) {
 }
 
 func usageWith(slot int) []byte {
-	page := make([]byte, usageSlots+(slot+1)*slotSize(2))
-	binary.NativeEndian.PutUint32(page[usageSlotsUsed:], uint32(slot+1))
-	binary.NativeEndian.PutUint32(page[usageSlots+slot*slotSize(2):], 77)
-	binary.NativeEndian.PutUint64(page[usageSlots+slot*slotSize(2)+slotAccounts+accountSize:], 4096)
+	page := make([]byte, slotOffset(2, slot+1))
+	at[usagePage](page, 0).slotsUsed = uint32(slot + 1)
+	at[usageSlot](page, slotOffset(2, slot)).pid = 77
+	at[usageAccount](page, len(page)-sizeOf[usageAccount]()).reserved = 4096
 	return page
 }
 
@@ -164,7 +164,7 @@ func FuzzUsagePage(f *testing.F) {
 			last = a.Slot
 			p.Publish(1, Sample{Unseen: []SlotFigure{{a.Slot, NewStamped(a.Estimate.Stamp(), unseen)}}})
 		}
-		if len(reader.buffer) > usageSize(2) {
+		if len(reader.buffer) > slotOffset(2, maxSlots) {
 			t.Fatalf("%d bytes were read", len(reader.buffer))
 		}
 	})

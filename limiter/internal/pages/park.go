@@ -1,20 +1,6 @@
 package pages
 
-import "encoding/binary"
-
-// Offsets of cuda-intercept/page.h.
-const (
-	limitsOrder = 36
-
-	slotState    = 16
-	slotObstacle = 20
-	slotRefused  = 24
-	slotError    = 28
-	slotActivity = 32
-	slotWaiting  = 36
-
-	stepMask = 3
-)
+const stepMask = 3
 
 // Step is what a tenant's processes are to do about parking.
 type Step uint32
@@ -62,17 +48,16 @@ const (
 
 // Order gives the last that was given, by any daemon.
 func (p *Pages) Order() (order Order) {
-	p.ifMapped(func() { order = Order(p.halfWord(limitsOrder).Load()) })
+	p.ifMapped(func(page *limitsPage) { order = Order(page.order.Load()) })
 	return order
 }
 
 // Give orders a step. One goroutine at a time may call it.
 func (p *Pages) Give(step Step) (order Order) {
-	p.ifMapped(func() {
-		word := p.halfWord(limitsOrder)
-		order = Order((word.Load() | stepMask) + 1 + uint32(step))
-		word.Store(uint32(order))
-		wakeAll(word)
+	p.ifMapped(func(page *limitsPage) {
+		order = Order((page.order.Load() | stepMask) + 1 + uint32(step))
+		page.order.Store(uint32(order))
+		wakeAll(&page.order)
 	})
 	return order
 }
@@ -89,15 +74,10 @@ type Report struct {
 
 // Parking gives the reports of the live processes, and a figure that changes when any process has used CUDA.
 func (p *Pages) Parking() (reports []Report, activity uint32) {
-	slots, size := new(Reader).slots(p), slotSize(p.gpus)
-	for slot := range len(slots) / size {
-		word := func(field int) uint32 { return binary.NativeEndian.Uint32(slots[slot*size+field:]) }
-		if activity += word(slotActivity); word(slotPID) != 0 && p.Alive(slot) {
-			reports = append(reports, Report{
-				State: ProcessState(word(slotState)), Obstacle: Obstacle(word(slotObstacle)),
-				Refused: Order(word(slotRefused)), Error: word(slotError), Waiting: word(slotWaiting) != 0,
-			})
+	new(Reader).each(p, 0, func(slot int, s *usageSlot, _ *usageAccount) {
+		if activity += s.activity; s.pid != 0 && p.Alive(slot) {
+			reports = append(reports, Report{ProcessState(s.state), Obstacle(s.obstacle), Order(s.refused), s.error, s.waiting != 0})
 		}
-	}
+	})
 	return reports, activity
 }

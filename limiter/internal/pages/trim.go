@@ -18,10 +18,9 @@ const trimmed = 1 << 32
 // AskToTrim has the tenant's processes shrink their pools and empty their frameworks' caches.
 // A process that cannot just then forgets it, so ask until it has. It gives a serial number for Trimming.
 func (p *Pages) AskToTrim(gpu int) (serial uint32) {
-	p.ifMapped(func() {
-		trims := p.halfWord(limitsGPUs + gpu*gpuSize + gpuLoanTrims)
-		serial = trims.Add(1)
-		wakeAll(trims)
+	p.onGPU(gpu, func(g *limitsGPU) {
+		serial = g.trims.Add(1)
+		wakeAll(&g.trims)
 	})
 	return serial
 }

@@ -1,7 +1,6 @@
 package pages
 
 import (
-	"encoding/binary"
 	"slices"
 
 	"gpu-shared.io/gpu-shared/limiter/share"
@@ -61,47 +60,31 @@ type Reader struct {
 // Accounts appends the accounts of the slots in use to dst, in slot order. A
 // page that is cut short gives the slots that are whole.
 func (r *Reader) Accounts(dst []Account, p *Pages, gpu int) []Account {
-	slots, size := r.slots(p), slotSize(p.gpus)
-	for slot := range len(slots) / size {
-		data := slots[slot*size:]
-		pid := binary.NativeEndian.Uint32(data[slotPID:])
-		if pid == 0 {
-			continue
+	r.each(p, gpu, func(slot int, s *usageSlot, a *usageAccount) {
+		if s.pid != 0 {
+			dst = append(dst, Account{
+				Slot: slot, PID: s.pid, Namespace: s.namespace, Reserved: a.reserved, Released: a.released, Managed: claim(a.managed),
+				Estimate: Stamped(a.estimate), Busy: a.busy != 0, Claim: claim(a.claim), Want: claim(a.want), Trimmed: a.trimmed,
+			})
 		}
-		word := func(field int) uint64 {
-			return binary.NativeEndian.Uint64(data[slotAccounts+gpu*accountSize+field:])
-		}
-		dst = append(dst, Account{
-			Slot:      slot,
-			PID:       pid,
-			Namespace: binary.NativeEndian.Uint64(data[slotNamespace:]),
-			Reserved:  word(accountReserved),
-			Released:  word(accountReleased),
-			Managed:   claim(word(accountManaged)),
-			Estimate:  Stamped(word(accountEstimate)),
-			Busy:      word(accountBusy) != 0,
-			Claim:     claim(word(accountClaim)),
-			Want:      claim(word(accountWant)),
-			Trimmed:   word(accountTrimmed),
-		})
-	}
+	})
 	return dst
 }
 
-// slots gives the bytes of the slots that have ever been used.
-func (r *Reader) slots(p *Pages) []byte {
+// each visits the slots that have ever been used, with their accounts on one GPU. It gives how many bytes it read.
+func (r *Reader) each(p *Pages, gpu int, visit func(slot int, s *usageSlot, a *usageAccount)) int {
 	// Most shares have few processes, and then one read brings all their slots.
 	const guess = 8
-	size := slotSize(p.gpus)
-	page := r.read(p, usageSlots+guess*size)
-	if len(page) < usageSlots {
-		return nil
-	}
-	used := int(min(binary.NativeEndian.Uint32(page[usageSlotsUsed:]), maxSlots))
+	page := r.read(p, slotOffset(p.gpus, guess))
+	used := int(min(headOf(page).slotsUsed, maxSlots))
 	if used > guess {
-		page = r.read(p, usageSlots+used*size)
+		page = r.read(p, slotOffset(p.gpus, used))
 	}
-	return page[min(usageSlots, len(page)):min(usageSlots+used*size, len(page))]
+	for slot := 0; slot < used && slotOffset(p.gpus, slot+1) <= len(page); slot++ {
+		offset := slotOffset(p.gpus, slot)
+		visit(slot, at[usageSlot](page, offset), at[usageAccount](page, offset+sizeOf[usageSlot]()+gpu*sizeOf[usageAccount]()))
+	}
+	return min(len(page), slotOffset(p.gpus, used))
 }
 
 // read gives the start of the usage page, or as much of that as there is.
@@ -116,23 +99,20 @@ func (r *Reader) read(p *Pages, size int) []byte {
 	return r.buffer[:n]
 }
 
+// headOf gives zeros for a page that is cut short.
+func headOf(page []byte) *usagePage {
+	if len(page) < sizeOf[usagePage]() {
+		return new(usagePage)
+	}
+	return at[usagePage](page, 0)
+}
+
 // Refusals gives how many allocations the library says it has refused.
 func (p *Pages) Refusals() uint64 {
-	p.mu.RLock()
-	defer p.mu.RUnlock()
-	var word [8]byte
-	if p.usage != nil {
-		_, _ = p.usage.ReadAt(word[:], usageRefusals)
-	}
-	return binary.NativeEndian.Uint64(word[:])
+	return headOf(new(Reader).read(p, sizeOf[usagePage]())).refusals
 }
 
 // MostProcesses gives the most processes that have had a slot at one time.
 func (p *Pages) MostProcesses() int {
-	p.mu.RLock()
-	defer p.mu.RUnlock()
-	if p.usage == nil {
-		return 0
-	}
-	return len(new(Reader).slots(p)) / slotSize(p.gpus)
+	return int(min(headOf(new(Reader).read(p, sizeOf[usagePage]())).slotsUsed, maxSlots))
 }

@@ -82,19 +82,11 @@ func (p *Parker) examine(t *tenant.Tenant) ([]ledger.Image, error) {
 	return images, p.hostRoom(t.Share.ID, images, p.Store.Tenants())
 }
 
-// budget refuses images that do not fit the config's host-memory beside those of the other tenants.
-func (p *Parker) budget(size share.Bytes, others *tenant.Set) error {
-	if left := max(p.HostMemory-HostMemoryUsed(others), 0); size > left {
-		return fmt.Errorf("it holds %v, and %v is left of parking's host-memory; raise that in the node's config", size, left)
-	}
-	return nil
-}
-
-// hostRoom refuses images that could get a process killed for want of host memory.
+// hostRoom refuses images that pass the config's host-memory, or could get a process killed for want of host memory.
 func (p *Parker) hostRoom(id share.ID, images []ledger.Image, tenants *tenant.Set) error {
 	size, others := ledger.Checkpoint{Images: images}.Size(""), tenants.Without(id)
-	if err := p.budget(size, others); err != nil {
-		return err
+	if left := max(p.HostMemory-HostMemoryUsed(others), 0); size > left {
+		return fmt.Errorf("it holds %v, and %v is left of parking's host-memory; raise that in the node's config", size, left)
 	}
 	for _, image := range images {
 		if room, err := proc.CgroupMemoryRoom(image.Process.PID); err != nil && !image.Process.Gone() {

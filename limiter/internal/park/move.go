@@ -89,13 +89,15 @@ func (p *Parker) report(t *tenant.Tenant, kind client.EventKind, size share.Byte
 // bookHostMemory examines a tenant anew, and books what it now holds.
 func (p *Parker) bookHostMemory(t *tenant.Tenant, from client.State) error {
 	p.Cards.Of(&t.Share).Sample(p.ctx)
-	images, err := p.examine(t)
-	if err != nil {
-		return err
-	}
 	return p.change(t.Share.ID, from, func(e *store.Edit, next *tenant.Tenant) error {
+		p.booking.Lock()
+		defer p.booking.Unlock()
+		images, err := p.examine(t)
+		if err != nil {
+			return err
+		}
 		next.State, next.Checkpoint = client.StateParking, ledger.Checkpoint{State: client.StateParking, Images: images}
-		return e.Grow(next, func(others *tenant.Set) error { return p.budget(next.Checkpoint.Size(""), others) })
+		return e.Resize(next)
 	})
 }
 

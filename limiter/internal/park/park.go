@@ -49,6 +49,8 @@ type Parker struct {
 	ctx      context.Context // ends when the node closes
 	notifier *pages.Notifier
 
+	// booking keeps two tenants from counting on the same host memory. It is taken inside a store.Edit.
+	booking sync.Mutex
 	// mu is taken last, and is held over memory alone.
 	mu    sync.Mutex
 	notes map[share.ID]*note // guarded by mu

@@ -64,7 +64,7 @@ func (p *Parker) book(id share.ID) error {
 		for i := range next.Share.GPUs {
 			next.Pages.SetLease(i, 1) // its guarantee may be lent out
 		}
-		err := e.Grow(next, nil)
+		err := e.Resize(next)
 		if err != nil && p.recentFailure(id) == nil {
 			p.fail(id, fmt.Errorf("it cannot wake yet: %w", err), true)
 		}

@@ -9,6 +9,7 @@ import (
 	"gpu-shared.io/gpu-shared/limiter/client"
 	"gpu-shared.io/gpu-shared/limiter/internal/admit"
 	"gpu-shared.io/gpu-shared/limiter/internal/cards"
+	"gpu-shared.io/gpu-shared/limiter/internal/gpu"
 	"gpu-shared.io/gpu-shared/limiter/internal/tenant"
 )
 
@@ -26,7 +27,7 @@ func (p *Partitions) SetMode(ctx context.Context, c *cards.Card, enabled bool) e
 	if !start {
 		return err
 	}
-	if _, err = await(ctx, func() (struct{}, error) { return struct{}{}, p.switchMode(c, enabled) }); err != nil {
+	if _, err = gpu.Await(ctx, changeTimeout, func() (struct{}, error) { return struct{}{}, p.switchMode(c, enabled) }); err != nil {
 		return admit.Refuse(client.CodeInternal, "the driver refused to change the MIG mode of %v: %v; stop whatever holds the card, "+
 			"such as nvidia-persistenced or DCGM, and try again", c.Card, err)
 	}

@@ -67,7 +67,7 @@ type made struct {
 // Open reads which partitions are ours. It destroys none until Reclaim, and none after ctx ends.
 func Open(ctx context.Context, options Options) (*Partitions, error) {
 	p := &Partitions{Options: options, ctx: ctx, switching: map[*cards.Card]bool{}}
-	records, err := p.Ledger.LoadMade(p.Boot)
+	records, err := ledger.LoadNotes[ledger.Made](p.Ledger, p.Boot)
 	for _, r := range records {
 		p.made = append(p.made, &made{Made: r})
 	}
@@ -96,9 +96,9 @@ func (p *Partitions) Create(ctx context.Context, g share.GPU) (string, error) {
 	if !ok {
 		return "", admit.Refuse(client.CodeInternal, "%v has just left MIG mode; try again", c.Card)
 	}
-	m := &made{Made: ledger.Made{Boot: p.Boot, GPU: g.UUID, Partition: g.Partition}, creating: true}
+	m := &made{Made: ledger.Made{Version: ledger.Version, Boot: p.Boot, GPU: g.UUID, Partition: g.Partition}, creating: true}
 	p.locked(func() { p.made = append(p.made, m) })
-	uuid, err := await(ctx, func() (string, error) { return p.create(c, profile, m) })
+	uuid, err := gpu.Await(ctx, changeTimeout, func() (string, error) { return p.create(c, profile, m) })
 	if err != nil {
 		return "", admit.Refuse(client.CodeInternal, "making a %s partition on %v: %v; see `gpu-shared mig list`, and try again", profile.Name, c.Card, err)
 	}
@@ -108,7 +108,7 @@ func (p *Partitions) Create(ctx context.Context, g share.GPU) (string, error) {
 func (p *Partitions) create(c *cards.Card, profile mig.Profile, m *made) (string, error) {
 	defer p.Reclaim() // its share may have ended meanwhile
 	record := m.Made
-	if err := p.Ledger.PutMade(record); err != nil {
+	if err := p.Ledger.PutNote(record); err != nil {
 		p.forget(m)
 		return "", err
 	}
@@ -119,7 +119,7 @@ func (p *Partitions) create(c *cards.Card, profile mig.Profile, m *made) (string
 	}
 	if err == nil {
 		record.Partition.UUID = instance.UUID
-		err = p.Ledger.PutMade(record)
+		err = p.Ledger.PutNote(record)
 	}
 	p.locked(func() { m.Made, m.creating = record, false })
 	return instance.UUID, err
@@ -188,7 +188,7 @@ func (p *Partitions) destroy(m ledger.Made) error {
 }
 
 func (p *Partitions) forget(m *made) {
-	if err := p.Ledger.RemoveMade(m.Made); err != nil {
+	if err := p.Ledger.RemoveNote(m.Made); err != nil {
 		p.Log.WithError(err).Error("the record of a partition is left")
 	}
 	p.locked(func() { p.made = slices.DeleteFunc(p.made, func(other *made) bool { return other == m }) })
@@ -198,11 +198,4 @@ func (p *Partitions) locked(f func()) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	f()
-}
-
-// await gives the result of a call into the driver, or gives up waiting and lets it go on.
-func await[T any](ctx context.Context, call func() (T, error)) (T, error) {
-	ctx, cancel := context.WithTimeoutCause(ctx, changeTimeout, gpu.ErrHung)
-	defer cancel()
-	return gpu.Await(ctx, call)
 }

@@ -8,6 +8,7 @@ import (
 	"sync"
 	"time"
 
+	"gpu-shared.io/gpu-shared/internal/retry"
 	"gpu-shared.io/gpu-shared/limiter/client"
 	"gpu-shared.io/gpu-shared/limiter/share"
 )
@@ -20,14 +21,14 @@ const (
 )
 
 // Node is what a Scheduler plans for.
-type Node interface {
+type Node struct {
 	// State must not block. Sample brings what it gives up to date.
-	State() State
-	Sample(context.Context)
+	State  func() State
+	Sample func(context.Context)
 	// Park starts to park all of some idle tenants, or reports that one of them cannot be.
-	Park(ids []share.ID, why string) bool
+	Park func(ids []share.ID, why string) bool
 	// DropIfAbandoned has a request with no call open leave the line, if its caller has gone for good.
-	DropIfAbandoned(*Waiter)
+	DropIfAbandoned func(*Waiter)
 }
 
 // Scheduler is a node's one line. Room goes only to a waiter that has a call open, so never to a caller
@@ -53,14 +54,7 @@ func New() *Scheduler {
 
 // Notify must follow each change to what Node.State gives, other than by Node.Sample.
 func (s *Scheduler) Notify() {
-	signal(s.changed)
-}
-
-func signal(c chan struct{}) {
-	select {
-	case c <- struct{}{}:
-	default:
-	}
+	retry.Wake(s.changed)
 }
 
 // Join puts a waiter in the line. Leave must follow.
@@ -104,7 +98,7 @@ func (s *Scheduler) Cancel(w *Waiter, why error) bool {
 		return false
 	}
 	w.err = why
-	signal(w.decided)
+	retry.Wake(w.decided)
 	s.Notify()
 	return true
 }
@@ -127,8 +121,8 @@ func (s *Scheduler) call(ctx context.Context, w *Waiter, curious bool, due <-cha
 		s.insert(w) // it was dropped just as it asked again
 	}
 	// A call that only renews a wait needs no plan, or a long queue would be planned without end.
-	if curious || w.absent || w.decision.Start != nil || w.decision.Place == 0 {
-		signal(s.asked)
+	if curious || w.absent || w.decision.Start != nil || !w.planned {
+		retry.Wake(s.asked)
 	}
 	w.calling, w.curious, w.absent = true, curious, false
 	for over := false; !over && w.granted == nil && w.err == nil && w.curious == curious; {
@@ -173,28 +167,12 @@ func (s *Scheduler) Find(match func(*Waiter) bool) *Waiter {
 	return nil
 }
 
-// Count gives for how many of the requests that wait match is true.
-func (s *Scheduler) Count(match func(*Waiter) bool) (count int) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	for _, w := range s.waiters {
-		if w.isQueued() && match(w) {
-			count++
-		}
-	}
-	return count
-}
-
-func (w *Waiter) isQueued() bool {
-	return w.Class == Request && w.Waits && w.granted == nil && w.err == nil && w.decision.Place > 0
-}
-
 // Queue gives the requests that wait, in their order, and Result.Waking. Both are as last planned.
 func (s *Scheduler) Queue() (queue []Decision, waking []share.Bytes) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	for _, w := range s.waiters {
-		if w.isQueued() {
+		if w.Class == Request && w.Waits && w.granted == nil && w.err == nil && w.decision.Place > 0 {
 			queue = append(queue, w.decision)
 		}
 	}
@@ -206,7 +184,7 @@ func (s *Scheduler) Queue() (queue []Decision, waking []share.Bytes) {
 func (s *Scheduler) Run(ctx context.Context, node Node) {
 	var due <-chan time.Time
 	sampled := make(chan struct{}, 1)
-	sampling, pause := false, s.tick
+	sampling, pause, gathering := false, s.tick, time.Duration(0)
 	for s.Notify(); ; {
 		select {
 		case <-ctx.Done():
@@ -214,7 +192,7 @@ func (s *Scheduler) Run(ctx context.Context, node Node) {
 		case <-due:
 			// A card that hangs must not hold up the plans.
 			due, sampling = nil, true
-			go func() { s.dropAbandoned(node); node.Sample(ctx); signal(sampled) }()
+			go func() { s.dropAbandoned(node); node.Sample(ctx); retry.Wake(sampled) }()
 			continue
 		case <-sampled:
 			sampling = false
@@ -223,32 +201,26 @@ func (s *Scheduler) Run(ctx context.Context, node Node) {
 			// Each grant makes several changes in a row, and a long line is planned once for all of them.
 			select {
 			case <-s.asked:
-			case <-time.After(s.gathering()):
+			case <-time.After(gathering):
 			}
 		}
-		next := s.step(node)
+		next, waiting := s.step(node)
+		gathering = time.Duration(waiting/200) * time.Millisecond
 		if next > 0 && !sampling && (due == nil || next < pause) {
 			due, pause = time.After(next), next
 		}
 	}
 }
 
-// gathering gives 1 ms for each 200 in the line.
-func (s *Scheduler) gathering() time.Duration {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	return time.Duration(len(s.waiters)/200) * time.Millisecond
-}
-
-// step makes a plan and carries it out. It gives the time until the next sample, or 0 for none.
-func (s *Scheduler) step(node Node) (pause time.Duration) {
+// step makes a plan and carries it out. It gives the time until the next sample, or 0 for none, and the length of the line.
+func (s *Scheduler) step(node Node) (pause time.Duration, waiting int) {
 	var parks []Decision
 	select {
 	case <-s.changed: // this plan will see it
 	default:
 	}
 	s.mu.Lock()
-	if s.waking = nil; len(s.waiters) > 0 {
+	if s.waking, waiting = nil, len(s.waiters); waiting > 0 {
 		parks, pause = s.apply(node.State())
 	}
 	s.mu.Unlock()
@@ -258,7 +230,7 @@ func (s *Scheduler) step(node Node) (pause time.Duration) {
 			break // the later ones may have counted on these
 		}
 	}
-	return pause
+	return pause, waiting
 }
 
 // apply needs s.mu.
@@ -277,7 +249,7 @@ func (s *Scheduler) apply(state State) (parks []Decision, pause time.Duration) {
 	}
 	for _, d := range plan.Decisions {
 		w := d.Waiter
-		w.decision = d
+		w.decision, w.planned = d, true
 		switch {
 		case d.Start != nil && w.calling:
 			s.grant(w, d.Start)
@@ -285,7 +257,7 @@ func (s *Scheduler) apply(state State) (parks []Decision, pause time.Duration) {
 			pause = s.quickTick
 		case w.curious:
 			w.curious, w.refusal = false, d
-			signal(w.decided)
+			retry.Wake(w.decided)
 		}
 		if d.Parks != nil {
 			parks = append(parks, d)
@@ -297,7 +269,7 @@ func (s *Scheduler) apply(state State) (parks []Decision, pause time.Duration) {
 // grant needs s.mu.
 func (s *Scheduler) grant(w *Waiter, gpus []share.GPU) {
 	w.granted = gpus
-	signal(w.decided)
+	retry.Wake(w.decided)
 	i := slices.IndexFunc(s.waiters, func(other *Waiter) bool {
 		return other == w || other.Waits && other.rank() == w.rank() && !other.absent && other.granted == nil
 	})

@@ -53,12 +53,12 @@ type standing struct {
 	// curious means that a call waits to hear in full why it cannot start.
 	curious bool
 
-	calling  bool
-	lastCall time.Time
-	decision Decision
-	refusal  Decision      // for a curious call; a later plan may come before that reads it
-	err      error         // why it was cancelled
-	decided  chan struct{} // has a token when a call should look at the above
+	calling, planned bool
+	lastCall         time.Time
+	decision         Decision
+	refusal          Decision      // for a curious call; a later plan may come before that reads it
+	err              error         // why it was cancelled
+	decided          chan struct{} // has a token when a call should look at the above
 }
 
 // NewRequest refuses a complete request that could never be granted, however long it waited.

@@ -126,7 +126,7 @@ func (w *world) startDaemon() {
 			w.closeCall(p)
 		}
 	}
-	go w.line.Run(ctx, w)
+	go w.line.Run(ctx, Node{State: w.State, Sample: func(context.Context) {}, Park: w.Park, DropIfAbandoned: func(*Waiter) {}})
 	synctest.Wait()
 	waiting := w.waiting()
 	slices.SortStableFunc(waiting, func(a, b *program) int { return int(a.waiter.Class - b.waiter.Class) })
@@ -260,10 +260,6 @@ func (w *world) State() State {
 	return state
 }
 
-func (w *world) Sample(context.Context) {}
-
-func (w *world) DropIfAbandoned(*Waiter) {}
-
 func (w *world) Park(ids []share.ID, _ string) bool {
 	w.checkParksHelp(ids)
 	for _, p := range w.programs {
@@ -375,13 +371,13 @@ func (w *world) book(p *program, d Decision) error {
 			w.note("grew", p)
 			next := e.In(e.State)
 			next.Share.GPUs = d.Start
-			return e.Resize(next, nil)
+			return e.Resize(next)
 		})
 	case Wake:
 		return w.edit(p, func(e *store.Edit) error {
 			next := e.In(client.StateWaking)
 			next.Checkpoint.State = client.StateWaking
-			return e.Grow(next, nil)
+			return e.Resize(next)
 		})
 	}
 	r := p.Ask.Request

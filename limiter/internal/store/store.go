@@ -50,9 +50,8 @@ type entry struct {
 }
 
 func newEntry() *entry {
-	e := &entry{turn: make(chan struct{}, 1)}
-	e.current, e.replace = context.WithCancel(context.Background())
-	return e
+	current, replace := context.WithCancel(context.Background())
+	return &entry{make(chan struct{}, 1), current, replace}
 }
 
 // New gives a store that is empty until Load.
@@ -183,37 +182,25 @@ func (e *Edit) Move(next *tenant.Tenant) error {
 	if err := e.mayMove(next.State); err != nil {
 		return err
 	}
-	return e.publish(next, nil)
-}
-
-// Resize is Save for a record that may book more, unless fits, which may be nil, refuses that beside the other shares.
-func (e *Edit) Resize(next *tenant.Tenant, fits func(others *tenant.Set) error) error {
-	both := e.In(e.State)
-	for i, g := range next.Share.GPUs {
-		old := &both.Share.GPUs[i]
-		old.Cap, old.Limit, old.Compute = max(old.Cap, g.Cap), max(old.Limit, g.Limit), max(old.Compute, g.Compute)
-	}
-	return e.take(both, next, fits)
-}
-
-// Grow is Resize for a record that gives nothing up.
-func (e *Edit) Grow(next *tenant.Tenant, fits func(others *tenant.Set) error) error {
-	if err := e.mayMove(next.State); err != nil {
-		return err
-	}
-	return e.take(next, next, fits)
-}
-
-// take books both, the larger of the old and new sizes, until next is on disk.
-func (e *Edit) take(both, next *tenant.Tenant, fits func(others *tenant.Set) error) error {
-	was := e.Tenant
-	if err := e.publish(both, fits); err != nil {
-		return err
-	}
-	if err := e.Save(next); err != nil {
-		return errors.Join(err, e.publish(was, nil))
-	}
+	e.publish(next)
 	return nil
+}
+
+// Resize is Save for a record that may book more. It books the larger of the old and new sizes until the new one is on disk.
+func (e *Edit) Resize(next *tenant.Tenant) error {
+	was, both := e.Tenant, next.In(next.State)
+	for i, old := range was.Share.GPUs {
+		g := &both.Share.GPUs[i]
+		g.Cap, g.Limit, g.Compute = max(old.Cap, g.Cap), max(old.Limit, g.Limit), max(old.Compute, g.Compute)
+	}
+	if err := e.Move(both); err != nil {
+		return err
+	}
+	err := e.Save(next)
+	if err != nil {
+		e.publish(was)
+	}
+	return err
 }
 
 // Remove ends the share. It does so even if the record cannot be removed, and then gives
@@ -222,28 +209,23 @@ func (e *Edit) Remove() error {
 	if err := e.mayMove(ended); err != nil {
 		return err
 	}
-	return errors.Join(e.store.ledger.Remove(e.Share.ID), e.publish(nil, nil))
+	defer e.publish(nil)
+	return e.store.ledger.Remove(e.Share.ID)
 }
 
-// publish replaces the share with next, which is nil at its end, unless check refuses.
-func (e *Edit) publish(next *tenant.Tenant, check func(others *tenant.Set) error) (err error) {
-	s, id := e.store, e.Share.ID
-	s.Locked(func(tenants *tenant.Set) {
-		if check != nil {
-			if err = check(tenants.Without(id)); err != nil {
-				return
-			}
-		}
-		if next == nil {
-			s.tenants.Store(tenants.Without(id))
-			delete(s.entries, id)
-		} else {
-			s.tenants.Store(tenants.With(next))
-			e.Tenant = next
-		}
-		e.entry.replace()
-		e.entry.current, e.entry.replace = context.WithCancel(context.Background())
-	})
-	s.changed()
-	return err
+// publish replaces the share with next, which is nil at its end.
+func (e *Edit) publish(next *tenant.Tenant) {
+	s := e.store
+	defer s.changed()
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if next == nil {
+		s.tenants.Store(s.Tenants().Without(e.Share.ID))
+		delete(s.entries, e.Share.ID)
+	} else {
+		s.tenants.Store(s.Tenants().With(next))
+		e.Tenant = next
+	}
+	e.entry.replace()
+	e.entry.current, e.entry.replace = context.WithCancel(context.Background())
 }

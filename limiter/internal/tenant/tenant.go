@@ -167,29 +167,17 @@ func (s *Set) OwnedBy(owner share.Owner) *Tenant {
 
 // Of gives the share of whichever process has the pid now, or "" if it has none.
 func (s *Set) Of(pid int) share.ID {
-	if t := s.inCgroup(pid); t != nil {
-		return t.Share.ID
+	if len(s.byCgroup) > 0 {
+		for dir, err := proc.CgroupDir(pid); err == nil && dir != "/"; dir = filepath.Dir(dir) {
+			for _, t := range s.byCgroup[dir] {
+				if slices.ContainsFunc(t.Bindings, func(b ledger.Binding) bool { return b.Cgroup.Covers(dir) }) {
+					return t.Share.ID
+				}
+			}
+		}
 	}
 	if t := s.underExec(pid); t != nil {
 		return t.Share.ID
 	}
 	return ""
-}
-
-func (s *Set) inCgroup(pid int) *Tenant {
-	if len(s.byCgroup) == 0 {
-		return nil
-	}
-	dir, err := proc.CgroupDir(pid)
-	if err != nil {
-		return nil
-	}
-	for ; dir != "/"; dir = filepath.Dir(dir) {
-		for _, t := range s.byCgroup[dir] {
-			if slices.ContainsFunc(t.Bindings, func(b ledger.Binding) bool { return b.Cgroup.Covers(dir) }) {
-				return t
-			}
-		}
-	}
-	return nil
 }

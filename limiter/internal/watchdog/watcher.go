@@ -17,6 +17,7 @@ import (
 
 	"github.com/sirupsen/logrus"
 
+	"gpu-shared.io/gpu-shared/internal/retry"
 	"gpu-shared.io/gpu-shared/limiter/client"
 	"gpu-shared.io/gpu-shared/limiter/internal/gpu"
 	"gpu-shared.io/gpu-shared/limiter/internal/mig"
@@ -102,10 +103,7 @@ func New(card *gpu.Card, options Options) *Watcher {
 
 // Notify has the watcher look at its tenants again. With none, it sleeps until then.
 func (w *Watcher) Notify() {
-	select {
-	case w.wake <- struct{}{}:
-	default:
-	}
+	retry.Wake(w.wake)
 }
 
 // Run watches until ctx ends and NVML has answered.

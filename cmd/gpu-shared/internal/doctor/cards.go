@@ -23,12 +23,12 @@ import (
 	"gpu-shared.io/gpu-shared/limiter/share"
 )
 
-func (v *visit) checkDriver(context.Context) {
+func (v *visit) checkDriver(ctx context.Context) {
 	paths := v.paths
 	if v.config == nil {
 		paths.Config = os.DevNull
 	}
-	status, err := limiter.Survey(paths)
+	status, err := limiter.Survey(ctx, paths)
 	if err != nil {
 		v.noteError(Fail, err, "check that `nvidia-smi` works")
 		return
