@@ -65,7 +65,9 @@ struct limits_gpu {
 	uint64_t context_cost; /* what to reserve for a new context */
 	uint64_t samples;      /* rises after each measurement; stands still with no limiter */
 	struct loan loan;
-	uint64_t spare[3];
+	uint64_t spare[2];
+	uint32_t queue_time; /* the most microseconds of work that a stream should queue, or 0 */
+	uint32_t passes;     /* how many launches each process may make at this closing of the gate */
 	uint32_t notify; /* a process that starts work sets the usage page's times, to wake the
 	                    limiter */
 	uint32_t
@@ -133,6 +135,7 @@ struct progress {
 #define PROGRESS_RUNNING 1 /* it has work on the GPU, or had a moment ago */
 #define PROGRESS_WAITING 2 /* a launch waits at the gate */
 #define PROGRESS_STUCK 4   /* its work is so late that it may be waiting for a launch */
+#define PROGRESS_LIGHT 8   /* its latest work fits in the turns that the GPU gives it */
 
 #define TRIMMED (UINT64_C(1) << 32)
 
@@ -156,7 +159,9 @@ struct usage_account {
 	uint64_t want;     /* what they wait for that fits neither */
 	uint64_t trimmed;  /* TRIMMED with the last loan.trims that it has obeyed, or 0 if it obeys
 	                      none */
-	uint64_t spare[5];
+	uint64_t spare[3];
+	uint64_t light_busy; /* the part of progress.busy that ended while it was light: its own time */
+	uint64_t waits;      /* counts the times that it has synchronised, or rested, between launches */
 	struct progress progress;
 };
 

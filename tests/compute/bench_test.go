@@ -30,7 +30,7 @@ const (
 )
 
 func newBench(b *testing.B) *lab.Node {
-	node := lab.StartNode(b, "h100")
+	node := lab.StartNode(b, "h100,h100")
 	node.Sim.Tune(func(k *simgpu.Knobs) {
 		k.SetRealCosts()
 		k.EventsSkipTurn = *skipTurn

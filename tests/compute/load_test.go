@@ -28,7 +28,10 @@ type spec struct {
 }
 
 func (s spec) request() lab.Request {
-	request := lab.Request{"memory": "6Gi"}
+	request := lab.Request{"memory": "6Gi", "devices": "0"}
+	if strings.Contains(s.options, "--ranks") {
+		request["gpus"], request["devices"] = "2", "0,1"
+	}
 	for key, percent := range map[string]int{"compute": s.compute, "compute-limit": s.limit} {
 		if percent > 0 {
 			request[key] = fmt.Sprint(percent, "%")
@@ -118,6 +121,12 @@ func (l *load) reply() (numbers []int) {
 func (l *load) completed(card simgpu.Card) (work time.Duration) {
 	for _, pid := range l.pids {
 		work += time.Duration(card.Work[pid].Kernels) * l.kernel
+	}
+	if _, rest, meets := strings.Cut(l.options, "--meet "); meets {
+		var every time.Duration
+		_, err := fmt.Sscan(rest, &every)
+		lab.Check(l.t, err)
+		return work * every / (every + 1)
 	}
 	return work
 }

@@ -7,17 +7,23 @@
 #define BATCH_TIME MILLISECOND
 #define BATCH_LAUNCHES 32
 
-/* A batch is queued when the work ahead of it falls to this. */
+/* A batch is queued when the work ahead of it falls to this, and to fewer launches than that. */
 #define LEAD (3 * MILLISECOND)
+#define LEAD_LAUNCHES (3 * BATCH_LAUNCHES)
 /* But one batch of kernels shorter than this never keeps the next out. */
 #define LONG_KERNEL (10 * MILLISECOND)
 
 /*
- * On a host so busy that a stream runs dry while its thread waits for room, batches
- * and their lead are stretched, up to this many times, and shrink a step in each SHRINK_PERIOD.
+ * A stream that runs dry after its launches have waited for room has lost time by that: its
+ * program has work on the CPU to do meanwhile, or the host is busy. Then all four figures are
+ * doubled, as far as the limiter allows, and shrink a step in each SHRINK_PERIOD.
  */
-#define MOST_STRETCH 4
+#define USUAL_MOST_STRETCH 4
 #define SHRINK_PERIOD (1000 * MILLISECOND)
+
+/* About how long a GPU stays with one context while others wait. */
+#define TURN MILLISECOND
+#define SHORTEST_PAUSE (50 * MICROSECOND)
 
 /*
  * Below a tenant of higher priority, all that is queued delays its next request. So a
@@ -43,14 +49,19 @@ static struct batch *last(struct stream_timer *timer)
 	return nth(timer, timer->count - 1);
 }
 
-/* The estimate for the queued batches from the nth on. */
-static int64_t work_from(const struct stream_timer *timer, unsigned n)
+static int64_t launches_from(const struct stream_timer *timer, unsigned n)
 {
 	int64_t launches = 0;
 
 	for (; n < timer->count; n++)
 		launches += timer->batches[(timer->first + n) % RING].launches;
-	return launches * timer->estimate;
+	return launches;
+}
+
+/* The estimate for the queued batches from the nth on. */
+static int64_t work_from(const struct stream_timer *timer, unsigned n)
+{
+	return launches_from(timer, n) * timer->estimate;
 }
 
 int64_t batches_due(const struct stream_timer *timer)
@@ -58,39 +69,53 @@ int64_t batches_due(const struct stream_timer *timer)
 	return timer->started + work_from(timer, 0);
 }
 
+static int64_t stretch_of(const struct stream_timer *timer)
+{
+	int64_t allowed = LOAD(share.limits->gpus[timer->gpu].queue_time) * MICROSECOND;
+
+	return clamp(allowed ? allowed / LEAD : USUAL_MOST_STRETCH, 1, timer->stretch);
+}
+
 bool batches_have_room(const struct stream_timer *timer, int64_t time)
 {
-	int64_t lead = LEAD * timer->stretch;
+	int64_t lead = is_short(timer) ? SHORT_LEAD : LEAD * stretch_of(timer);
 
 	if (!timer->count || !timer->estimate)
 		return !timer->count;
-	if (is_short(timer))
-		return timer->count < DEPTH && work_from(timer, 1) < SHORT_LEAD &&
-		       batches_due(timer) - time <= SHORT_LEAD;
-	if (timer->count == 1 && timer->estimate < LONG_KERNEL)
+	if (!is_short(timer) && timer->count == 1 && timer->estimate < LONG_KERNEL)
 		return true;
-	return timer->count < DEPTH && work_from(timer, 1) <= lead &&
-	       batches_due(timer) - time <= lead;
+	return timer->count < DEPTH && launches_from(timer, 0) < LEAD_LAUNCHES * stretch_of(timer) &&
+	       work_from(timer, 1) <= lead && batches_due(timer) - time <= lead;
 }
 
-void batches_adapt(struct stream_timer *timer, int64_t time)
+static void adapt(struct stream_timer *timer, int64_t time)
 {
-	if (!timer->count && timer->estimate) {
-		timer->stretch += timer->stretch < MOST_STRETCH;
+	if (timer->crowded && !timer->count) {
+		timer->stretch = 2 * stretch_of(timer);
 		timer->stretched = time;
+		timer->crowded = false;
 	} else if (time - timer->stretched > SHRINK_PERIOD) {
 		timer->stretch -= timer->stretch > 1;
 		timer->stretched = time;
 	}
 }
 
-int64_t batches_pause(const struct stream_timer *timer, int64_t time)
+static void weigh(struct stream_timer *timer, struct batch *batch)
+{
+	if (!batch->heavy)
+		progress_weigh(timer->gpu);
+	batch->heavy = true;
+}
+
+int64_t batches_crowd(struct stream_timer *timer, int64_t time)
 {
 	if (!timer->count || !timer->estimate)
-		return 4 * GAP;
+		return 4 * SHORTEST_PAUSE;
+	timer->crowded = true;
+	weigh(timer, last(timer));
 	if (is_short(timer))
-		return clamp(batches_due(timer) - time - SHORT_LEAD, GAP, MILLISECOND);
-	return clamp(work_from(timer, 0) / 4, GAP, MILLISECOND);
+		return clamp(batches_due(timer) - time - SHORT_LEAD, SHORTEST_PAUSE, MILLISECOND);
+	return clamp(work_from(timer, 0) / 4, SHORTEST_PAUSE, MILLISECOND);
 }
 
 int64_t batches_timeout(const struct stream_timer *timer)
@@ -116,9 +141,10 @@ void batches_open(struct stream_timer *timer, int64_t time)
 {
 	bool chained = timer->count && !last(timer)->lost && !last(timer)->marked;
 
+	adapt(timer, time);
 	if (!timer->count)
 		timer->started = time;
-	timer->solo = !timer->count && time - timer->launched > GAP;
+	timer->closing = !timer->count && time - timer->launched > GAP;
 	timer->launched = time;
 	STORE(timer->count, timer->count + 1);
 	STORE(timer->open, true);
@@ -129,6 +155,7 @@ void batches_open(struct stream_timer *timer, int64_t time)
 	                        .end = batch->end,
 	                        .mark = batch->mark,
 	                        .opened = time,
+.solo = timer->closing,
 	                        .chained = chained};
 	progress_begin(timer->gpu, time);
 	if (!chained)
@@ -137,7 +164,7 @@ void batches_open(struct stream_timer *timer, int64_t time)
 
 void batches_reopen(struct stream_timer *timer)
 {
-	timer->solo = true;
+	timer->closing = true;
 	STORE(timer->open, true);
 }
 
@@ -161,12 +188,23 @@ static bool may_end_late(const struct stream_timer *timer)
 	       !(stream_is_legacy(timer->stream) && LOAD(blocking_streams));
 }
 
+void batches_sample(struct stream_timer *timer)
+{
+	if (!last(timer)->solo && progress_is_light(timer->gpu))
+		samples_before_launch(&timer->samples, timer->stream);
+}
+
 void batches_count(struct stream_timer *timer)
 {
 	struct batch *batch = last(timer);
 
+	samples_after_launch(&timer->samples, timer->stream);
 	batch->marked = !may_end_late(timer);
-	if (++batch->launches >= timer->limit || timer->solo)
+	batch->launches++;
+	if (!batch->heavy && batches_due(timer) - timer->launched > TURN)
+		weigh(timer, batch);
+	if (batch->launches >= timer->limit || timer->closing ||
+	    timer->launched - batch->opened > 2 * BATCH_TIME)
 		close_now(timer);
 	else if (batch->marked)
 		record(timer, batch->mark);
@@ -176,6 +214,7 @@ void batches_cover(struct stream_timer *timer)
 {
 	if (!timer->count)
 		batches_open(timer, now());
+	weigh(timer, last(timer)); /* its launch cannot be sampled */
 	close_now(timer);
 }
 
@@ -231,34 +270,34 @@ static void learn(struct stream_timer *timer, int64_t span, unsigned launches)
 	if (launches >= timer->limit)
 		timer->limit *= 2;
 
-	int64_t time = is_short(timer) ? SHORT_BATCH_TIME : BATCH_TIME * timer->stretch;
+	int64_t time = is_short(timer) ? SHORT_BATCH_TIME : BATCH_TIME * stretch_of(timer);
 
 	timer->limit = (unsigned)clamp(time / timer->estimate, 1,
-	                               clamp(timer->limit, 1, BATCH_LAUNCHES * timer->stretch));
+	                               clamp(timer->limit, 1, BATCH_LAUNCHES * stretch_of(timer)));
 }
 
 static void finish_first(struct stream_timer *timer, int64_t span)
 {
+	bool heavy = nth(timer, 0)->heavy;
+
 	timer->first = (timer->first + 1) % RING;
 	timer->started = now();
 	STORE(timer->count, timer->count - 1);
-	progress_finish(timer->gpu, span, timer->started);
+	progress_finish(timer->gpu, span, heavy, timer->started);
 }
 
-static int64_t span_of_first(struct stream_timer *timer)
+/* Gives how long the first batch took, and whether that says anything of its launches. */
+static int64_t span_of_first(struct stream_timer *timer, bool *measured)
 {
 	struct batch *batch = nth(timer, 0);
 	CUevent begin = batch->chained ? nth(timer, RING - 1)->end : batch->begin;
 	float milliseconds;
 
 	/* A mark has no timestamp, but it was passed between two of our looks. */
-	if (batch->marked && !batch->lost) {
-		int64_t span = clamp(batch->launches * timer->estimate,
-		                     batch->unfinished - timer->started, now() - batch->opened);
-
-		learn(timer, span, batch->launches);
-		return span;
-	}
+	*measured = batch->marked && !batch->lost;
+	if (*measured)
+		return clamp(batch->launches * timer->estimate, batch->unfinished - timer->started,
+		             now() - batch->opened);
 	if (batch->lost ||
 	    driver.cuEventElapsedTime(&milliseconds, begin, batch->end) != CUDA_SUCCESS)
 		return now() - timer->started;
@@ -266,11 +305,23 @@ static int64_t span_of_first(struct stream_timer *timer)
 	int64_t span = milliseconds > 0 ? (int64_t)((double)milliseconds * MILLISECOND) : 0;
 
 	/* Unless the work outlasted it, an end that was recorded late tells nothing of the work. */
-	if (batch->late && span <= batch->late + GAP)
-		return clamp(batch->launches * timer->estimate, 0, span);
-	if (batch->launches)
+	*measured = !batch->late || span > batch->late + SHORTEST_PAUSE;
+	return *measured || progress_is_light(timer->gpu) ? span : clamp(batch->launches * timer->estimate, 0, span);
+}
+
+static int64_t work_of_first(struct stream_timer *timer)
+{
+	struct batch *batch = nth(timer, 0);
+	bool measured;
+	int64_t span = span_of_first(timer, &measured);
+	bool has_gaps = !batch->solo && progress_is_light(timer->gpu);
+	int64_t work = has_gaps ? samples_work_in(&timer->samples, span) : span;
+
+	if (has_gaps && timer->samples.each)
+		span = clamp(batch->launches * timer->samples.each, 0, span);
+	if ((measured || has_gaps) && batch->launches)
 		learn(timer, span, batch->launches);
-	return span;
+	return work;
 }
 
 static bool has_finished(struct batch *batch)
@@ -292,8 +343,10 @@ void batches_collect(struct stream_timer *timer)
 	CUstreamCaptureMode mode = capture_relax();
 
 	while (timer->count > timer->open && has_finished(nth(timer, 0)))
-		finish_first(timer, span_of_first(timer));
+		finish_first(timer, work_of_first(timer));
 	capture_restore(mode);
+	if (timer->count > timer->open && now() - timer->started > nth(timer, 0)->launches * timer->estimate + OVERDUE)
+		weigh(timer, nth(timer, 0));
 }
 
 void batches_abandon(struct stream_timer *timer)

@@ -11,7 +11,7 @@
 #include "cuda/compute/timers.h"
 
 /* Launches that are further apart than this are not taken for one run. */
-#define GAP (50 * MICROSECOND)
+#define GAP (150 * MICROSECOND)
 
 /* How many blocking streams the process has. The per-thread ones count as one, for good. */
 extern unsigned blocking_streams;
@@ -21,7 +21,8 @@ bool batches_join(struct stream_timer *timer, int64_t time);
 void batches_open(struct stream_timer *timer, int64_t time);
 void batches_reopen(struct stream_timer *timer);
 
-/* After it, this counts it. */
+/* Then these bracket the launch. */
+void batches_sample(struct stream_timer *timer);
 void batches_count(struct stream_timer *timer);
 
 /* Stretches the last batch over a launch that has been counted before it was made. */
@@ -38,11 +39,8 @@ void batches_abandon(struct stream_timer *timer);
 
 bool batches_have_room(const struct stream_timer *timer, int64_t time);
 
-/* Follows each pause, and the collecting after it. */
-void batches_adapt(struct stream_timer *timer, int64_t time);
-
-/* How long to leave a stream that has no room, without its running dry. */
-int64_t batches_pause(const struct stream_timer *timer, int64_t time);
+/* Notes that a launch has found no room. Returns how long it can wait without the stream's running dry. */
+int64_t batches_crowd(struct stream_timer *timer, int64_t time);
 
 /* When all that is queued should have finished. */
 int64_t batches_due(const struct stream_timer *timer);

@@ -12,6 +12,9 @@
 /* One more than the beat at which each gate was last found standing still. */
 static uint64_t expired_at[PAGE_MAX_GPUS];
 
+/* The launches that this process has made since each gate closed. */
+static uint32_t passed[PAGE_MAX_GPUS];
+
 static const struct gate *gate_of(unsigned gpu)
 {
 	return &share.limits->gpus[gpu].gate;
@@ -21,7 +24,16 @@ bool gate_is_closed(unsigned gpu)
 {
 	const struct gate *gate = gate_of(gpu);
 
-	return LOAD(gate->closed) && LOAD(gate->beat) + UINT64_C(1) != LOAD(expired_at[gpu]);
+	return LOAD(gate->closed) && LOAD(gate->beat) + UINT64_C(1) != LOAD(expired_at[gpu]) &&
+	       LOAD(passed[gpu]) >= LOAD(share.limits->gpus[gpu].passes);
+}
+
+void gate_count_launch(unsigned gpu)
+{
+	if (LOAD(share.limits->gpus[gpu].passes))
+		ADD(passed[gpu], 1);
+	else if (LOAD(passed[gpu]))
+		STORE(passed[gpu], 0);
 }
 
 void gate_wait(unsigned gpu)
@@ -35,6 +47,8 @@ void gate_wait(unsigned gpu)
 		syscall(SYS_futex, &gate->closed, FUTEX_WAIT, 1,
 		        &(struct timespec){.tv_nsec = 10 * MILLISECOND});
 		progress_wait(gpu, 0);
+		if (LOAD(passed[gpu]) > LOAD(share.limits->gpus[gpu].passes))
+			STORE(passed[gpu], 0); /* they were of an earlier closing */
 		if (LOAD(gate->beat) != beat) {
 			beat = LOAD(gate->beat);
 			heard = now();

@@ -4,7 +4,9 @@
 
 #include "common/base.h"
 
+/* A closed gate may still let a few launches pass, for which another GPU is waiting. */
 bool gate_is_closed(unsigned gpu);
+void gate_count_launch(unsigned gpu);
 
 /* Returns once the gate is open, or the limiter is found to be gone. */
 void gate_wait(unsigned gpu);

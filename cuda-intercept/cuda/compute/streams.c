@@ -2,6 +2,7 @@
 
 #include "cuda/compute/batches.h"
 #include "cuda/compute/collector.h"
+#include "cuda/compute/progress.h"
 
 enum which { UNLESS_BUSY, ALL, BLOCKING };
 
@@ -23,7 +24,10 @@ static void close_batches(enum which which)
 
 void throttle_before_wait(void)
 {
+	if (timers_begin() == timers_end())
+		return;
 	close_batches(UNLESS_BUSY);
+	progress_synchronise();
 }
 
 void throttle_before_capture(void)

@@ -11,7 +11,7 @@
  * Each stream has a queue of its own, so that none waits for another. This many
  * batches on one GPU slow a process that spreads its work over ever more streams.
  */
-#define MAX_QUEUED 32
+#define MAX_QUEUED 48
 #define MAX_QUEUED_TIMEOUT (100 * MILLISECOND)
 
 /* The first launch finds the real word. */
@@ -47,6 +47,7 @@ static bool may_pass(struct stream_timer *timer, int64_t waited)
 /* Opens a batch for the launch, if it is time to. */
 static bool admit(struct stream_timer *timer, int64_t time, int64_t waited)
 {
+	batches_collect(timer);
 	if (batches_have_room(timer, time)) {
 		if (progress_queued(timer->gpu) >= MAX_QUEUED && waited < MAX_QUEUED_TIMEOUT)
 			return false;
@@ -67,7 +68,6 @@ static bool admit(struct stream_timer *timer, int64_t time, int64_t waited)
 struct stream_timer *throttle_enter(CUstream stream)
 {
 	int64_t waiting_since = 0;
-	int64_t pause = 0;
 
 	while (throttled_gpus() && stream_is_live(stream)) {
 		throttle_before_launch(stream);
@@ -86,22 +86,21 @@ struct stream_timer *throttle_enter(CUstream stream)
 		}
 		if (gate_is_closed(gpu)) {
 			batches_close_late(timer, time);
+			timer->crowded = false; /* if it runs dry now, that is the gate's doing */
 			timer_release(timer);
 			gate_wait(gpu);
 			collector_wake();
-			pause = 0;
 			continue;
 		}
-		if (batches_join(timer, time))
+		waiting_since = waiting_since ?: time;
+		if (batches_join(timer, time) || admit(timer, time, time - waiting_since)) {
+			gate_count_launch(gpu);
+			batches_sample(timer);
 			return timer;
-		batches_collect(timer);
-		if (pause)
-			batches_adapt(timer, time);
-		if (!waiting_since)
-			waiting_since = time;
-		if (admit(timer, time, time - waiting_since))
-			return timer;
-		pause = batches_pause(timer, time);
+		}
+
+		int64_t pause = batches_crowd(timer, time);
+
 		timer_release(timer);
 		sleep_for(pause);
 	}

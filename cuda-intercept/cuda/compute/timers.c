@@ -86,18 +86,34 @@ void timer_retire(struct stream_timer *timer)
 	STORE(table.keys[timer - table.timers], 0);
 }
 
+/* Makes each of a timer's events, or destroys it, or forgets it. */
+enum act { MAKE, DESTROY, FORGET };
+
+static void on_event(CUevent *event, unsigned flags, enum act act)
+{
+	if (act == DESTROY && *event)
+		driver.cuEventDestroy_v2(*event);
+	*event = NULL;
+	/* A batch whose events could not be made is lost, and its time is guessed. */
+	if (act == MAKE && driver.cuEventCreate(event, flags) != CUDA_SUCCESS)
+		SAY_ONCE("cannot make CUDA events, so this process's GPU time is guessed.");
+}
+
+static void on_events(struct stream_timer *timer, enum act act)
+{
+	for (struct batch *batch = timer->batches; batch < timer->batches + RING; batch++) {
+		on_event(&batch->begin, 0, act);
+		on_event(&batch->end, 0, act);
+		on_event(&batch->mark, CU_EVENT_DISABLE_TIMING, act);
+	}
+	for (size_t i = 0; i < COUNT_OF(timer->samples.events); i++)
+		on_event(&timer->samples.events[i], 0, act);
+}
+
 void timer_discard(struct stream_timer *timer, bool context_is_gone)
 {
 	timer_retire(timer);
-	for (struct batch *batch = timer->batches; batch < timer->batches + RING; batch++) {
-		if (batch->begin && !context_is_gone)
-			driver.cuEventDestroy_v2(batch->begin);
-		if (batch->end && !context_is_gone)
-			driver.cuEventDestroy_v2(batch->end);
-		if (batch->mark && !context_is_gone)
-			driver.cuEventDestroy_v2(batch->mark);
-		batch->begin = batch->end = batch->mark = NULL;
-	}
+	on_events(timer, context_is_gone ? FORGET : DESTROY);
 	timer->context = NULL;
 	timer->frozen = false;
 }
@@ -153,12 +169,9 @@ static struct stream_timer *make(CUstream stream, CUcontext context, bool green,
 	timer->limit = 1;
 	timer->stretch = 1;
 	timer->launched = timer->estimate = timer->latest = 0;
-	/* A batch whose events could not be made is lost, and its time is guessed. */
-	for (struct batch *batch = timer->batches; batch < timer->batches + RING; batch++)
-		if (driver.cuEventCreate(&batch->begin, 0) != CUDA_SUCCESS ||
-		    driver.cuEventCreate(&batch->end, 0) != CUDA_SUCCESS ||
-		    driver.cuEventCreate(&batch->mark, CU_EVENT_DISABLE_TIMING) != CUDA_SUCCESS)
-			SAY_ONCE("cannot make CUDA events, so this process's GPU time is guessed.");
+	timer->crowded = false;
+	timer->samples = (struct samples){0};
+	on_events(timer, MAKE);
 	return timer;
 }
 

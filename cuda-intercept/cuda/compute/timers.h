@@ -2,10 +2,10 @@
 #ifndef GPU_SHARED_TIMERS_H
 #define GPU_SHARED_TIMERS_H
 
-#include "cuda/driver/driver.h"
+#include "cuda/compute/samples.h"
 
 /* The most batches that a stream may have queued. */
-#define DEPTH 3
+#define DEPTH 15
 /* One more, since a batch may begin at the end of the one before it. */
 #define RING (DEPTH + 1)
 
@@ -19,6 +19,8 @@ struct batch {
 	int64_t late; /* if `end` was recorded after the work was due: how long after `opened` */
 	bool chained; /* it was queued behind the batch before, and `begin` is unused */
 	bool marked;  /* `mark` follows its latest launch, and `end` is unused */
+	bool heavy;   /* it waited, or had to wait, behind more work than fits in a turn on the GPU */
+	bool solo;    /* it has one launch, after a pause, and so no gaps */
 	bool lost;    /* an event could not be recorded */
 };
 
@@ -34,14 +36,16 @@ struct stream_timer {
 	struct batch batches[RING];
 	unsigned first, count;
 	bool open;                  /* the last batch has no end yet */
-	bool solo;                  /* and is to have one launch */
+	bool closing;               /* and is to end after this launch */
 	unsigned limit;             /* launches in a batch */
 	int64_t started;            /* when the first batch began to run, roughly */
 	int64_t launched;           /* the time of the last launch */
 	int64_t estimate;           /* what a launch takes, or 0 if unknown */
 	int64_t latest;             /* what it took in the last batch */
 	int64_t stretch, stretched; /* a factor on the queue's length, and when it last changed */
+	bool crowded;               /* a launch has waited for room since the stream was last empty */
 	unsigned passes, escapes;
+	struct samples samples;
 };
 
 static inline bool stream_is_legacy(CUstream stream)

@@ -75,6 +75,10 @@
 	X(cuCtxSynchronize, void) \
 	X(cuCtxSynchronize_v2, CUcontext) \
 	X(cuEventSynchronize, CUevent) \
+	X(cuMemcpy, CUdeviceptr, CUdeviceptr, size_t) \
+	X(cuMemcpy_ptds, CUdeviceptr, CUdeviceptr, size_t) \
+	X(cuMemcpyDtoH_v2, void *, CUdeviceptr, size_t) \
+	X(cuMemcpyDtoH_v2_ptds, void *, CUdeviceptr, size_t) \
 	X(cuStreamSynchronize, CUstream) \
 	X(cuStreamSynchronize_ptsz, CUstream) \
 	/* stack.c */ \

@@ -1,4 +1,4 @@
-// Package cards is the node's GPUs, each with its watchdog, its pacer and its part of the config.
+// Package cards is the node's GPUs, each with its watchdog and its part of the config.
 package cards
 
 import (
@@ -29,7 +29,7 @@ type Card struct {
 	// Unbooked is set in a standalone node beside a daemon: what that one has free.
 	Unbooked atomic.Pointer[share.Bytes]
 
-	pacer      *pace.Pacer
+	pacer      *pace.Pacer // the same for all cards
 	reportOnly bool
 	loads      atomic.Pointer[[]share.Percent]
 	loadWanted atomic.Pointer[time.Time]
@@ -43,9 +43,10 @@ type Cards []*Card
 // New gives the driver's cards, which nothing watches until Run.
 func New(driver *gpu.Driver, settings config.Config, options watchdog.Options) (Cards, error) {
 	var all Cards
+	pacer := pace.New(driver.Cards, options.Tenants, options.Report)
 	for _, found := range driver.Cards {
 		all = append(all, &Card{
-			Watcher: watchdog.New(found, options), pacer: pace.New(found, options.Tenants, options.Report),
+			Watcher: watchdog.New(found, options), pacer: pacer,
 			Total: found.Total, reportOnly: options.ReportOnly, carried: map[share.ID]client.Use{}, wakeLoad: make(chan struct{}, 1),
 		})
 	}
@@ -79,16 +80,16 @@ func (all Cards) Run(ctx context.Context, tenants func() *tenant.Set, park watch
 	for _, c := range all {
 		go c.sampleLoad(ctx, tenants)
 		go c.Run(ctx, park)
-		go c.pacer.Run(ctx)
 	}
+	go all[0].pacer.Run(ctx)
 }
 
 // Notify must follow each change to the tenants.
 func (all Cards) Notify() {
 	for _, c := range all {
 		c.Notify()
-		c.pacer.Notify()
 	}
+	all[0].pacer.Notify()
 }
 
 // Sample waits for a new view of each card that is not hung.
@@ -145,7 +146,7 @@ func (all Cards) Guard(s *share.Share) bool {
 // Use gives what a share's tenant was last seen to do on the card.
 func (c *Card) Use(id share.ID) client.Use {
 	use := c.View().Shares[id]
-	use.GPUSeconds, use.HeldSeconds = c.pacer.Use(id)
+	use.GPUSeconds, use.HeldSeconds = c.pacer.Use(c.Card, id)
 	old := c.carried[id]
 	use.Peak, use.Kills = max(use.Peak, old.Peak), use.Kills+old.Kills
 	use.GPUSeconds, use.HeldSeconds = use.GPUSeconds+old.GPUSeconds, use.HeldSeconds+old.HeldSeconds

@@ -50,7 +50,7 @@ func (c *Card) sampleLoad(ctx context.Context, tenants func() *tenant.Set) {
 			seen[owners[pid]] = min(seen[owners[pid]]+part, 100)
 		}
 		if err == nil {
-			c.pacer.Observe(seen, min(now.Sub(last), 2*loadPeriod))
+			c.pacer.Observe(c.Card, seen, min(now.Sub(last), 2*loadPeriod))
 		}
 		cursor, last = next, now
 	}

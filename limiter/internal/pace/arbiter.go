@@ -1,7 +1,7 @@
 package pace
 
 import (
-	"math"
+	"cmp"
 	"slices"
 	"time"
 
@@ -9,294 +9,87 @@ import (
 )
 
 const (
-	// quantum is how long the tenant that is furthest behind keeps the card.
-	quantum = 20 * time.Millisecond
-	// mostStretch bounds how many times longer a tenant of many processes keeps it.
-	mostStretch = 4
-	// A tenant that asks for less than its share saves up GPU time for a burst:
-	// at most maxCredit, and at most what its share earns in creditSpan.
-	maxCredit  = 250 * time.Millisecond
-	creditSpan = 2500 * time.Millisecond
-	// maxDebt is the most GPU time that a tenant ever has to pay back.
-	maxDebt = 5 * time.Second
-	// minCharge is the part of the time for which a tenant keeps others out that it
-	// is charged, however little it says it used. So no report can starve them.
-	minCharge = 0.5
-	// drainTime is how long work that was queued before a gate closed is believed to run.
-	drainTime = 250 * time.Millisecond
-	// lately is how long a tenant counts as having been active, or idle.
-	lately = time.Second
-
-	// The time between two rounds: while the card may fall idle at any moment, while a
+	// The time between two rounds: while a card may fall idle at any moment, while a
 	// tenant has work, and while all of them sleep.
 	shortPause = 500 * time.Microsecond
 	busyPause  = 2 * time.Millisecond
 	sleepPause = 100 * time.Millisecond
+	// grace is how long a tenant that others delay keeps them out after it was first seen
+	// idle, so that a gap inside one request does not let them in.
+	grace = shortPause
+
+	// A tenant lets those of lower priority run beside it if that delays it by at most mostDelay,
+	// and if it needs at most mostUse of the card, so that it catches up in each of its turns.
+	mostDelay, mostUse = 0.06, 1.0 / 3
+
+	// A stream may queue from shortQueue to longQueue of work. It may run ceilingSlack past a ceiling, and pays that back.
+	shortQueue, longQueue = 6 * time.Millisecond, 200 * time.Millisecond
+	ceilingSlack          = 40 * time.Millisecond
 )
 
-// terms are what a tenant was granted on a card.
-type terms struct {
-	// These are fractions of the card's time. Zero means none.
-	guarantee, ceiling float64
-	priority           priority
-	// These say whether another tenant of the card has a lower priority, or a higher one.
-	outranks, outranked bool
-}
-
-// activity is what a tenant's processes report of the time since the last round.
-type activity struct {
-	// used is GPU time. It is negative when it corrects an earlier guess.
-	used time.Duration
-	// running counts its processes that have work on the card.
-	running        int
-	waiting, stuck bool
-}
-
-// history is what the arbiter remembers of a tenant.
-type history struct {
-	closed bool
-	// vruntime is its GPU time over its weight, as in the kernel's scheduler. It counts
-	// from that of the competitor of the same priority that is furthest behind.
-	vruntime time.Duration
-	// quota is the GPU time that its ceiling still allows, and overLimit that it has run out.
-	quota     time.Duration
-	overLimit bool
-	// prepaid is recent use that counts towards minCharge. surplus is older use, which
-	// only a correction can take back.
-	prepaid, surplus time.Duration
-	// competes is set if it has work that its ceiling allows.
-	competes                      bool
-	closedFor, idleFor, activeFor time.Duration
-	// processes is the most that have run at once since it was last idle for a while.
-	processes int
-	// forcedOpen is how much longer its gate stays open because it is stuck.
-	forcedOpen time.Duration
-	// settled means that it is idle and owes nothing, so it could start again as a newcomer.
-	settled bool
-	precedence
-}
-
-// newcomer has all the credit that its terms allow.
-var newcomer = history{vruntime: -time.Hour, quota: time.Hour, idleFor: lately, precedence: precedence{owed: -time.Hour}}
-
-// contender is a throttled tenant of a card that is not asleep.
+// contender is a throttled tenant.
 type contender struct {
 	id share.ID
 	terms
+	parts []*part
+	// slept is the time before this round in which nobody read its reports.
+	slept time.Duration
 	activity
-	history
+	account
+	// delayed is the part of its time that it would lose by sharing its cards.
+	delayed float64
+
+	// The last round's result. leads means that it took a card, and keepsOut that another waits for that.
+	closed, leads, keepsOut bool
+	stall
 }
 
-// heldBack reports whether the tenant has work that it may not start.
-func (c *contender) heldBack() bool {
-	return c.waiting && c.closed
+// card is what a round knows of one.
+type card struct {
+	// used is the GPU time of all its tenants, and switching the time that it lost between their contexts.
+	used, switching time.Duration
+	// processes is the most that any one of its tenants runs on it.
+	processes int
+	// By priority: what equalShare gives.
+	level        [priorities]float64
+	unguaranteed [priorities]int
+	// By priority: the first tenant to keep those of other priorities off the card, and the first to keep its peers off too.
+	leader, waiter [priorities]*contender
 }
 
-// round is the state of a card.
-type round struct {
-	contenders []contender
-	// leader has the card for left more, if anyone has.
-	leader share.ID
-	left   time.Duration
-}
-
-// arbitrate gives the round that follows, once dt has passed in which each
-// tenant did what its activity says. The gates to set are in their histories.
-func arbitrate(r round, dt time.Duration) round {
-	r.contenders = slices.Clone(r.contenders)
-	exclusive := r.exclusiveTime(dt)
-	for i := range r.contenders {
-		r.contenders[i].age(dt)
+// arbitrate plays a round, after dt in which each tenant did what its reports say. It gives the time until the next.
+func arbitrate(all []*contender, cardCount int, dt time.Duration) (pause time.Duration) {
+	cards := survey(all, cardCount, dt)
+	for _, c := range all {
+		c.charge(cards, dt)
 	}
-	classes := classify(r.contenders)
-	challenged := false
-	for i := range r.contenders {
-		c := &r.contenders[i]
-		competed, keptOut := c.competes, time.Duration(0)
-		if c.id == r.leader {
-			keptOut = exclusive
+	shiftOrigins(all, cards, dt)
+
+	all = slices.Clone(all)
+	slices.SortFunc(all, func(a, b *contender) int {
+		return cmp.Or(cmp.Compare(b.rank(), a.rank()), cmp.Compare(a.place(), b.place()))
+	})
+	pause = sleepPause
+	for _, c := range all {
+		c.keepsOut = false
+		leader := c.yieldsTo(cards)
+		c.setGate(c.overLimit || leader != nil, dt)
+		if c.leads = false; leader == nil && (!c.overLimit || c.running > 0 && len(c.parts) > 1) {
+			c.take(cards)
 		}
-		c.spend(dt, c.charge(classes.weight(c), scale(keptOut, minCharge)))
-		c.competes = c.idleFor == 0 && !c.overLimit
-		c.rerank(classes, max(c.used, keptOut), competed, dt)
-		challenged = challenged || c.competes && !competed
-	}
-
-	top := r.topRank()
-	leader := r.elect(top, challenged, dt)
-	r.shiftOrigins(classes, dt)
-	for i := range r.contenders {
-		c := &r.contenders[i]
-		class, weight := classes.of(c.priority), classes.weight(c)
-		yields := leader != nil && (class.takesTurns || c.outranked) && c.yieldsTo(leader, weight)
-		c.setGate(c.overLimit || c.rank < top || c.rank == top && yields, dt)
-		c.settled = c.idleFor >= lately && c.quota >= c.fullQuota() && (class.active == 0 || c.vruntime <= -credit(weight))
-	}
-	return r
-}
-
-// exclusiveTime gives the part of dt for which the leader had the card while another waited for it.
-func (r *round) exclusiveTime(dt time.Duration) time.Duration {
-	keepsOut, sharers := false, 1
-	for i := range r.contenders {
-		if c := &r.contenders[i]; c.id != r.leader {
-			keepsOut = keepsOut || c.heldBack() && !c.overLimit
-			if c.closedFor < drainTime {
-				sharers += c.running
+		if leader != nil && leader.guarantee > 0 && leader.short && c.idleFor == 0 {
+			c.unhinderedFor = 0
+		}
+		switch {
+		case leader != nil && c.heldBack() && !c.overLimit:
+			leader.keepsOut = true
+			if pause = min(pause, busyPause); leader.activeFor < lately {
+				pause = shortPause // it was idle lately, and may be so again
 			}
-		}
-	}
-	if !keepsOut {
-		return 0
-	}
-	return dt / time.Duration(sharers)
-}
-
-// elect sets and gives the leader, from those of the top rank. It gives nil if none has work.
-func (r *round) elect(top rank, challenged bool, dt time.Duration) *contender {
-	leader := r.find(r.leader)
-	if leader != nil && (leader.rank != top || !leader.holdsCard()) {
-		leader, r.leader = nil, ""
-	}
-	next := r.furthestBehind(func(c *contender) bool { return c.rank == top })
-	r.left -= dt
-	if next != nil && (leader == nil || !leader.competes || r.left <= 0 || challenged && next.activeFor <= dt) {
-		leader, r.leader, r.left = next, next.id, next.turn()
-	}
-	return leader
-}
-
-// shiftOrigins lets vruntime's origin follow each priority's competitor that is furthest behind.
-// It never jumps, or one that is alone for an instant would be forgiven all that it owes the others.
-func (r *round) shiftOrigins(classes *classes, dt time.Duration) {
-	for p := low; p <= high; p++ {
-		shift, found := time.Duration(math.MaxInt64), (*contender)(nil)
-		for i := range r.contenders {
-			if c := &r.contenders[i]; c.priority == p && c.competes && c.vruntime < shift {
-				shift, found = c.vruntime, c
-			}
-		}
-		if found == nil {
-			shift = 0
-		} else {
-			shift = min(max(shift, 0), scale(2*dt, 1/classes.weight(found)))
-		}
-		for i := range r.contenders {
-			if c := &r.contenders[i]; c.priority == p {
-				c.vruntime = max(c.vruntime-shift, -credit(classes.weight(c)))
-			}
-		}
-	}
-}
-
-func (r *round) find(id share.ID) *contender {
-	for i := range r.contenders {
-		if r.contenders[i].id == id {
-			return &r.contenders[i]
-		}
-	}
-	return nil
-}
-
-// furthestBehind gives nil if none of those that it may choose from competes.
-func (r *round) furthestBehind(among func(*contender) bool) (last *contender) {
-	for i := range r.contenders {
-		if c := &r.contenders[i]; c.competes && among(c) && (last == nil || c.behind(last)) {
-			last = c
-		}
-	}
-	return last
-}
-
-func (c *contender) age(dt time.Duration) {
-	if c.running > 0 || c.waiting {
-		c.idleFor, c.activeFor = 0, c.activeFor+dt
-	} else {
-		c.idleFor, c.activeFor = c.idleFor+dt, 0
-	}
-	if c.processes = max(c.processes, c.running); c.idleFor >= lately {
-		c.processes = 0
-	}
-}
-
-// turn gives how long the tenant should work at a stretch. Each process reports the end of its
-// work a little late, so a tenant of many would be overcharged if it had to stop as often as others.
-func (c *contender) turn() time.Duration {
-	return quantum * time.Duration(min(max(c.processes/2, 1), mostStretch))
-}
-
-// charge raises the tenant's vruntime by its use, or by least if that is more.
-// It gives what it had to add to the use.
-func (c *contender) charge(weight float64, least time.Duration) (added time.Duration) {
-	c.prepaid += c.used - least
-	if c.used < 0 {
-		c.prepaid, c.surplus = c.prepaid+min(c.surplus, -c.used), 0
-	}
-	added, excess := max(-c.prepaid, 0), max(c.prepaid-2*quantum, 0)
-	c.prepaid, c.surplus = c.prepaid+added-excess, min(c.surplus+excess, maxDebt)
-	most := scale(maxDebt, 1/weight)
-	if c.promoted() {
-		most = max(c.vruntime, scale(quantum, 1/weight)) // its guarantee is no debt to its peers
-	}
-	c.vruntime = min(c.vruntime+scale(c.used+added, 1/weight), most)
-	return added
-}
-
-// fullQuota lasts a busy tenant less than a second, whatever its ceiling.
-func (c *contender) fullQuota() time.Duration {
-	return scale(time.Second, c.ceiling*(1-c.ceiling))
-}
-
-// spend sets the tenant's use against its ceiling. Nothing else bounds one that
-// outranks its neighbours, so for that one it counts what charge added too.
-func (c *contender) spend(dt, added time.Duration) {
-	if c.ceiling == 0 {
-		c.quota, c.overLimit = newcomer.quota, false
-		return
-	}
-	if c.outranks {
-		c.quota -= added
-	}
-	c.quota = min(max(c.quota+scale(dt, c.ceiling)-c.used, -maxDebt), c.fullQuota())
-	// It reopens with enough for a stretch of work, since each change of tenant blurs the figures.
-	c.overLimit = c.quota < 0 || c.overLimit && c.quota < min(scale(2*c.turn(), c.ceiling), c.fullQuota())
-}
-
-// yieldsTo reports whether the tenant has to leave the card to a leader of its own rank. One that
-// would win a turn by asking need not ask, so a light service never waits. But below a higher
-// priority only one may queue work at a time, since all that is queued delays the next request.
-func (c *contender) yieldsTo(leader *contender, weight float64) bool {
-	if c == leader || !leader.competes || !c.outranked && c.vruntime <= -credit(weight)/2 {
-		return false
-	}
-	return c.competes || leader.behind(c)
-}
-
-// setGate closes the gate if it should be, but not for good on a stuck tenant:
-// its running kernel may be waiting for the very launch that is held back.
-func (c *contender) setGate(closed bool, dt time.Duration) {
-	c.forcedOpen = max(c.forcedOpen-dt, 0)
-	if c.stuck && c.waiting && c.closedFor >= drainTime {
-		c.forcedOpen = quantum
-	}
-	if c.closed = closed && c.forcedOpen == 0; c.closed {
-		c.closedFor += dt
-	} else {
-		c.closedFor = 0
-	}
-}
-
-// pause gives how long the card may be left alone before the next round.
-func (r *round) pause() time.Duration {
-	pause := sleepPause
-	leader := r.find(r.leader)
-	for i := range r.contenders {
-		switch c := &r.contenders[i]; {
-		case c.heldBack() && !c.overLimit && leader != nil && leader.activeFor < lately:
-			// A leader that was idle lately may be so again, and the card with it.
-			return shortPause
+		case c.patience > 0:
+			pause = shortPause
 		case c.idleFor == 0:
-			pause = busyPause
+			pause = min(pause, busyPause)
 		default:
 			pause = min(pause, quantum)
 		}
@@ -304,11 +97,144 @@ func (r *round) pause() time.Duration {
 	return pause
 }
 
-// credit gives how far behind a tenant may fall, in the unit of vruntime.
-func credit(weight float64) time.Duration {
-	return min(scale(maxCredit, 1/weight), creditSpan)
+// survey measures what each tenant did, and describes the cards.
+func survey(all []*contender, count int, dt time.Duration) []card {
+	cards, parts, peers := make([]card, count), make([][]*part, count), make([][priorities][]*contender, count)
+	for _, c := range all {
+		for _, p := range c.parts {
+			p.read(dt, c.slept)
+			parts[p.card] = append(parts[p.card], p)
+		}
+	}
+	for i := range cards {
+		cards[i].used, cards[i].switching = measure(parts[i], dt)
+	}
+	for _, c := range all {
+		c.observe(dt)
+		for _, p := range c.parts {
+			if cards[p.card].processes = max(cards[p.card].processes, c.processes); c.idleFor < lately {
+				peers[p.card][c.priority] = append(peers[p.card][c.priority], c)
+			}
+		}
+	}
+	for i := range cards {
+		for p, peers := range peers[i] {
+			cards[i].level[p], cards[i].unguaranteed[p] = equalShare(peers)
+		}
+	}
+	return cards
 }
 
-func scale(d time.Duration, factor float64) time.Duration {
-	return time.Duration(math.Round(float64(d) * factor))
+// heldBack reports whether it has work that it may not start.
+func (c *contender) heldBack() bool {
+	return c.waiting && c.closed
+}
+
+// competes reports whether it has work that its ceiling allows.
+func (c *contender) competes() bool {
+	return c.idleFor == 0 && !c.overLimit
+}
+
+// waitsFor reports whether it would get more done if its peers left it that card: it has more work
+// than its turns hold, or it synchronises so often that waiting for them leaves it short of its guarantee.
+func (c *contender) waitsFor(p *part) bool {
+	return p.heavy || c.short && !c.habits.heavy && c.idleFor <= grace
+}
+
+// suffers reports whether tenants of lower priority would delay it by too much.
+func (c *contender) suffers() bool {
+	return c.outranks() && c.idleFor <= grace && (c.delayed > mostDelay || c.habits.used > mostUse*c.active)
+}
+
+// rank is higher for those that go first. It is by priority, but a tenant that is short of its guarantee
+// goes before all. One that lags behind it goes before all but the highest, so that it seldom gets that far.
+func (c *contender) rank() int {
+	switch {
+	case c.competes() && c.short:
+		return 2 * int(priorities)
+	case c.competes() && c.lagging && c.outranked():
+		return 2*int(c.highest) - 1
+	default:
+		return 2 * int(c.priority)
+	}
+}
+
+func (c *contender) promoted() bool {
+	return c.rank() > 2*int(c.priority)
+}
+
+// place is lower for those of a rank that go first: the furthest behind, but one that leads does so for a stretch.
+func (c *contender) place() time.Duration {
+	place, lead := c.vruntime, scale(c.stretch()/2, 1/c.weight)
+	if c.promoted() {
+		place, lead = scale(-c.owed, 1/c.floor), scale(c.stretch()/2, 1/c.floor)
+	}
+	if c.leads {
+		place -= lead
+	}
+	return place
+}
+
+// take keeps those that come later off the cards that it needs.
+func (c *contender) take(cards []card) {
+	for _, p := range c.parts {
+		card := &cards[p.card]
+		if c.waitsFor(p) {
+			c.leads, card.waiter[c.priority] = true, cmp.Or(card.waiter[c.priority], c)
+		}
+		if c.waitsFor(p) || c.suffers() {
+			card.leader[c.priority] = cmp.Or(card.leader[c.priority], c)
+		}
+	}
+}
+
+// yieldsTo gives an earlier tenant for which it is held back, or nil.
+func (c *contender) yieldsTo(cards []card) *contender {
+	for _, p := range c.parts {
+		for priority, leader := range cards[p.card].leader {
+			if leader != nil && priority != int(c.priority) {
+				return leader
+			}
+		}
+		if peer := cards[p.card].waiter[c.priority]; peer != nil && !c.runsBeside(peer) {
+			return peer
+		}
+	}
+	return nil
+}
+
+// runsBeside reports whether it need not wait for a peer's stretch to end.
+func (c *contender) runsBeside(peer *contender) bool {
+	if c.outranked() && c.habits.heavy {
+		return false // all that is queued delays the next request of higher priority
+	}
+	// One that asks for little never waits, and a light one could not make up for a wait.
+	if c.rate < c.weight/2 || !c.habits.heavy && c.rate < c.guarantee {
+		return true
+	}
+	ahead := scale(c.vruntime-peer.vruntime, c.weight)
+	switch {
+	case peer.short:
+		// Shares whose cards merely overlap may never all fit, one at a time on each.
+		return c.cards != peer.cards && min(len(c.parts), len(peer.parts)) > 1 && c.owed > c.mostOwed()/2
+	case c.cards&^peer.cards != 0:
+		return true // its wait would leave its other cards idle, which only a guarantee is worth
+	case len(peer.parts) > 1 && c.habits.heavy:
+		return false // collectives spin while their ranks take turns with others
+	default:
+		return ahead <= 0 || !c.closed && ahead < c.stretch()/2
+	}
+}
+
+// queueTime gives how much work a stream may queue, which no gate can hold any more. It is short only
+// where another's guarantee has lately needed the tenant to stop, and then it may add what it is owed.
+func (c *contender) queueTime() time.Duration {
+	queue := longQueue
+	if c.unhinderedFor < lately {
+		queue = shortQueue + max(c.owed, 0)
+	}
+	if c.ceiling > 0 {
+		queue = min(queue, scale(ceilingSlack, 1/(1-c.ceiling)))
+	}
+	return min(queue, longQueue)
 }

@@ -4,7 +4,6 @@ import (
 	"fmt"
 	"math"
 	"math/rand/v2"
-	"reflect"
 	"slices"
 	"testing"
 	"time"
@@ -14,7 +13,7 @@ import (
 )
 
 func busy(guarantee, ceiling float64, kernel time.Duration) *modelTenant {
-	return &modelTenant{terms: terms{guarantee: guarantee / 100, ceiling: ceiling / 100}, kernel: kernel}
+	return &modelTenant{terms: terms{cards: 1, guarantee: guarantee / 100, ceiling: ceiling / 100, priority: normal}, program: program{kernel: kernel}}
 }
 
 func (t *modelTenant) times(processes int) *modelTenant {
@@ -42,8 +41,19 @@ func expectParts(t *testing.T, got []float64, within float64, want ...float64) {
 	}
 }
 
+// expectSplit allows for the twentieth of a full card that goes on switches between contexts.
+func expectSplit(t *testing.T, got []float64, want ...float64) {
+	t.Helper()
+	if total := sum(got); sum(want) > 99 && total > 95 {
+		for i := range got {
+			got[i] *= 100 / total
+		}
+	}
+	expectParts(t, got, 2, want...)
+}
+
 func TestBusyTenantsGetWhatTheirTermsSay(t *testing.T) {
-	const short, long = 100 * time.Microsecond, 20 * ms
+	const short, long = 100 * us, 20 * ms
 	for _, c := range []struct {
 		name    string
 		tenants []*modelTenant
@@ -72,10 +82,10 @@ func TestBusyTenantsGetWhatTheirTermsSay(t *testing.T) {
 		t.Run(c.name, func(t *testing.T) {
 			m := newModel(1, c.tenants...)
 			m.run(time.Second)
-			expectParts(t, m.run(5*time.Second), 2, c.want...)
+			expectSplit(t, m.run(5*time.Second), c.want...)
 			for _, tenant := range c.tenants {
-				if off := (tenant.charged - tenant.got).Abs(); off > m.now/50 {
-					t.Errorf("a tenant got %v and was charged %v", tenant.got, tenant.charged)
+				if off := (tenant.charged - tenant.got()).Abs(); off > m.now/50 {
+					t.Errorf("a tenant got %v and was charged %v", tenant.got(), tenant.charged)
 				}
 			}
 		})
@@ -97,21 +107,25 @@ func TestAnyGuaranteesHoldThoughThePacerIsLate(t *testing.T) {
 			m := newModel(seed, tenants...)
 			m.delay = 4 * ms
 			m.run(time.Second)
-			expectParts(t, m.run(5*time.Second), 2, want...)
+			expectSplit(t, m.run(5*time.Second), want...)
 		})
 	}
 }
 
-func TestTenantThatSynchronisesGetsEqualWork(t *testing.T) {
-	m := newModel(1, busy(50, 0, 4*tick), busy(50, 0, 4*tick).inBursts(1, tick))
+// Its gaps are too short to fill, so they are a part of its half.
+func TestTenantThatSynchronisesAfterEachKernelHasTheCardForItsGuarantee(t *testing.T) {
+	loop := func() *modelTenant { return busy(50, 0, 200*us).inBursts(1, 50*us) }
+	alone := newModel(1, loop()).run(time.Second)[0]
+	m := newModel(1, busy(50, 0, 200*us), loop())
 	m.run(time.Second)
-	got := m.run(5 * time.Second)
-	expectParts(t, []float64{100 * got[0] / (got[0] + got[1])}, 3, 50)
+	if got := m.run(5 * time.Second); got[0] < 48 || got[1] < alone/2-2 {
+		t.Errorf("the tenants got %.1f, and the second gets %.1f alone", got, alone)
+	}
 }
 
 func TestLongKernelsAreFairInTheLongRun(t *testing.T) {
 	m := newModel(1, busy(30, 0, 500*ms), busy(70, 0, 500*ms))
-	expectParts(t, m.run(60*time.Second), 2, 30, 70)
+	expectSplit(t, m.run(60*time.Second), 30, 70)
 }
 
 func TestTenantWithNoGuaranteeDoesNotStarveOnAFullCard(t *testing.T) {
@@ -159,23 +173,23 @@ func TestLongRestEarnsOnlyTheCredit(t *testing.T) {
 	m.tenants[0].resting = true
 	m.run(10 * time.Second)
 	m.tenants[0].resting = false
-	m.run(maxCredit + 150*ms)
+	m.run(credit)
 	expectParts(t, m.run(500*ms), 5, 50, 50)
 }
 
 func TestNewTermsTakeHoldWithinASecond(t *testing.T) {
 	m := newModel(1, busy(30, 0, ms), busy(70, 0, ms))
 	m.run(2 * time.Second)
-	m.round.contenders[0].terms, m.round.contenders[1].terms = terms{guarantee: 0.9, ceiling: 0.6}, terms{guarantee: 0.1}
+	m.all[0].guarantee, m.all[0].ceiling, m.all[1].guarantee = 0.9, 0.6, 0.1
 	m.run(time.Second)
 	expectParts(t, m.run(2*time.Second), 2, 60, 40)
 }
 
-func TestNoReportStarvesANeighbour(t *testing.T) {
+func TestNoReportTakesFromANeighboursGuarantee(t *testing.T) {
 	random := rand.New(rand.NewPCG(1, 1))
 	claims := func(processes int, p pages.Progress) func(time.Duration) []pages.Progress {
 		return func(now time.Duration) []pages.Progress {
-			p.Beat++
+			p.Beat, p.Waits = p.Beat+1, p.Waits+10
 			if p.Running {
 				p.Busy = now / 1000
 			}
@@ -185,22 +199,30 @@ func TestNoReportStarvesANeighbour(t *testing.T) {
 	for name, lie := range map[string]func(time.Duration) []pages.Progress{
 		"waits for ever":       claims(1, pages.Progress{Waiting: true}),
 		"runs and uses little": claims(1, pages.Progress{Running: true}),
+		"always synchronises":  claims(1, pages.Progress{Running: true, Light: true}),
 		"runs a crowd":         claims(200, pages.Progress{Running: true, Waiting: true}),
 		"is stuck":             claims(200, pages.Progress{Running: true, Waiting: true, Stuck: true}),
+		"stops and starts": func(now time.Duration) []pages.Progress {
+			return []pages.Progress{{Beat: uint32(now), Running: now/ms%10 != 0}}
+		},
 		"scribbles": func(time.Duration) []pages.Progress {
 			reports := make([]pages.Progress, random.IntN(20))
 			for i := range reports {
 				bits := random.Uint64()
-				reports[i] = pages.Progress{Busy: time.Duration(bits), Beat: uint32(bits), Starts: uint16(bits >> 8), Running: bits&1 != 0, Waiting: bits&2 != 0, Stuck: bits&4 != 0}
+				reports[i] = pages.Progress{
+					Busy: time.Duration(bits), LightBusy: time.Duration(random.Uint64()), Beat: uint32(bits), Waits: uint32(bits >> 8),
+					Running: bits&1 != 0, Waiting: bits&2 != 0, Stuck: bits&4 != 0, Light: bits&8 != 0,
+				}
 			}
 			return reports
 		},
 	} {
 		t.Run(name, func(t *testing.T) {
-			m := newModel(1, busy(25, 0, ms), busy(25, 0, ms), &modelTenant{terms: terms{guarantee: 0.5}, lie: lie})
+			liar := busy(50, 0, ms)
+			liar.lie = lie
+			m := newModel(1, busy(25, 0, ms), busy(25, 0, ms), liar)
 			m.run(time.Second)
-			// The liar's turns may be twice as long as is fair, which leaves each a sixth.
-			if got := m.run(10 * time.Second); min(got[0], got[1]) < 15 {
+			if got := m.run(10 * time.Second); min(got[0], got[1]) < 23 {
 				t.Errorf("the honest tenants got %.1f", got[:2])
 			}
 		})
@@ -209,11 +231,14 @@ func TestNoReportStarvesANeighbour(t *testing.T) {
 
 func TestStuckTenantIsLetThroughItsCeilingNowAndThen(t *testing.T) {
 	for _, stuck := range []bool{false, true} {
-		r := round{contenders: []contender{{id: "a", terms: terms{ceiling: 0.1}, history: newcomer}}}
+		tenant := busy(0, 10, ms)
+		tenant.lie = func(now time.Duration) []pages.Progress {
+			return []pages.Progress{{Beat: uint32(now), Running: true, Waiting: true, Stuck: stuck}}
+		}
+		m := newModel(1, tenant)
 		var open time.Duration
-		for now := time.Duration(0); now < 3*time.Second; now += ms {
-			r.contenders[0].activity = activity{used: ms, running: 1, waiting: true, stuck: stuck}
-			if r = arbitrate(r, ms); now > time.Second && !r.contenders[0].closed {
+		for m.run(time.Second); m.now < 3*time.Second; m.run(ms) {
+			if !m.all[0].closed {
 				open += ms
 			}
 		}
@@ -223,12 +248,23 @@ func TestStuckTenantIsLetThroughItsCeilingNowAndThen(t *testing.T) {
 	}
 }
 
-func TestArbitrateLeavesItsArgumentAlone(t *testing.T) {
-	m := newModel(1, busy(30, 0, ms), busy(70, 50, ms))
-	m.run(time.Second)
-	before := slices.Clone(m.round.contenders)
-	if first := arbitrate(m.round, ms); !reflect.DeepEqual(first, arbitrate(m.round, ms)) || !slices.Equal(before, m.round.contenders) {
-		t.Error("the same round gave two results")
+func TestTrainerRunsBesideAHighLoopOfTinyKernelsOnlyIfThatSeldomSynchronises(t *testing.T) {
+	for launches, want := range map[int]float64{500: 70, 20: 0} {
+		service := busy(0, 0, 5*us).inBursts(launches, 0).at(high)
+		service.pace = 40 * us
+		alone := newModel(1, service).run(time.Second)[0]
+		m := newModel(1, service, busy(0, 0, ms))
+		m.run(time.Second)
+		if got := m.run(3 * time.Second); got[0] < alone/1.1 || got[1] < want {
+			t.Errorf("with %d launches in a request the tenants got %.1f, and the first gets %.1f alone", launches, got, alone)
+		}
+	}
+}
+
+func TestThrottlingSpreadsToAllThatShareCardsWithAThrottledTenant(t *testing.T) {
+	grants := []grant{{terms: terms{cards: 0b1100}}, {terms: terms{cards: 0b0110}}, {terms: terms{cards: 0b0010, ceiling: 0.5}}, {terms: terms{cards: 1, guarantee: 0.5}}}
+	if got := throttledCards(grants); got != 0b1110 {
+		t.Errorf("the cards %b are throttled", got)
 	}
 }
 

@@ -5,6 +5,7 @@ import (
 	"time"
 
 	"gpu-shared.io/gpu-shared/limiter/client"
+	"gpu-shared.io/gpu-shared/limiter/internal/gpu"
 	"gpu-shared.io/gpu-shared/limiter/share"
 )
 
@@ -40,10 +41,10 @@ func (r record) judge(seen, admitted share.Percent) (record, bool) {
 
 // Observe takes in the part of the card that NVML saw each tenant take in the last period.
 // That is the GPU time of a tenant that is not throttled, and a check on the word of one that is.
-func (p *Pacer) Observe(seen map[share.ID]share.Percent, period time.Duration) {
+func (p *Pacer) Observe(card *gpu.Card, seen map[share.ID]share.Percent, period time.Duration) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	for id, t := range p.totals {
+	for id, t := range p.totals[card.Index] {
 		if !t.throttled {
 			t.gpu += scale(period, float64(seen[id])/100)
 			t.audit.charged = t.gpu
@@ -55,10 +56,10 @@ func (p *Pacer) Observe(seen map[share.ID]share.Percent, period time.Duration) {
 		t.audit.charged = t.gpu
 		if tenant := p.tenants().Get(id); raise && tenant != nil {
 			p.report(client.Event{
-				Kind: client.EventUngated, Share: id, Owner: tenant.Share.Owner, GPU: p.card.UUID,
+				Kind: client.EventUngated, Share: id, Owner: tenant.Share.Owner, GPU: card.UUID,
 				Message: fmt.Sprintf("%v takes about %.0f%% of %v, but the intercept library sees only %.0f%%. It goes around the library, "+
 					"or queued the work before throttling began; stop it, or give it a MIG partition",
-					tenant.Share.Owner, float64(seen[id]), p.card, float64(admitted)),
+					tenant.Share.Owner, float64(seen[id]), card, float64(admitted)),
 			})
 		}
 	}

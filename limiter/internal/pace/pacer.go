@@ -1,8 +1,15 @@
-// Package pace shares out a card's GPU time, by opening and closing the gates at
-// which the tenants' libraries hold back their launches.
+// Package pace shares out GPU time, by opening and closing the gates at which the
+// tenants' libraries hold back their launches. It keeps one rule:
 //
-// A card has one Pacer. Its goroutine reads the usage pages, turns them into GPU
-// time (meter), decides (arbitrate) and sets the gates. It never calls NVML, whose
+// A busy tenant gets at least its guarantee, or what it would get alone if that is less; nobody
+// passes a ceiling; and each card does at least 95% of the work that it could do within those bounds.
+//
+// A card takes turns among its contexts by itself, and wastes nothing. So a tenant is held back
+// only for its ceiling, for a higher priority, or for one that is further behind its share
+// and is waiting for the card. A share has one account, and all of its gates move together.
+//
+// A node has one Pacer. Its goroutine reads the usage pages (roster), turns them into GPU time
+// (meter), charges that (account) and decides (arbitrate). It never calls NVML, whose
 // figures come through Observe and find the tenants that go around their gates.
 package pace
 
@@ -26,18 +33,18 @@ import (
 // notifyPause is the least time between two rounds that tenants bring about.
 const notifyPause = 200 * time.Microsecond
 
-// Pacer throttles the tenants of one card.
+// Pacer throttles the tenants of a node.
 type Pacer struct {
-	card     *gpu.Card
+	cards    []*gpu.Card
 	tenants  func() *tenant.Set
 	report   func(client.Event)
 	notifier *pages.Notifier
-	changed  atomic.Bool
+	// throttled is set after each change, until Run has taken it up.
+	throttled atomic.Pointer[[]grant]
 
 	// mu is held over memory and the limits pages only, so nobody waits long for it.
-	mu        sync.Mutex
-	throttled []*tenant.Tenant    // guarded by mu; replaced, never changed
-	totals    map[share.ID]*total // of every tenant on the card; guarded by mu
+	mu     sync.Mutex
+	totals []map[share.ID]*total // of every tenant, by card; guarded by mu
 }
 
 type total struct {
@@ -48,9 +55,17 @@ type total struct {
 	shown time.Duration
 }
 
+// grant is a tenant that has gates.
+type grant struct {
+	*tenant.Tenant
+	terms
+	// indexes gives the node's index of each of its GPUs, or -1 for one that the node has lost.
+	indexes []int
+}
+
 // New gives a pacer, which closes no gate until Run. tenants and report must not block.
-func New(card *gpu.Card, tenants func() *tenant.Set, report func(client.Event)) *Pacer {
-	return &Pacer{card: card, tenants: tenants, report: report, notifier: pages.NewNotifier(), totals: map[share.ID]*total{}}
+func New(cards []*gpu.Card, tenants func() *tenant.Set, report func(client.Event)) *Pacer {
+	return &Pacer{cards: cards, tenants: tenants, report: report, notifier: pages.NewNotifier(), totals: make([]map[share.ID]*total, len(cards))}
 }
 
 // Notify must follow each change to the tenants. Once it returns, the libraries of
@@ -58,57 +73,78 @@ func New(card *gpu.Card, tenants func() *tenant.Set, report func(client.Event)) 
 func (p *Pacer) Notify() {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	all := p.tenants().On(p.card.UUID)
-	gated := slices.DeleteFunc(slices.Clone(all), func(t *tenant.Tenant) bool { return t.NoLibrary || t.Share.Partitioned() })
-	granted := termsOn(p.card.UUID, gated)
-	throttled := needsThrottling(granted)
-	totals := make(map[share.ID]*total, len(all))
-	for _, t := range all {
-		totals[t.Share.ID] = cmp.Or(p.totals[t.Share.ID], &total{})
-	}
-	for i, t := range gated {
-		totals[t.Share.ID].throttled = throttled
-		index := t.Share.Index(p.card.UUID)
-		t.Pages.SetShortQueue(index, granted[i].outranked)
-		t.Pages.SetThrottled(index, throttled)
-		if !throttled {
-			t.Pages.SetGate(index, false)
+	tenants := p.tenants()
+	for i, c := range p.cards {
+		before := p.totals[i]
+		p.totals[i] = map[share.ID]*total{}
+		for _, t := range tenants.On(c.UUID) {
+			p.totals[i][t.Share.ID] = cmp.Or(before[t.Share.ID], &total{})
 		}
 	}
-	if p.totals, p.throttled = totals, nil; throttled {
-		p.throttled = gated
-	}
-	p.changed.Store(true)
+	grants := p.grants(tenants)
+	throttled := throttledCards(grants)
+	grants = slices.DeleteFunc(grants, func(g grant) bool {
+		on := g.cards&throttled != 0
+		for gpu, index := range g.indexes {
+			if g.Pages.SetThrottled(gpu, on, g.outranked()); index >= 0 {
+				p.totals[index][g.Share.ID].throttled = on
+			}
+		}
+		return !on
+	})
+	p.throttled.Store(&grants)
 	p.notifier.Interrupt()
 }
 
-// needsThrottling decides for all the tenants of a card together. A ceiling needs its
-// neighbours timed too, or their turns on the card would be taken for the tenant's own.
-func needsThrottling(all []terms) bool {
-	return slices.ContainsFunc(all, func(t terms) bool { return t.ceiling > 0 || t.outranks || t.guarantee > 0 && len(all) > 1 })
-}
-
-// termsOn gives the terms of each of a card's tenants.
-func termsOn(uuid string, tenants []*tenant.Tenant) []terms {
-	all, lowest, highest := make([]terms, len(tenants)), high, low
-	for i, t := range tenants {
-		all[i] = terms{guarantee: float64(t.Share.GPUs[t.Share.Index(uuid)].Compute) / 100, priority: priority(t.Share.Priority.Rank())}
-		if t.Share.ComputeLimit < 100 {
-			all[i].ceiling = float64(t.Share.ComputeLimit) / 100
+func (p *Pacer) grants(tenants *tenant.Set) (all []grant) {
+	var present [priorities]cardSet
+	for _, t := range tenants.All() {
+		if t.NoLibrary || t.Share.Partitioned() {
+			continue
 		}
-		lowest, highest = min(lowest, all[i].priority), max(highest, all[i].priority)
+		g := grant{Tenant: t, terms: terms{guarantee: 1, priority: normal + priority(t.Share.Priority.Rank())}}
+		if t.Share.ComputeLimit < 100 {
+			g.ceiling = float64(t.Share.ComputeLimit) / 100
+		}
+		for _, part := range t.Share.GPUs {
+			index := slices.IndexFunc(p.cards, func(c *gpu.Card) bool { return c.UUID == part.UUID })
+			if g.indexes = append(g.indexes, index); index >= 0 {
+				g.cards |= 1 << index
+			}
+			g.guarantee = min(g.guarantee, float64(part.Compute)/100)
+		}
+		present[g.priority] |= g.cards
+		all = append(all, g)
 	}
 	for i := range all {
-		all[i].outranks, all[i].outranked = all[i].priority > lowest, all[i].priority < highest
+		all[i].compare(present)
 	}
 	return all
 }
 
-// Use gives the GPU time that a tenant has got, and how long it was held back.
-func (p *Pacer) Use(id share.ID) (gpuSeconds, heldSeconds float64) {
+// throttledCards gives the cards on which a ceiling, a priority or a guarantee has an effect. All their
+// tenants are timed, or one's turns would be taken for another's, and so are those tenants' other cards.
+func throttledCards(all []grant) (throttled cardSet) {
+	var used, shared cardSet
+	for _, g := range all {
+		used, shared = used|g.cards, shared|used&g.cards
+	}
+	for before := ^throttled; throttled != before; {
+		before = throttled
+		for _, g := range all {
+			if g.ceiling > 0 || g.outranks() || g.guarantee > 0 && g.cards&shared != 0 || g.cards&throttled != 0 {
+				throttled |= g.cards
+			}
+		}
+	}
+	return throttled
+}
+
+// Use gives the GPU time that a tenant has got on a card, and how long it was held back.
+func (p *Pacer) Use(card *gpu.Card, id share.ID) (gpuSeconds, heldSeconds float64) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	t := p.totals[id]
+	t := p.totals[card.Index][id]
 	if t == nil {
 		return 0, 0
 	}
@@ -118,27 +154,25 @@ func (p *Pacer) Use(id share.ID) (gpuSeconds, heldSeconds float64) {
 
 // Run throttles until ctx ends, and then opens the gates. With nobody to throttle, it sleeps.
 func (p *Pacer) Run(ctx context.Context) {
-	if p.card.Err != nil {
-		return
-	}
 	defer context.AfterFunc(ctx, p.Notify)()
 	r := roster{notifier: p.notifier, report: p.report, byWatch: map[pages.Watch]*followed{}}
-	defer r.follow(nil, p.card.UUID)
+	defer r.follow(nil)
 	var touched []pages.Watch
 	p.Notify()
 	for last := time.Now(); ctx.Err() == nil; {
-		if p.changed.Swap(false) {
-			r.follow(p.throttledNow(), p.card.UUID)
+		if grants := p.throttled.Swap(nil); grants != nil {
+			r.follow(*grants)
 		}
 		if len(r.all) == 0 {
 			touched, last = p.notifier.Sleep(time.Hour), time.Now()
 			continue
 		}
 		now := time.Now()
-		p.count(r.step(now, now.Sub(last), touched), now.Sub(last))
-		last = now
-		pause := r.round.pause()
-		if len(touched) > 0 {
+		awake := r.read(now, now.Sub(last), touched)
+		pause := arbitrate(awake, len(p.cards), now.Sub(last))
+		r.setGates()
+		p.count(awake, now.Sub(last))
+		if last = now; len(touched) > 0 {
 			pause -= notifyPause
 			_ = unix.Nanosleep(&unix.Timespec{Nsec: int64(notifyPause)}, nil)
 		}
@@ -146,21 +180,16 @@ func (p *Pacer) Run(ctx context.Context) {
 	}
 }
 
-func (p *Pacer) throttledNow() []*tenant.Tenant {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	return p.throttled
-}
-
 // count adds a round that lasted dt to the totals.
-func (p *Pacer) count(r round, dt time.Duration) {
+func (p *Pacer) count(awake []*contender, dt time.Duration) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	for i := range r.contenders {
-		if c := &r.contenders[i]; p.totals[c.id] != nil {
-			p.totals[c.id].gpu += c.used
-			if c.heldBack() {
-				p.totals[c.id].heldBack += dt
+	for _, c := range awake {
+		for _, part := range c.parts {
+			if t := p.totals[part.card][c.id]; t != nil {
+				if t.gpu += part.used; c.closed && part.waiting {
+					t.heldBack += dt
+				}
 			}
 		}
 	}

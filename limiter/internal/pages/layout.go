@@ -41,7 +41,8 @@ type limitsGPU struct {
 	cap, strays, returning, contextCost, samples atomic.Uint64
 	loanLimit, lease, leaseUntil                 atomic.Uint64
 	loanRounds, trims                            atomic.Uint32
-	_                                            [3]uint64
+	_                                            [2]uint64
+	queueTime, passes                            atomic.Uint32
 	notify, shortQueue, gateClosed, gateBeat     atomic.Uint32
 }
 
@@ -63,8 +64,8 @@ type usageSlot struct {
 type usageAccount struct {
 	reserved, released, managed, estimate, busy, _ uint64
 	claim, want, trimmed                           uint64
-	_                                              [5]uint64
-	progressBusy                                   uint64
+	_                                              [3]uint64
+	lightBusy, waits, progressBusy                 uint64
 	progressState, progressStarts                  uint16
 	progressBeat                                   uint32
 }

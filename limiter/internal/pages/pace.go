@@ -10,27 +10,19 @@ import (
 )
 
 // The flags of page.h's progress.state.
-const progressRunning, progressWaiting, progressStuck = 1, 2, 4
+const progressRunning, progressWaiting, progressStuck, progressLight = 1, 2, 4, 8
 
-// SetThrottled says whether the library is to time the tenant's launches and obey its gate.
-func (p *Pages) SetThrottled(gpu int, throttled bool) {
+// SetThrottled says whether the library is to time the tenant's launches and obey its gate,
+// and whether it is to keep only about one kernel queued.
+func (p *Pages) SetThrottled(gpu int, throttled, shortQueue bool) {
 	p.ifMapped(func(page *limitsPage) {
+		page.gpus[gpu].shortQueue.Store(flag(shortQueue))
 		if throttled {
 			page.throttled.Or(1 << gpu)
 		} else {
 			page.throttled.And(^(uint32(1) << gpu))
 		}
 	})
-}
-
-// SetNotify says whether the library is to tell a Notifier each time that the tenant starts work.
-func (p *Pages) SetNotify(gpu int, notify bool) {
-	p.onGPU(gpu, func(g *limitsGPU) { g.notify.Store(flag(notify)) })
-}
-
-// SetShortQueue says whether the library is to keep only about one kernel queued.
-func (p *Pages) SetShortQueue(gpu int, short bool) {
-	p.onGPU(gpu, func(g *limitsGPU) { g.shortQueue.Store(flag(short)) })
 }
 
 func flag(set bool) uint32 {
@@ -40,11 +32,25 @@ func flag(set bool) uint32 {
 	return 0
 }
 
-// SetGate opens or closes the gate. It stays closed only while it is set again and again.
-func (p *Pages) SetGate(gpu int, closed bool) {
+// Gate is what a throttled tenant may launch on one card.
+type Gate struct {
+	// Closed holds only while it is set again and again. Passes is how many launches each process may make all the same.
+	Closed bool
+	Passes uint32
+	// QueueTime is the most work that a stream should queue. 0 leaves that to the library.
+	QueueTime time.Duration
+	// Notify has the library tell a Notifier each time that the tenant starts work.
+	Notify bool
+}
+
+// SetGate wakes the launches that the change lets through.
+func (p *Pages) SetGate(gpu int, gate Gate) {
 	p.onGPU(gpu, func(g *limitsGPU) {
 		g.gateBeat.Add(1)
-		if g.gateClosed.Swap(flag(closed)) != 0 && !closed {
+		g.notify.Store(flag(gate.Notify))
+		g.queueTime.Store(uint32(gate.QueueTime.Microseconds()))
+		morePasses := g.passes.Swap(gate.Passes) < gate.Passes
+		if g.gateClosed.Swap(flag(gate.Closed)) != 0 && !gate.Closed || morePasses {
 			wakeAll(&g.gateClosed)
 		}
 	})
@@ -57,21 +63,25 @@ func wakeAll(futex *atomic.Uint32) {
 
 // Progress is what one process says of its work on one card. A tenant can write anything here.
 type Progress struct {
-	// Busy and Starts only rise, and may wrap.
-	Busy                    time.Duration
-	Beat                    uint32
-	Starts                  uint16
-	Running, Waiting, Stuck bool
+	// The counts only rise, and may wrap. Busy has other contexts' turns in it, but for the part that is LightBusy.
+	Busy, LightBusy time.Duration
+	Beat, Waits     uint32
+	// Light means that its latest work fits in the turns that the card gives it.
+	Running, Waiting, Stuck, Light bool
 }
 
-// Progress appends to dst the report of each slot that has ever been used, in slot
-// order, and says how many bytes it had to read for them.
-func (r *Reader) Progress(dst []Progress, p *Pages, gpu int) (reports []Progress, read int) {
-	read = r.each(p, gpu, func(_ int, _ *usageSlot, a *usageAccount) {
-		dst = append(dst, Progress{
-			Busy: time.Duration(a.progressBusy), Beat: a.progressBeat, Starts: a.progressStarts,
-			Running: a.progressState&progressRunning != 0, Waiting: a.progressState&progressWaiting != 0, Stuck: a.progressState&progressStuck != 0,
-		})
+// Progress gives, for each of the share's GPUs, the report of each slot that has ever been
+// used, in slot order. It also says how many bytes it had to read for them.
+func (r *Reader) Progress(p *Pages) (reports [][]Progress, read int) {
+	reports = make([][]Progress, p.gpus)
+	read = r.each(p, func(_ int, _ *usageSlot, accounts []usageAccount) {
+		for gpu, a := range accounts {
+			is := func(state uint16) bool { return a.progressState&state != 0 }
+			reports[gpu] = append(reports[gpu], Progress{
+				Busy: time.Duration(a.progressBusy), LightBusy: time.Duration(a.lightBusy), Beat: a.progressBeat, Waits: uint32(a.waits),
+				Running: is(progressRunning), Waiting: is(progressWaiting), Stuck: is(progressStuck), Light: is(progressLight),
+			})
+		}
 	})
-	return dst, read
+	return reports, read
 }

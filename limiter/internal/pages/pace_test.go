@@ -21,6 +21,11 @@ func TestPacingLayoutIsThatOfTheLibraryAndOfVersion1(t *testing.T) {
 		"offsetof(struct usage_account, progress.starts)": {uint64(unsafe.Offsetof(usageAccount{}.progressStarts)), 122},
 		"offsetof(struct limits_gpu, notify)":             {uint64(unsafe.Offsetof(limitsGPU{}.notify)), 112},
 		"offsetof(struct limits_gpu, short_queue)":        {uint64(unsafe.Offsetof(limitsGPU{}.shortQueue)), 116},
+		"offsetof(struct limits_gpu, queue_time)":         {uint64(unsafe.Offsetof(limitsGPU{}.queueTime)), 104},
+		"offsetof(struct limits_gpu, passes)":             {uint64(unsafe.Offsetof(limitsGPU{}.passes)), 108},
+		"offsetof(struct usage_account, light_busy)":      {uint64(unsafe.Offsetof(usageAccount{}.lightBusy)), 96},
+		"offsetof(struct usage_account, waits)":           {uint64(unsafe.Offsetof(usageAccount{}.waits)), 104},
+		"PROGRESS_LIGHT":                                  {progressLight, 8},
 		"PROGRESS_RUNNING":                                {progressRunning, 1},
 		"PROGRESS_WAITING":                                {progressWaiting, 2},
 		"PROGRESS_STUCK":                                  {progressStuck, 4},
@@ -60,8 +65,8 @@ func TestProgressOfAScribbledPageIsItsWholeSlots(t *testing.T) {
 		if err := os.WriteFile(filepath.Join(dir, UsageFile), []byte(strings.Repeat("\xff", size)), 0o600); err != nil {
 			t.Fatal(err)
 		}
-		if reports, _ := r.Progress(nil, p, 0); len(reports) != want {
-			t.Errorf("a page of %d bytes gave %d reports, want %d", size, len(reports), want)
+		if reports, _ := r.Progress(p); len(reports[0]) != want {
+			t.Errorf("a page of %d bytes gave %d reports, want %d", size, len(reports[0]), want)
 		}
 	}
 }

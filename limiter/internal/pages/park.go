@@ -74,7 +74,7 @@ type Report struct {
 
 // Parking gives the reports of the live processes, and a figure that changes when any process has used CUDA.
 func (p *Pages) Parking() (reports []Report, activity uint32) {
-	new(Reader).each(p, 0, func(slot int, s *usageSlot, _ *usageAccount) {
+	new(Reader).each(p, func(slot int, s *usageSlot, _ []usageAccount) {
 		if activity += s.activity; s.pid != 0 && p.Alive(slot) {
 			reports = append(reports, Report{ProcessState(s.state), Obstacle(s.obstacle), Order(s.refused), s.error, s.waiting != 0})
 		}

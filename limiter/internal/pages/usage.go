@@ -2,6 +2,7 @@ package pages
 
 import (
 	"slices"
+	"unsafe"
 
 	"gpu-shared.io/gpu-shared/limiter/share"
 )
@@ -60,8 +61,8 @@ type Reader struct {
 // Accounts appends the accounts of the slots in use to dst, in slot order. A
 // page that is cut short gives the slots that are whole.
 func (r *Reader) Accounts(dst []Account, p *Pages, gpu int) []Account {
-	r.each(p, gpu, func(slot int, s *usageSlot, a *usageAccount) {
-		if s.pid != 0 {
+	r.each(p, func(slot int, s *usageSlot, accounts []usageAccount) {
+		if a := &accounts[gpu]; s.pid != 0 {
 			dst = append(dst, Account{
 				Slot: slot, PID: s.pid, Namespace: s.namespace, Reserved: a.reserved, Released: a.released, Managed: claim(a.managed),
 				Estimate: Stamped(a.estimate), Busy: a.busy != 0, Claim: claim(a.claim), Want: claim(a.want), Trimmed: a.trimmed,
@@ -71,8 +72,8 @@ func (r *Reader) Accounts(dst []Account, p *Pages, gpu int) []Account {
 	return dst
 }
 
-// each visits the slots that have ever been used, with their accounts on one GPU. It gives how many bytes it read.
-func (r *Reader) each(p *Pages, gpu int, visit func(slot int, s *usageSlot, a *usageAccount)) int {
+// each visits the slots that have ever been used, with their accounts. It gives how many bytes it read.
+func (r *Reader) each(p *Pages, visit func(slot int, s *usageSlot, accounts []usageAccount)) int {
 	// Most shares have few processes, and then one read brings all their slots.
 	const guess = 8
 	page := r.read(p, slotOffset(p.gpus, guess))
@@ -82,7 +83,7 @@ func (r *Reader) each(p *Pages, gpu int, visit func(slot int, s *usageSlot, a *u
 	}
 	for slot := 0; slot < used && slotOffset(p.gpus, slot+1) <= len(page); slot++ {
 		offset := slotOffset(p.gpus, slot)
-		visit(slot, at[usageSlot](page, offset), at[usageAccount](page, offset+sizeOf[usageSlot]()+gpu*sizeOf[usageAccount]()))
+		visit(slot, at[usageSlot](page, offset), unsafe.Slice(at[usageAccount](page, offset+sizeOf[usageSlot]()), p.gpus))
 	}
 	return min(len(page), slotOffset(p.gpus, used))
 }

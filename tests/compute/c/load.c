@@ -1,16 +1,21 @@
 /*
- * Loads the first GPU that it sees, simulated or real.
+ * Loads the first GPU that it sees, simulated or real, or with --ranks the first few.
  *
  *   --kernel NS      how long each kernel works
  *   --route NAME     how it is launched: see `routes`
  *   --streams N      launch on that many streams by turns; 0 is the default stream
  *   --green          make them in a green context
  *   --blocking       make a blocking stream too, and leave it idle
+ *   --pace NS        work on the CPU for that long before each launch, as Python does
  *   --burst N        synchronise after that many launches; 0 is never
+ *   --overlap NS     but first sleep for that long, as for work on the CPU
  *   --pause NS       then sleep for about that long
  *   --every NS       or serve each burst as a request, at random times with that mean between them
  *   --clump N        of which that many arrive together
  *   --processes N
+ *   --ranks          give each process a GPU of its own
+ *   --meet N         have two ranks meet in a collective after each N launches, on the simulator
+ *   --job N          a number that no other load which meets has
  *   --driver PATH    load this in place of libcuda.so.1
  *
  * It prints the pids of its processes once all have a context. Then it answers each
@@ -37,8 +42,8 @@
 enum { MAX_PROCESSES = 64, MAX_STREAMS = 64, MAX_BURSTS = 1 << 16, GRAPH_KERNELS = 10 };
 
 static uint64_t kernel_ns = 1000000, streams = 1, burst, pause_ns, every_ns, clump = 1,
-		processes = 1;
-static bool green, blocking;
+		processes = 1, pace_ns, overlap_ns, meet, job;
+static bool green, blocking, ranks;
 static void *kernel, *graph;
 
 /* Shared by all the processes. */
@@ -115,6 +120,8 @@ static void end_burst(int64_t began)
 {
 	static unsigned short seed[3] = {1, 2, 3};
 
+	if (overlap_ns)
+		nap((int64_t)overlap_ns);
 	CU(cuCtxSynchronize);
 	board->latencies[board->bursts++ % MAX_BURSTS] = now() - began;
 	/* An even pause would fall in step with the card's turns. */
@@ -140,12 +147,33 @@ static int64_t next_arrival(void)
 	return arrival;
 }
 
-static void work(void)
+static void meet_other_rank(void *stream, uint64_t rank)
+{
+	static void *meeting;
+	static uint64_t step;
+	uint64_t ns = 5000, mine = 2 * job + rank, theirs = mine ^ 1;
+
+	meeting = meeting ?: load_kernel("simgpu_meet");
+	step++;
+	CU(cuLaunchKernel, meeting, ONE_THREAD, stream, (void *[]){&ns, &mine, &theirs, &step}, NULL);
+}
+
+/* The time that a launch takes is a part of the pace, as long as it is less. */
+static void keep_pace(void)
+{
+	static int64_t last;
+
+	while (pace_ns && now() - last < (int64_t)pace_ns)
+		;
+	last = pace_ns ? now() : 0;
+}
+
+static void work(uint64_t rank)
 {
 	void *stream[MAX_STREAMS] = {NULL};
 	int64_t began = 0;
 
-	use_device(0);
+	use_device((int)rank);
 	kernel = load_kernel("work");
 	for (uint64_t i = 0; i < streams; i++) {
 		if (green)
@@ -165,9 +193,12 @@ static void work(void)
 			nap(2000000);
 		if (burst && count % burst == 0)
 			began = every_ns ? next_arrival() : now();
+		keep_pace();
 		route->launch(stream[streams ? count % streams : 0]);
 		board->launched += launch_ns;
-		if (++count, burst && count % burst == 0)
+		if (++count, meet && count % meet == 0)
+			meet_other_rank(stream[0], rank);
+		if (burst && count % burst == 0)
 			end_burst(began);
 	}
 }
@@ -196,7 +227,7 @@ static void read_options(int argc, char **argv)
 	    {"kernel", 1, NULL, 'k'}, {"route", 1, NULL, 'r'}, {"streams", 1, NULL, 's'},
 	    {"burst", 1, NULL, 'b'},  {"pause", 1, NULL, 'p'}, {"processes", 1, NULL, 'n'},
 	    {"driver", 1, NULL, 'd'}, {"green", 0, NULL, 'g'}, {"blocking", 0, NULL, 'l'},
-	    {"every", 1, NULL, 'e'},  {"clump", 1, NULL, 'c'}, {NULL, 0, NULL, 0},
+	    {"every", 1, NULL, 'e'},  {"clump", 1, NULL, 'c'}, {"pace", 1, NULL, 'a'}, {"overlap", 1, NULL, 'o'}, {"ranks", 0, NULL, 'R'}, {"meet", 1, NULL, 'm'}, {"job", 1, NULL, 'j'}, {NULL, 0, NULL, 0},
 	};
 
 	for (int option; (option = getopt_long(argc, argv, "", options, NULL)) != -1;) {
@@ -216,6 +247,16 @@ static void read_options(int argc, char **argv)
 			clump = number(1, MAX_BURSTS);
 		else if (option == 'n')
 			processes = number(1, MAX_PROCESSES);
+		else if (option == 'a')
+			pace_ns = number(0, INT32_MAX);
+		else if (option == 'o')
+			overlap_ns = number(0, INT32_MAX);
+		else if (option == 'm')
+			meet = number(1, INT32_MAX);
+		else if (option == 'j')
+			job = number(0, 1000);
+		else if (option == 'R')
+			ranks = true;
 		else if (option == 'g')
 			green = true;
 		else if (option == 'l')
@@ -256,7 +297,7 @@ int main(int argc, char **argv)
 			err(1, "fork");
 		if (pids[i] == 0) {
 			prctl(PR_SET_PDEATHSIG, SIGKILL);
-			work();
+			work(ranks ? i : 0);
 		}
 	}
 	for (; board->ready < processes; nap(2000000))
