@@ -67,7 +67,7 @@ struct limits_gpu {
 	struct loan loan;
 	uint64_t spare[2];
 	uint32_t queue_time; /* the most microseconds of work that a stream should queue, or 0 */
-	uint32_t passes;     /* how many launches each process may make at this closing of the gate */
+	uint32_t passes; /* how many launches each process may make at this closing of the gate */
 	uint32_t notify; /* a process that starts work sets the usage page's times, to wake the
 	                    limiter */
 	uint32_t
@@ -160,8 +160,9 @@ struct usage_account {
 	uint64_t trimmed;  /* TRIMMED with the last loan.trims that it has obeyed, or 0 if it obeys
 	                      none */
 	uint64_t spare[3];
-	uint64_t light_busy; /* the part of progress.busy that ended while it was light: its own time */
-	uint64_t waits;      /* counts the times that it has synchronised, or rested, between launches */
+	uint64_t
+	    light_busy; /* the part of progress.busy that ended while it was light: its own time */
+	uint64_t waits; /* counts the times that it has synchronised, or rested, between launches */
 	struct progress progress;
 };
 

@@ -117,16 +117,20 @@ func (l *load) reply() (numbers []int) {
 	return numbers
 }
 
-// completed gives the work in the tenant's kernels that a card has finished.
+// completed gives the work in the tenant's kernels that a card has finished. Of long ones, it counts what is half done too.
 func (l *load) completed(card simgpu.Card) (work time.Duration) {
+	var busy time.Duration
 	for _, pid := range l.pids {
-		work += time.Duration(card.Work[pid].Kernels) * l.kernel
+		work, busy = work+time.Duration(card.Work[pid].Kernels)*l.kernel, busy+card.Work[pid].GPUTime
 	}
 	if _, rest, meets := strings.Cut(l.options, "--meet "); meets {
 		var every time.Duration
 		_, err := fmt.Sscan(rest, &every)
 		lab.Check(l.t, err)
 		return work * every / (every + 1)
+	}
+	if l.kernel > 10*ms {
+		return busy
 	}
 	return work
 }

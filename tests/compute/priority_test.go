@@ -1,6 +1,7 @@
 package compute
 
 import (
+	"flag"
 	"fmt"
 	"math/rand/v2"
 	"os"
@@ -70,52 +71,55 @@ func TestTenantThatScribblesOnItsPageGainsNothingOverItsPriority(t *testing.T) {
 
 const requestTime = 20 * ms
 
-// serve runs a service beside some trainers. It gives the service's p99 latency, and the part of the time that it left idle which they used.
-func serve(b *testing.B, priority string, service spec, trainers ...spec) (p99, used float64) {
+var requests = flag.Int("requests", 1000, "how many requests a p99 is taken over")
+
+// serve runs a service beside some trainers. It gives the service's p99 latency, and each side's part of the time.
+func serve(b *testing.B, priority string, service spec, trainers ...spec) (p99, own, theirs float64) {
 	node := newBench(b)
 	first := startAt(b, node, priority, service)
 	loads := append([]*load{first}, run(b, node, trainers...)...)
 	time.Sleep(warmUp / 2)
 	first.do("run")
 	before := take(node, loads...)
-	time.Sleep(*length)
+	var latencies []int
+	for len(latencies) < *requests {
+		time.Sleep(2 * time.Second)
+		latencies = first.do("latencies")
+	}
 	each, total := take(node, loads...).since(before)
-	latencies := first.do("latencies")
 	for _, l := range loads {
 		l.end()
 	}
+	latencies = latencies[:*requests]
 	slices.Sort(latencies)
-	return float64(latencies[len(latencies)*99/100]), 100 * (total - each[0]) / (100 - each[0])
+	return float64(latencies[len(latencies)*99/100]), each[0], total - each[0]
 }
 
-// BenchmarkPriority sets a service of 20 ms requests beside trainers against the same service alone, with the same arrivals.
+// BenchmarkPriority sets a service beside trainers against the same service alone, with the same arrivals.
 func BenchmarkPriority(b *testing.B) {
+	arriving := func(load, clump int) spec {
+		return spec{kernel: requestTime / 40, options: fmt.Sprintf("--burst 40 --every %d --clump %d", int(requestTime)*100/load, clump)}
+	}
+	one := func(kernel time.Duration) []spec { return busy(kernel, 0) }
 	for _, c := range []struct {
-		load, clump int
-		kernels     []time.Duration
+		name     string
+		service  spec
+		trainers [][]spec
 	}{
-		{10, 1, []time.Duration{100 * us, 2 * ms}},
-		{30, 1, []time.Duration{100 * us, 500 * us, 2 * ms, 5 * ms, 20 * ms}},
-		{60, 1, []time.Duration{100 * us, 2 * ms}},
-		{10, 4, []time.Duration{2 * ms}},
-		{60, 4, []time.Duration{100 * us, 2 * ms}},
+		{"load=30", arriving(30, 1), [][]spec{one(100 * us), one(2 * ms), busy(2*ms, 0, 0, 0), one(5 * ms), one(20 * ms)}},
+		{"load=60-in-fours", arriving(60, 4), [][]spec{one(2 * ms)}},
+		{"tiny-kernels-for-20ms", spec{kernel: 5 * us, options: limitedByPython + " --burst 500"}, [][]spec{one(2 * ms)}},
+		{"tiny-kernels-for-2ms", spec{kernel: 5 * us, options: limitedByPython + " --burst 50"}, [][]spec{one(2 * ms)}},
 	} {
-		b.Run(fmt.Sprintf("load=%d/clump=%d", c.load, c.clump), func(b *testing.B) {
-			service := spec{kernel: requestTime / 40, options: fmt.Sprintf("--burst 40 --every %d --clump %d", int(requestTime)*100/c.load, c.clump)}
-			alone, _ := serve(b, "high", service)
-			try := func(priority string, trainers int, kernel time.Duration) {
-				b.Run(fmt.Sprintf("%s/trainers=%d/%v", priority, trainers, kernel), func(b *testing.B) {
-					p99, used := serve(b, priority, service, slices.Repeat([]spec{{kernel: kernel}}, trainers)...)
+		b.Run(c.name, func(b *testing.B) {
+			alone, _, _ := serve(b, "high", c.service)
+			for _, trainers := range c.trainers {
+				b.Run(fmt.Sprintf("%d-of-%v", len(trainers), trainers[0].kernel), func(b *testing.B) {
+					p99, own, theirs := serve(b, "high", c.service, trainers...)
 					b.ReportMetric(p99/alone, "x-p99-alone")
-					b.ReportMetric(used, "%-of-idle-time-used")
+					b.ReportMetric(own, "%-service")
+					b.ReportMetric(100*theirs/(100-own), "%-of-idle-time-used")
 				})
-			}
-			for _, kernel := range c.kernels {
-				try("high", 1, kernel)
-				try("high", 3, kernel)
-			}
-			if c.load == 30 {
-				try("normal", 1, 2*ms)
 			}
 		})
 	}

@@ -64,6 +64,7 @@ func BenchmarkTraining(b *testing.B) {
 		{"ranks-under-30/1x20ms", []spec{{0, 30, 20 * ms, ranks(0, 1) + " --burst 1"}}},
 		{"ranks-under-30/20x1ms", []spec{{0, 30, ms, ranks(0, 20)}}},
 		{"ranks-under-30/3x100µs", []spec{{0, 30, 100 * us, ranks(0, 3)}}},
+		{"ranks-under-99/3x100µs", []spec{{0, 99, 100 * us, ranks(0, 3)}}},
 		{"two-jobs/1x20ms", []spec{{50, 0, 20 * ms, ranks(0, 1) + " --burst 1"}, {50, 0, 20 * ms, ranks(1, 1) + " --burst 1"}}},
 		{"two-jobs/20x1ms", []spec{{50, 0, ms, ranks(0, 20)}, {50, 0, ms, ranks(1, 20)}}},
 		{"beside-python/50", []spec{{50, 0, ms, ""}, {50, 0, 10 * us, limitedByPython}}},

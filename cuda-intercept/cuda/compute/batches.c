@@ -14,11 +14,12 @@
 #define LONG_KERNEL (10 * MILLISECOND)
 
 /*
- * A stream that runs dry after its launches have waited for room has lost time by that: its
- * program has work on the CPU to do meanwhile, or the host is busy. Then all four figures are
- * doubled, as far as the limiter allows, and shrink a step in each SHRINK_PERIOD.
+ * A stream that runs dry after its launches have waited for room has lost time by that, so all
+ * four figures are stretched, as far as the limiter allows. They double if the program had work
+ * on the CPU to do meanwhile. If a busy host woke it too late, they grow a step, up to
+ * BUSY_STRETCH. They shrink a step in each SHRINK_PERIOD.
  */
-#define USUAL_MOST_STRETCH 4
+#define BUSY_STRETCH 4
 #define SHRINK_PERIOD (1000 * MILLISECOND)
 
 /* About how long a GPU stays with one context while others wait. */
@@ -73,7 +74,7 @@ static int64_t stretch_of(const struct stream_timer *timer)
 {
 	int64_t allowed = LOAD(share.limits->gpus[timer->gpu].queue_time) * MICROSECOND;
 
-	return clamp(allowed ? allowed / LEAD : USUAL_MOST_STRETCH, 1, timer->stretch);
+	return clamp(allowed ? allowed / LEAD : BUSY_STRETCH, 1, timer->stretch);
 }
 
 bool batches_have_room(const struct stream_timer *timer, int64_t time)
@@ -84,16 +85,20 @@ bool batches_have_room(const struct stream_timer *timer, int64_t time)
 		return !timer->count;
 	if (!is_short(timer) && timer->count == 1 && timer->estimate < LONG_KERNEL)
 		return true;
-	return timer->count < DEPTH && launches_from(timer, 0) < LEAD_LAUNCHES * stretch_of(timer) &&
+	return timer->count < DEPTH &&
+	       launches_from(timer, 0) < LEAD_LAUNCHES * stretch_of(timer) &&
 	       work_from(timer, 1) <= lead && batches_due(timer) - time <= lead;
 }
 
 static void adapt(struct stream_timer *timer, int64_t time)
 {
 	if (timer->crowded && !timer->count) {
-		timer->stretch = 2 * stretch_of(timer);
+		if (timer->crowded < timer->launched)
+			timer->stretch = 2 * stretch_of(timer);
+		else
+			timer->stretch += timer->stretch < BUSY_STRETCH;
 		timer->stretched = time;
-		timer->crowded = false;
+		timer->crowded = 0;
 	} else if (time - timer->stretched > SHRINK_PERIOD) {
 		timer->stretch -= timer->stretch > 1;
 		timer->stretched = time;
@@ -111,7 +116,7 @@ int64_t batches_crowd(struct stream_timer *timer, int64_t time)
 {
 	if (!timer->count || !timer->estimate)
 		return 4 * SHORTEST_PAUSE;
-	timer->crowded = true;
+	timer->crowded = time;
 	weigh(timer, last(timer));
 	if (is_short(timer))
 		return clamp(batches_due(timer) - time - SHORT_LEAD, SHORTEST_PAUSE, MILLISECOND);
@@ -155,9 +160,11 @@ void batches_open(struct stream_timer *timer, int64_t time)
 	                        .end = batch->end,
 	                        .mark = batch->mark,
 	                        .opened = time,
-.solo = timer->closing,
+	                        .solo = timer->closing,
 	                        .chained = chained};
 	progress_begin(timer->gpu, time);
+	if (batch->solo && timer->solo_span > TURN)
+		weigh(timer, batch); /* a program's steps are alike */
 	if (!chained)
 		record(timer, batch->begin);
 }
@@ -306,7 +313,9 @@ static int64_t span_of_first(struct stream_timer *timer, bool *measured)
 
 	/* Unless the work outlasted it, an end that was recorded late tells nothing of the work. */
 	*measured = !batch->late || span > batch->late + SHORTEST_PAUSE;
-	return *measured || progress_is_light(timer->gpu) ? span : clamp(batch->launches * timer->estimate, 0, span);
+	return *measured || progress_is_light(timer->gpu)
+	           ? span
+	           : clamp(batch->launches * timer->estimate, 0, span);
 }
 
 static int64_t work_of_first(struct stream_timer *timer)
@@ -317,6 +326,8 @@ static int64_t work_of_first(struct stream_timer *timer)
 	bool has_gaps = !batch->solo && progress_is_light(timer->gpu);
 	int64_t work = has_gaps ? samples_work_in(&timer->samples, span) : span;
 
+	if (batch->solo)
+		timer->solo_span = span;
 	if (has_gaps && timer->samples.each)
 		span = clamp(batch->launches * timer->samples.each, 0, span);
 	if ((measured || has_gaps) && batch->launches)
@@ -345,7 +356,8 @@ void batches_collect(struct stream_timer *timer)
 	while (timer->count > timer->open && has_finished(nth(timer, 0)))
 		finish_first(timer, work_of_first(timer));
 	capture_restore(mode);
-	if (timer->count > timer->open && now() - timer->started > nth(timer, 0)->launches * timer->estimate + OVERDUE)
+	if (timer->count > timer->open &&
+	    now() - timer->started > nth(timer, 0)->launches * timer->estimate + OVERDUE)
 		weigh(timer, nth(timer, 0));
 }
 

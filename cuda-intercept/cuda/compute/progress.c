@@ -9,11 +9,11 @@
 #define REST (5 * MILLISECOND)
 
 static struct work {
-	struct lock lock; /* the rest is written under it */
+	struct lock lock;       /* the rest is written under it */
 	unsigned queued, heavy; /* batches */
 	int waiters;
 	bool running, stuck, light;
-	bool awaited; /* written with no lock */
+	bool awaited;    /* written with no lock */
 	int64_t counted; /* the time up to which finished batches have been paid for */
 	int64_t finished;
 } works[PAGE_MAX_GPUS];
@@ -36,10 +36,9 @@ static void publish(unsigned gpu)
 	struct work *work = &works[gpu];
 	struct progress *progress = progress_of(gpu);
 
-	STORE(progress->state, (work->running ? PROGRESS_RUNNING : 0) |
-	                           (work->waiters ? PROGRESS_WAITING : 0) |
-	                           (work->stuck ? PROGRESS_STUCK : 0) |
-(work->light ? PROGRESS_LIGHT : 0));
+	STORE(progress->state,
+	      (work->running ? PROGRESS_RUNNING : 0) | (work->waiters ? PROGRESS_WAITING : 0) |
+	          (work->stuck ? PROGRESS_STUCK : 0) | (work->light ? PROGRESS_LIGHT : 0));
 	STORE(progress->beat, LOAD(progress->beat) + 1);
 	unlock(&work->lock);
 }
@@ -94,7 +93,8 @@ void progress_finish(unsigned gpu, int64_t span, bool heavy, int64_t time)
 	STORE(work->queued, work->queued - 1);
 	STORE(progress->busy, LOAD(progress->busy) + (uint64_t)span);
 	if (work->light)
-		STORE(account_of(gpu)->light_busy, LOAD(account_of(gpu)->light_busy) + (uint64_t)span);
+		STORE(account_of(gpu)->light_busy,
+		      LOAD(account_of(gpu)->light_busy) + (uint64_t)span);
 	work->heavy -= heavy;
 	/* With nothing queued it stays as it was, which tells what it waits at the gate with. */
 	if (work->queued)

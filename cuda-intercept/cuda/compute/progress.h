@@ -13,7 +13,8 @@
 /* A batch has been opened at that time. */
 void progress_begin(unsigned gpu, int64_t time);
 
-/* One of those has turned out to be heavy: see struct batch. The process is light while it has none. */
+/* One of those has turned out to be heavy: see struct batch. The process is light while it has
+ * none. */
 void progress_weigh(unsigned gpu);
 
 /* One has finished after `span`. */

@@ -66,7 +66,8 @@ void samples_after_launch(struct samples *samples, CUstream stream)
 	samples->weight = samples->launches;
 	samples->launches = 0;
 	/* The clock's low digits keep the samples from falling in step with the program. */
-	samples->next = 1 + (unsigned)((uint64_t)now() * UINT64_C(0x9e3779b97f4a7c15) >> 32) % (2 * PERIOD);
+	samples->next =
+	    1 + (unsigned)((uint64_t)now() * UINT64_C(0x9e3779b97f4a7c15) >> 32) % (2 * PERIOD);
 }
 
 int64_t samples_work_in(struct samples *samples, int64_t span)

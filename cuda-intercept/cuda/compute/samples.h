@@ -13,12 +13,13 @@
 #define OVERDUE (4 * MILLISECOND)
 
 struct samples {
-	CUevent events[3]; /* two before the launch, which tell what an event costs, and one after */
+	CUevent
+	    events[3]; /* two before the launch, which tell what an event costs, and one after */
 	enum { NO_SAMPLE, LAUNCHING, QUEUED } state;
-	unsigned launches, next; /* since the last sample, and how many there are to be */
-	unsigned weight;         /* the launches that the queued one stands for */
+	unsigned launches, next;       /* since the last sample, and how many there are to be */
+	unsigned weight;               /* the launches that the queued one stands for */
 	bool caught_up, was_caught_up; /* the GPU ran out of work within it, and within the last */
-	int64_t each;   /* what a launch has lately taken, or 0 if unknown */
+	int64_t each;                  /* what a launch has lately taken, or 0 if unknown */
 	int64_t unpaid; /* work that the samples have shown, and that no batch has reported yet */
 };
 

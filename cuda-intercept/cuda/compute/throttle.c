@@ -86,7 +86,7 @@ struct stream_timer *throttle_enter(CUstream stream)
 		}
 		if (gate_is_closed(gpu)) {
 			batches_close_late(timer, time);
-			timer->crowded = false; /* if it runs dry now, that is the gate's doing */
+			timer->crowded = 0; /* if it runs dry now, that is the gate's doing */
 			timer_release(timer);
 			gate_wait(gpu);
 			collector_wake();

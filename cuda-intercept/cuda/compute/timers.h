@@ -19,9 +19,9 @@ struct batch {
 	int64_t late; /* if `end` was recorded after the work was due: how long after `opened` */
 	bool chained; /* it was queued behind the batch before, and `begin` is unused */
 	bool marked;  /* `mark` follows its latest launch, and `end` is unused */
-	bool heavy;   /* it waited, or had to wait, behind more work than fits in a turn on the GPU */
-	bool solo;    /* it has one launch, after a pause, and so no gaps */
-	bool lost;    /* an event could not be recorded */
+	bool heavy; /* it waited, or had to wait, behind more work than fits in a turn on the GPU */
+	bool solo;  /* it has one launch, after a pause, and so no gaps */
+	bool lost;  /* an event could not be recorded */
 };
 
 struct stream_timer {
@@ -42,8 +42,9 @@ struct stream_timer {
 	int64_t launched;           /* the time of the last launch */
 	int64_t estimate;           /* what a launch takes, or 0 if unknown */
 	int64_t latest;             /* what it took in the last batch */
+	int64_t solo_span;          /* what the last solo batch took */
 	int64_t stretch, stretched; /* a factor on the queue's length, and when it last changed */
-	bool crowded;               /* a launch has waited for room since the stream was last empty */
+	int64_t crowded; /* when a launch last waited for room, unless it has run dry since */
 	unsigned passes, escapes;
 	struct samples samples;
 };

@@ -52,8 +52,9 @@ type habits struct {
 	heavy bool
 	// processes is the most that have run at once on one card.
 	processes int
-	// These fade by the second: the time that it had work, the GPU time of that, and how often it synchronised.
-	active, used, waits float64
+	// These fade by the second: the time that it had work, the part of that in which it
+	// was light, the GPU time that it used, and how often it synchronised.
+	active, light, used, waits float64
 }
 
 // delay gives the part of its time that it would spend waiting for that many other contexts' turns.
@@ -98,6 +99,9 @@ func (c *contender) observe(dt time.Duration) {
 	}
 	h, kept := &c.habits, math.Exp(-dt.Seconds())
 	h.active, h.used, h.waits = h.active*kept+dt.Seconds(), h.used*kept+c.activity.used.Seconds(), h.waits*kept+float64(c.activity.waits)
+	if h.light *= kept; !h.heavy {
+		h.light += dt.Seconds()
+	}
 }
 
 // charge brings the balances up to date. A tenant pays for the time that a card stood idle while it kept
@@ -125,7 +129,7 @@ func (c *contender) charge(cards []card, dt time.Duration) {
 	c.vruntime = min(c.vruntime+scale(took, 1/c.weight), most)
 
 	// A light tenant cannot use more time than it does. It has had all that it did not spend waiting for others.
-	if !c.habits.heavy && !c.heldBack() || c.overLimit {
+	if !c.habits.heavy && !c.heldBack() {
 		took = max(took, dt-min(scale(dt, c.delayed), max(others, 0)))
 	}
 	c.chargeGuarantee(took, dt)
@@ -145,7 +149,7 @@ func (c *contender) chargeCeiling(idle, dt time.Duration) {
 		left = min(left, savings-p.spent)
 	}
 	// It reopens with enough for a stretch of work, since each stop blurs the figures.
-	c.overLimit = left < 0 || c.overLimit && left < min(scale(2*c.stretch(), c.ceiling), savings)
+	c.overLimit = left < 0 || c.overLimit && left < min(scale(2*c.stretch(), c.ceiling), savings, 3*quantum)
 }
 
 func (c *contender) chargeGuarantee(took, dt time.Duration) {
@@ -173,7 +177,10 @@ func (c *contender) mostOwed() time.Duration {
 
 // stretch gives how long it should work once it has begun. Each of its processes and cards takes a moment to stop.
 func (c *contender) stretch() time.Duration {
-	return quantum * time.Duration(min(max(c.processes/2, 2*len(c.parts)-1), 4))
+	if len(c.parts) > 1 {
+		return 5 * quantum
+	}
+	return quantum * time.Duration(min(max(c.processes/2, 1), 4))
 }
 
 // shiftOrigins has vruntime count from the peer that is furthest behind, of those that wait for a card or are ahead.

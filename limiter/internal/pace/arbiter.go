@@ -80,21 +80,25 @@ func arbitrate(all []*contender, cardCount int, dt time.Duration) (pause time.Du
 		if leader != nil && leader.guarantee > 0 && leader.short && c.idleFor == 0 {
 			c.unhinderedFor = 0
 		}
-		switch {
-		case leader != nil && c.heldBack() && !c.overLimit:
+		if leader != nil && c.heldBack() && !c.overLimit {
 			leader.keepsOut = true
-			if pause = min(pause, busyPause); leader.activeFor < lately {
-				pause = shortPause // it was idle lately, and may be so again
-			}
-		case c.patience > 0:
-			pause = shortPause
-		case c.idleFor == 0:
-			pause = min(pause, busyPause)
-		default:
-			pause = min(pause, quantum)
 		}
+		pause = min(pause, c.pause(leader))
 	}
 	return pause
+}
+
+// pause gives how long a tenant that yields to leader, which may be nil, can be left alone.
+func (c *contender) pause(leader *contender) time.Duration {
+	// A leader that was idle lately may be so again, and the card with it.
+	switch mayBeLetIn := leader != nil && c.heldBack() && !c.overLimit && leader.activeFor < lately; {
+	case mayBeLetIn || c.closed && c.running > 0 && len(c.parts) > 1:
+		return shortPause
+	case c.idleFor == 0:
+		return busyPause
+	default:
+		return quantum
+	}
 }
 
 // survey measures what each tenant did, and describes the cards.
@@ -208,8 +212,8 @@ func (c *contender) runsBeside(peer *contender) bool {
 	if c.outranked() && c.habits.heavy {
 		return false // all that is queued delays the next request of higher priority
 	}
-	// One that asks for little never waits, and a light one could not make up for a wait.
-	if c.rate < c.weight/2 || !c.habits.heavy && c.rate < c.guarantee {
+	// One that asks for little never waits, and one that is often light could not make up for a wait.
+	if c.rate < c.weight/2 || c.light > c.active/10 && c.rate < c.guarantee {
 		return true
 	}
 	ahead := scale(c.vruntime-peer.vruntime, c.weight)
@@ -227,11 +231,14 @@ func (c *contender) runsBeside(peer *contender) bool {
 }
 
 // queueTime gives how much work a stream may queue, which no gate can hold any more. It is short only
-// where another's guarantee has lately needed the tenant to stop, and then it may add what it is owed.
+// where another's guarantee has lately needed the tenant to stop, and then one that
+// synchronises may add what it is owed: that covers its work on the CPU.
 func (c *contender) queueTime() time.Duration {
 	queue := longQueue
 	if c.unhinderedFor < lately {
-		queue = shortQueue + max(c.owed, 0)
+		if queue = shortQueue; c.habits.waits >= 1 {
+			queue += max(c.owed, 0)
+		}
 	}
 	if c.ceiling > 0 {
 		queue = min(queue, scale(ceilingSlack, 1/(1-c.ceiling)))

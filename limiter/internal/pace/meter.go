@@ -37,6 +37,8 @@ type activity struct {
 	running, waits int
 	// heavy means that a process has more work than fits in its turns, on the card or at the gate.
 	heavy, waiting, stuck bool
+	// advanced means that some work has ended.
+	advanced bool
 }
 
 // process turns one process's reports into GPU time.
@@ -105,6 +107,7 @@ func (t *part) read(dt, slept time.Duration) {
 		light := min(max(report.LightBusy-p.LightBusy, 0), dt+slept+mostRefund)
 		p.reported += min(max(report.Busy-p.Busy-light, 0), p.age+silence-p.reported)
 		t.used, t.waits = t.used+light, t.waits+int(min(report.Waits-p.Waits, 1000))
+		t.advanced = t.advanced || report.Busy != p.Busy
 		if p.Progress = report; p.alive() {
 			t.waiting, t.stuck = t.waiting || p.Waiting, t.stuck || p.Stuck
 			t.heavy = t.heavy || !p.Light && (p.Running || p.Waiting)

@@ -3,7 +3,7 @@ package pace
 import "time"
 
 const (
-	// firstPatience is how long one of a tenant's cards may run on after another has stopped at its gate.
+	// firstPatience is how long one of a tenant's cards may end no work after another has stopped at its gate.
 	firstPatience = 2 * time.Millisecond
 	mostPasses    = 64
 	// drainTime is how long a gate stays closed on a tenant that says that it is stuck.
@@ -43,6 +43,8 @@ func (c *contender) setGate(closed bool, dt time.Duration) {
 	for _, p := range c.parts {
 		if p.waiting && p.running == 0 {
 			stopped |= 1 << p.card
+		} else if p.advanced && c.stopped&(1<<p.card) == 0 {
+			c.waited = 0
 		}
 	}
 	switch {

@@ -155,7 +155,8 @@ static void meet_other_rank(void *stream, uint64_t rank)
 
 	meeting = meeting ?: load_kernel("simgpu_meet");
 	step++;
-	CU(cuLaunchKernel, meeting, ONE_THREAD, stream, (void *[]){&ns, &mine, &theirs, &step}, NULL);
+	CU(cuLaunchKernel, meeting, ONE_THREAD, stream, (void *[]){&ns, &mine, &theirs, &step},
+	   NULL);
 }
 
 /* The time that a launch takes is a part of the pace, as long as it is less. */
@@ -224,10 +225,12 @@ static const struct route *route_named(const char *name)
 static void read_options(int argc, char **argv)
 {
 	static const struct option options[] = {
-	    {"kernel", 1, NULL, 'k'}, {"route", 1, NULL, 'r'}, {"streams", 1, NULL, 's'},
-	    {"burst", 1, NULL, 'b'},  {"pause", 1, NULL, 'p'}, {"processes", 1, NULL, 'n'},
-	    {"driver", 1, NULL, 'd'}, {"green", 0, NULL, 'g'}, {"blocking", 0, NULL, 'l'},
-	    {"every", 1, NULL, 'e'},  {"clump", 1, NULL, 'c'}, {"pace", 1, NULL, 'a'}, {"overlap", 1, NULL, 'o'}, {"ranks", 0, NULL, 'R'}, {"meet", 1, NULL, 'm'}, {"job", 1, NULL, 'j'}, {NULL, 0, NULL, 0},
+	    {"kernel", 1, NULL, 'k'},  {"route", 1, NULL, 'r'}, {"streams", 1, NULL, 's'},
+	    {"burst", 1, NULL, 'b'},   {"pause", 1, NULL, 'p'}, {"processes", 1, NULL, 'n'},
+	    {"driver", 1, NULL, 'd'},  {"green", 0, NULL, 'g'}, {"blocking", 0, NULL, 'l'},
+	    {"every", 1, NULL, 'e'},   {"clump", 1, NULL, 'c'}, {"pace", 1, NULL, 'a'},
+	    {"overlap", 1, NULL, 'o'}, {"ranks", 0, NULL, 'R'}, {"meet", 1, NULL, 'm'},
+	    {"job", 1, NULL, 'j'},     {NULL, 0, NULL, 0},
 	};
 
 	for (int option; (option = getopt_long(argc, argv, "", options, NULL)) != -1;) {

@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import random
 import sys
 import threading
 import time
@@ -124,6 +125,50 @@ def small_operations(count: int) -> int:
         values = values * 2 + 1
     torch.cuda.synchronize()
     return time.perf_counter_ns() - began
+
+
+def mlp(layers: int) -> torch.nn.Module:
+    parts = [(torch.nn.Linear(64, 64), torch.nn.ReLU()) for _ in range(layers)]
+    return torch.nn.Sequential(*(part for pair in parts for part in pair)).cuda()
+
+
+steps: list[None] = []
+
+
+def train(long_kernels: int) -> None:
+    """Train a model of tiny kernels for good. Each step also has that many kernels of 1 ms."""
+    model, data = mlp(8), torch.ones(32, 64, device="cuda")
+    optimiser = torch.optim.AdamW(model.parameters())
+
+    def step() -> None:
+        optimiser.zero_grad()
+        loss = model(data).sum()
+        for _ in range(long_kernels):
+            torch.cuda._sleep(1_000_000)
+        loss.backward()
+        optimiser.step()
+        loss.item()
+        steps.append(None)
+
+    step()
+    in_background(step)
+
+
+def serve(requests: int, passes: int, kernel_ns: int) -> tuple[int, ...]:
+    """Return the nanoseconds that each request took. The rests between them are random."""
+    model, data, rests = mlp(8), torch.ones(1, 64, device="cuda"), random.Random(1)
+    latencies = []
+    with torch.inference_mode():
+        for _ in range(requests):
+            time.sleep(rests.expovariate(1 / 0.02))
+            began = time.perf_counter_ns()
+            for _ in range(passes):
+                answer = model(data)
+                if kernel_ns:
+                    torch.cuda._sleep(kernel_ns)
+            answer.cpu()
+            latencies.append(time.perf_counter_ns() - began)
+    return tuple(latencies)
 
 
 for cell in sys.stdin:

@@ -24,8 +24,10 @@ WINDOW = 5
 class Load:
     """A tenant that launches kernels of a known length. With no flags it has no share."""
 
-    def __init__(self, t: Trial, flags: str, kernel_ns: int, options: str = "") -> None:
-        prefix = exec_prefix(t.card, CAP, flags.split()) if flags else []
+    def __init__(
+        self, t: Trial, flags: str, kernel_ns: int, options: str = "", cap: int = CAP
+    ) -> None:
+        prefix = exec_prefix(t.card, cap, flags.split()) if flags else []
         program = [str(BUNDLE / "test" / "load"), "--kernel", str(kernel_ns), *options.split()]
         self.process = subprocess.Popen(
             [*prefix, *program], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
@@ -131,6 +133,49 @@ def priority(t: Trial) -> None:
     t.answer(f"a high service had {beside / alone:.2f} of its p99 alone; {used:.0f}% of idle used")
     t.expect(beside <= 1.10 * alone, f"its p99 was {beside / alone:.2f} times that alone")
     t.expect(used >= 80, f"the trainer used {used:.0f}% of the idle time")
+
+
+@check(shared=False, cap=2 * CAP, seconds=21)
+def limited_by_python(t: Trial) -> None:
+    """A loop that launches slowly takes no guarantee, and is charged only for its kernels."""
+
+    def loop(flags: str) -> Load:
+        return Load(t, flags, 10 * MICROSECOND, "--pace 40000")
+
+    daemon = Daemon(t)
+    got = parts([Load(t, "--compute 50%", MILLISECOND), loop("--compute 50%")], 3)
+    (limited,) = parts([loop("--compute-limit 40%")], 3)
+    daemon.stop()
+    free = parts([Load(t, "", MILLISECOND), loop("")], 3)
+    kept = 100 * sum(got) / sum(free)
+    t.answer(f"beside a slow loop, 50 gave {got[0]:.1f}%, at {kept:.1f}% of unthrottled work")
+    t.expect(got[0] >= 50, f"a guarantee of 50% gave {got[0]:.1f}% beside a slow loop")
+    t.expect(kept >= 95, f"together they did {kept:.1f}% of what they do unthrottled")
+    t.expect(limited >= 23, f"a loop that needs 25% got {limited:.1f}% under a ceiling of 40%")
+
+
+@check(shared=False, seconds=10)
+def work_on_the_cpu(t: Trial) -> None:
+    """Under a ceiling of 99, the card works on through 25 ms that the program spends elsewhere."""
+    (got,) = parts([Load(t, "--compute-limit 99%", MILLISECOND, "--burst 50 --overlap 25000000")])
+    t.answer(f"with work on the CPU in each step, a compute-limit of 99% gave {got:.1f}%")
+    t.expect(got >= 97, f"the card was {got:.1f}% busy, and could be 99%")
+
+
+@check(shared=False, cap=2 * CAP + 8 * GIB, seconds=25)
+def many_processes(t: Trial) -> None:
+    """Eight processes get what one gets, within 2 points, by a guarantee and under a ceiling."""
+
+    def eight(flags: str) -> Load:
+        return Load(t, flags, MILLISECOND, "--processes 8", cap=CAP + 8 * GIB)
+
+    Daemon(t)
+    got = parts([Load(t, "--compute 50%", MILLISECOND), eight("--compute 50%")])
+    first = 100 * got[0] / sum(got)
+    (limited,) = parts([eight("--compute-limit 30%")])
+    t.answer(f"one process against eight did {first:.1f}%; eight under 30% got {limited:.1f}%")
+    t.expect(abs(first - 50) <= 2, f"one process did {first:.1f}% of the work against eight")
+    t.expect(abs(limited - 30) <= 2, f"a compute-limit of 30% gave eight {limited:.1f}%")
 
 
 @check(flags=("--compute-limit", "30%"), seconds=9)
