@@ -17,6 +17,8 @@ const (
 	// maxAdvance is how much GPU time beyond its guarantee counts towards a tenant's later
 	// guarantee. With quantum, it bounds what the tenant can be short of in any 5 s.
 	maxAdvance = 50 * time.Millisecond
+	// leastGain is the part of a card that a light tenant must stand to gain, if the card is to be left idle for it.
+	leastGain = 0.03
 	// lately is how long a tenant counts as having been active, or held back.
 	lately = time.Second
 )
@@ -128,9 +130,13 @@ func (c *contender) charge(cards []card, dt time.Duration) {
 	}
 	c.vruntime = min(c.vruntime+scale(took, 1/c.weight), most)
 
-	// A light tenant cannot use more time than it does. It has had all that it did not spend waiting for others.
+	// A light tenant could not use more time. It has had all that it did not spend waiting for others' turns.
 	if !c.habits.heavy && !c.heldBack() {
-		took = max(took, dt-min(scale(dt, c.delayed), max(others, 0)))
+		waited := min(scale(dt, c.delayed), max(others, 0))
+		if c.idleFor > 0 || c.delayed*c.habits.used < leastGain*c.active {
+			waited = 0
+		}
+		took = max(took, dt-waited)
 	}
 	c.chargeGuarantee(took, dt)
 	c.settled = c.idleFor >= lately && c.vruntime == 0 && !slices.ContainsFunc(c.parts, func(p *part) bool { return p.spent > 0 })
@@ -153,9 +159,6 @@ func (c *contender) chargeCeiling(idle, dt time.Duration) {
 }
 
 func (c *contender) chargeGuarantee(took, dt time.Duration) {
-	if c.idleFor > 0 && !c.habits.heavy {
-		took = dt
-	}
 	advance := min(scale(time.Second, c.floor), maxAdvance)
 	least := min(c.owed, -advance)
 	if c.closed {
