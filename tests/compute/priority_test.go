@@ -69,6 +69,26 @@ func TestTenantThatScribblesOnItsPageGainsNothingOverItsPriority(t *testing.T) {
 	}
 }
 
+// The tiny kernels make the library expect more of them.
+func TestTrainerBelowAServiceQueuesFewOfTheLongKernelsThatFollowItsTinyOnes(t *testing.T) {
+	t.Parallel()
+	const kernel = 11 * ms
+	node := lab.StartNode(t, "h100")
+	startAt(t, node, "high", spec{})
+	trainer := run(t, node, spec{kernel: kernel, options: "--tiny 300 --burst 20"})[0]
+	awaitWork(t, node, trainer, 500*ms)
+	long := 0
+	for range 50 {
+		time.Sleep(7 * ms)
+		if launched := time.Duration(trainer.do("launched")[0]); launched-take(node, trainer).work[0] > 3*kernel {
+			long++
+		}
+	}
+	if long > 5 {
+		t.Errorf("it had more than three kernels queued %d times in 50", long)
+	}
+}
+
 const requestTime = 20 * ms
 
 var requests = flag.Int("requests", 1000, "how many requests a p99 is taken over")

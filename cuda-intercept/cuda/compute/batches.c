@@ -1,7 +1,10 @@
 #include "cuda/compute/batches.h"
 
 #include "common/share.h"
+#include "cuda/compute/gate.h"
 #include "cuda/compute/progress.h"
+
+#include <stdlib.h>
 
 /* A batch is at most this much work, and this many launches. */
 #define BATCH_TIME MILLISECOND
@@ -32,6 +35,8 @@
  */
 #define SHORT_BATCH_TIME (400 * MICROSECOND)
 #define SHORT_LEAD (300 * MICROSECOND)
+/* A program's kernels differ, so there any launch may be as slow as the slowest in this long. */
+#define SLOWEST_PERIOD (2000 * MILLISECOND)
 
 unsigned blocking_streams;
 
@@ -85,6 +90,8 @@ bool batches_have_room(const struct stream_timer *timer, int64_t time)
 		return !timer->count;
 	if (!is_short(timer) && timer->count == 1 && timer->estimate < LONG_KERNEL)
 		return true;
+	if (is_short(timer) && launches_from(timer, 1) * timer->slowest > lead)
+		return false;
 	return timer->count < DEPTH &&
 	       launches_from(timer, 0) < LEAD_LAUNCHES * stretch_of(timer) &&
 	       work_from(timer, 1) <= lead && batches_due(timer) - time <= lead;
@@ -118,6 +125,8 @@ int64_t batches_crowd(struct stream_timer *timer, int64_t time)
 		return 4 * SHORTEST_PAUSE;
 	timer->crowded = time;
 	weigh(timer, last(timer));
+	if (is_short(timer) && llabs(batches_due(timer) - time) < 2 * SHORTEST_PAUSE)
+		return 0; /* it would run dry during any sleep */
 	if (is_short(timer))
 		return clamp(batches_due(timer) - time - SHORT_LEAD, SHORTEST_PAUSE, MILLISECOND);
 	return clamp(work_from(timer, 0) / 4, SHORTEST_PAUSE, MILLISECOND);
@@ -279,8 +288,22 @@ static void learn(struct stream_timer *timer, int64_t span, unsigned launches)
 
 	int64_t time = is_short(timer) ? SHORT_BATCH_TIME : BATCH_TIME * stretch_of(timer);
 
+	if (is_short(timer) && timer->slowest > timer->estimate)
+		time = time * timer->estimate / timer->slowest;
 	timer->limit = (unsigned)clamp(time / timer->estimate, 1,
 	                               clamp(timer->limit, 1, BATCH_LAUNCHES * stretch_of(timer)));
+}
+
+/* Behind a closed gate, a batch has waited out the turns of whoever goes first. */
+static void learn_slowest(struct stream_timer *timer, int64_t each)
+{
+	int64_t time = now();
+
+	if (gate_is_closed(timer->gpu) ||
+	    (each < timer->slowest / 2 && time - timer->slowest_at < SLOWEST_PERIOD))
+		return;
+	timer->slowest = each;
+	timer->slowest_at = time;
 }
 
 static void finish_first(struct stream_timer *timer, int64_t span)
@@ -328,6 +351,8 @@ static int64_t work_of_first(struct stream_timer *timer)
 
 	if (batch->solo)
 		timer->solo_span = span;
+	if (measured && batch->launches && is_short(timer))
+		learn_slowest(timer, span / batch->launches);
 	if (has_gaps && timer->samples.each)
 		span = clamp(batch->launches * timer->samples.each, 0, span);
 	if ((measured || has_gaps) && batch->launches)

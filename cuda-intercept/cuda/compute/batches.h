@@ -39,8 +39,8 @@ void batches_abandon(struct stream_timer *timer);
 
 bool batches_have_room(const struct stream_timer *timer, int64_t time);
 
-/* Notes that a launch has found no room. Returns how long it can wait without the stream's running
- * dry. */
+/* Notes that a launch has found no room. Returns how long it can sleep without the stream's running
+ * dry, which may be 0. */
 int64_t batches_crowd(struct stream_timer *timer, int64_t time);
 
 /* When all that is queued should have finished. */

@@ -7,6 +7,8 @@
 #include "cuda/compute/progress.h"
 #include "cuda/compute/streams.h"
 
+#include <sched.h>
+
 /*
  * Each stream has a queue of its own, so that none waits for another. This many
  * batches on one GPU slow a process that spreads its work over ever more streams.
@@ -102,7 +104,10 @@ struct stream_timer *throttle_enter(CUstream stream)
 		int64_t pause = batches_crowd(timer, time);
 
 		timer_release(timer);
-		sleep_for(pause);
+		if (pause)
+			sleep_for(pause);
+		else
+			sched_yield();
 	}
 	return NULL;
 }

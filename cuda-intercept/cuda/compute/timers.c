@@ -169,7 +169,7 @@ static struct stream_timer *make(CUstream stream, CUcontext context, bool green,
 	timer->limit = 1;
 	timer->stretch = 1;
 	timer->launched = timer->estimate = timer->latest = 0;
-	timer->crowded = timer->solo_span = 0;
+	timer->crowded = timer->solo_span = timer->slowest = 0;
 	timer->samples = (struct samples){0};
 	on_events(timer, MAKE);
 	return timer;

@@ -35,15 +35,16 @@ struct stream_timer {
 
 	struct batch batches[RING];
 	unsigned first, count;
-	bool open;                  /* the last batch has no end yet */
-	bool closing;               /* and is to end after this launch */
-	unsigned limit;             /* launches in a batch */
-	int64_t started;            /* when the first batch began to run, roughly */
-	int64_t launched;           /* the time of the last launch */
-	int64_t estimate;           /* what a launch takes, or 0 if unknown */
-	int64_t latest;             /* what it took in the last batch */
-	int64_t solo_span;          /* what the last solo batch took */
-	int64_t stretch, stretched; /* a factor on the queue's length, and when it last changed */
+	bool open;                   /* the last batch has no end yet */
+	bool closing;                /* and is to end after this launch */
+	unsigned limit;              /* launches in a batch */
+	int64_t started;             /* when the first batch began to run, roughly */
+	int64_t launched;            /* the time of the last launch */
+	int64_t estimate;            /* what a launch takes, or 0 if unknown */
+	int64_t latest;              /* what it took in the last batch */
+	int64_t slowest, slowest_at; /* what it took in a slow batch, lately, and when */
+	int64_t solo_span;           /* what the last solo batch took */
+	int64_t stretch, stretched;  /* a factor on the queue's length, and when it last changed */
 	int64_t crowded; /* when a launch last waited for room, unless it has run dry since */
 	unsigned passes, escapes;
 	struct samples samples;

@@ -113,7 +113,7 @@ func (c *contender) charge(cards []card, dt time.Duration) {
 	c.weight, c.floor = 1, 1
 	for _, p := range c.parts {
 		card := &cards[p.card]
-		idle, others, contexts = min(idle+max(-used, 0), dt-card.used-card.switching), max(others, card.used-p.used), max(contexts, card.processes)
+		idle, others, contexts = min(idle+max(-used, 0), dt-card.used-card.switching), max(others, card.used+card.switching-p.used), max(contexts, card.processes)
 		c.weight = min(c.weight, cmp.Or(max(c.guarantee, card.level[c.priority]), leastShare), cmp.Or(c.ceiling, 1))
 		c.floor = min(c.floor, cmp.Or(c.guarantee, leastShare/float64(max(card.unguaranteed[c.priority], 1))))
 	}

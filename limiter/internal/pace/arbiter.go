@@ -94,7 +94,7 @@ func (c *contender) pause(leader *contender) time.Duration {
 	switch mayBeLetIn := leader != nil && c.heldBack() && !c.overLimit && leader.activeFor < lately; {
 	case mayBeLetIn || c.closed && c.running > 0 && len(c.parts) > 1:
 		return shortPause
-	case c.idleFor == 0:
+	case c.idleFor < 5*quantum: // work that begins unseen is charged less exactly
 		return busyPause
 	default:
 		return quantum

@@ -112,13 +112,13 @@ func TestAnyGuaranteesHoldThoughThePacerIsLate(t *testing.T) {
 	}
 }
 
-// Its gaps are too short to fill, so they are a part of its half.
+// Its gaps are too short to fill, so they are a part of its half. The switches come out of both halves.
 func TestTenantThatSynchronisesAfterEachKernelHasTheCardForItsGuarantee(t *testing.T) {
 	loop := func() *modelTenant { return busy(50, 0, 200*us).inBursts(1, 50*us) }
 	alone := newModel(1, loop()).run(time.Second)[0]
 	m := newModel(1, busy(50, 0, 200*us), loop())
 	m.run(time.Second)
-	if got := m.run(5 * time.Second); got[0] < 48 || got[1] < alone/2-2 {
+	if got := m.run(5 * time.Second); got[0] < 47 || got[1] < alone/2-2 {
 		t.Errorf("the tenants got %.1f, and the second gets %.1f alone", got, alone)
 	}
 }

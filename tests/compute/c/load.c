@@ -8,6 +8,7 @@
  *   --blocking       make a blocking stream too, and leave it idle
  *   --pace NS        work on the CPU for that long before each launch, as Python does
  *   --burst N        synchronise after that many launches; 0 is never
+ *   --tiny N         begin each such burst with that many more kernels, of 2 µs
  *   --overlap NS     but first sleep for that long, as for work on the CPU
  *   --pause NS       then sleep for about that long
  *   --every NS       or serve each burst as a request, at random times with that mean between them
@@ -42,7 +43,7 @@
 enum { MAX_PROCESSES = 64, MAX_STREAMS = 64, MAX_BURSTS = 1 << 16, GRAPH_KERNELS = 10 };
 
 static uint64_t kernel_ns = 1000000, streams = 1, burst, pause_ns, every_ns, clump = 1,
-		processes = 1, pace_ns, overlap_ns, meet, job;
+		processes = 1, pace_ns, overlap_ns, meet, job, tiny;
 static bool green, blocking, ranks;
 static void *kernel, *graph;
 
@@ -194,6 +195,8 @@ static void work(uint64_t rank)
 			nap(2000000);
 		if (burst && count % burst == 0)
 			began = every_ns ? next_arrival() : now();
+		for (uint64_t i = 0; burst && count % burst == 0 && i < tiny; i++)
+			launch(kernel, stream[0], 2000);
 		keep_pace();
 		route->launch(stream[streams ? count % streams : 0]);
 		board->launched += launch_ns;
@@ -230,7 +233,7 @@ static void read_options(int argc, char **argv)
 	    {"driver", 1, NULL, 'd'},  {"green", 0, NULL, 'g'}, {"blocking", 0, NULL, 'l'},
 	    {"every", 1, NULL, 'e'},   {"clump", 1, NULL, 'c'}, {"pace", 1, NULL, 'a'},
 	    {"overlap", 1, NULL, 'o'}, {"ranks", 0, NULL, 'R'}, {"meet", 1, NULL, 'm'},
-	    {"job", 1, NULL, 'j'},     {NULL, 0, NULL, 0},
+	    {"job", 1, NULL, 'j'},     {"tiny", 1, NULL, 't'},  {NULL, 0, NULL, 0},
 	};
 
 	for (int option; (option = getopt_long(argc, argv, "", options, NULL)) != -1;) {
@@ -258,6 +261,8 @@ static void read_options(int argc, char **argv)
 			meet = number(1, INT32_MAX);
 		else if (option == 'j')
 			job = number(0, 1000);
+		else if (option == 't')
+			tiny = number(0, INT32_MAX);
 		else if (option == 'R')
 			ranks = true;
 		else if (option == 'g')
