@@ -8,7 +8,7 @@ build/test/load build/test/scenes: build/test/%: tests/compute/c/%.c tests/compu
 	$(CC) $(CFLAGS) $(WARNINGS) -std=gnu11 -o $@ $< -ldl -lm -pthread
 
 bench-compute: all build/test/load build/test/cost ## Measure compute shares; PLOT=FILE draws them over time
-	$(GO) test -run '^$$' -bench . -skip Priority -benchtime 1x -timeout 20m ./tests/compute -args -plot='$(abspath $(PLOT))'
+	$(GO) test -run '^$$' -bench . -skip Priority -benchtime 1x -timeout 30m ./tests/compute -args -plot='$(abspath $(PLOT))'
 
 bench-priority: all build/test/load ## Measure a service's latency beside training
 	$(GO) test -run '^$$' -bench Priority -benchtime 1x -timeout 30m ./tests/compute

@@ -9,4 +9,4 @@ test-frameworks: prerequisites test-builds ## Run real PyTorch and llama.cpp on 
 	LAB_FRAMEWORKS=true $(GO) test -count=1 -timeout 20m -run PyTorch $(TESTFLAGS) ./tests/gpu
 
 bench-frameworks: test-builds ## Measure what PyTorch pays for a share, and an owner for a borrower's cache
-	LAB_FRAMEWORKS=true $(GO) test -run '^$$' -bench . -benchtime 1x -timeout 20m ./tests/frameworks
+	LAB_FRAMEWORKS=true $(GO) test -run '^$$' -bench . -benchtime 1x -timeout 30m ./tests/frameworks

@@ -135,7 +135,7 @@ def priority(t: Trial) -> None:
     t.expect(used >= 80, f"the trainer used {used:.0f}% of the idle time")
 
 
-@check(shared=False, cap=2 * CAP, seconds=21)
+@check(shared=False, cap=2 * CAP, seconds=14)
 def limited_by_python(t: Trial) -> None:
     """A loop that launches slowly takes no guarantee, and is charged only for its kernels."""
 
@@ -154,7 +154,7 @@ def limited_by_python(t: Trial) -> None:
     t.expect(limited >= 23, f"a loop that needs 25% got {limited:.1f}% under a ceiling of 40%")
 
 
-@check(shared=False, seconds=10)
+@check(shared=False, seconds=8)
 def work_on_the_cpu(t: Trial) -> None:
     """Under a ceiling of 99, the card works on through 25 ms that the program spends elsewhere."""
     (got,) = parts([Load(t, "--compute-limit 99%", MILLISECOND, "--burst 50 --overlap 25000000")])
@@ -162,7 +162,7 @@ def work_on_the_cpu(t: Trial) -> None:
     t.expect(got >= 97, f"the card was {got:.1f}% busy, and could be 99%")
 
 
-@check(shared=False, cap=2 * CAP + 8 * GIB, seconds=25)
+@check(shared=False, cap=2 * CAP + 8 * GIB, seconds=14)
 def many_processes(t: Trial) -> None:
     """Eight processes get what one gets, within 2 points, by a guarantee and under a ceiling."""
 

@@ -10,7 +10,7 @@ from harness.units import GIB, mib
 
 
 # JAX takes three quarters of the cap at once, and its libraries need the rest.
-@check(cap=8 * GIB, needs=("jax", "jax_plugins"), seconds=40)
+@check(cap=8 * GIB, needs=("jax", "jax_plugins"), seconds=30)
 def with_jax(t: Trial) -> None:
     """JAX sizes its pool by the cap, trains, runs out of memory and recovers."""
     os.environ["JAX_PLATFORMS"] = "cuda"  # an error, where JAX would fall back to the CPU

@@ -56,7 +56,7 @@ def added_time(t: Trial, kind: type) -> float:
     return added
 
 
-@check(shared=False, needs=("torch",), seconds=100)
+@check(shared=False, needs=("torch",), seconds=90)
 def pytorch(t: Trial) -> None:
     """A PyTorch training step is at most 0.3% slower than the same step without us."""
     need_pytorch_for_cuda(t)
