@@ -44,6 +44,7 @@ require (
 	k8s.io/apimachinery v0.37.4
 	k8s.io/client-go v0.37.4
 	k8s.io/dynamic-resource-allocation v0.37.4
+	k8s.io/kube-scheduler v0.37.4
 	k8s.io/kubelet v0.37.4
 	sigs.k8s.io/yaml v1.6.0
 	tags.cncf.io/container-device-interface v1.1.1

@@ -67,15 +67,16 @@ func bind(ctx context.Context, id share.ID, state specs.State) error {
 	if shim.InPod(state.Annotations) {
 		return bindInPod(ctx, id, state)
 	}
-	return bindContainer(ctx, id, state, "")
+	return bindContainer(ctx, id, state, client.Binding{})
 }
 
 // bindContainer waits for a restarting daemon, which keeps the share. To bind twice does no harm.
-func bindContainer(ctx context.Context, id share.ID, state specs.State, terminationLog string) (err error) {
+func bindContainer(ctx context.Context, id share.ID, state specs.State, binding client.Binding) (err error) {
+	binding.PID, binding.Container = state.Pid, state.ID
 	logrus.Debugf("binding share %q to container %.12q, whose first process is %d", id, state.ID, state.Pid)
 	daemon := client.New(layout.StateDir())
 	retry.For(ctx, 45*time.Second, 50*time.Millisecond, func() bool {
-		err = daemon.Bind(ctx, id, client.Binding{PID: state.Pid, Container: state.ID, TerminationLog: terminationLog})
+		err = daemon.Bind(ctx, id, binding)
 		return shim.Answered(err)
 	})
 	return err

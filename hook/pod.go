@@ -11,6 +11,7 @@ import (
 	"github.com/opencontainers/runtime-spec/specs-go"
 
 	"gpu-shared.io/gpu-shared/internal/layout"
+	"gpu-shared.io/gpu-shared/limiter/client"
 	"gpu-shared.io/gpu-shared/limiter/share"
 	"gpu-shared.io/gpu-shared/shim"
 )
@@ -27,7 +28,8 @@ func bindInPod(ctx context.Context, id share.ID, state specs.State) error {
 				"so only values under its `env` count, and not envFrom, valueFrom or the image's; a claim takes parameters instead", strings.Join(names, ", ")))
 		}
 	}
-	return bindContainer(ctx, id, state, terminationLog(spec))
+	// Neither a CDI device nor an NRI plugin can be sure to take another plugin's devices away.
+	return bindContainer(ctx, id, state, client.Binding{TerminationLog: terminationLog(spec), Minors: shim.GivenMinors(spec)})
 }
 
 // unread gives the variables that are part of a request, or slips for one, and are not among read.

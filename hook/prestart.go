@@ -61,7 +61,7 @@ func prestart(ctx context.Context, state specs.State) error {
 	if s := grant.Share; s.ComputeLimit != 0 || s.GPUs[0].Compute != 0 {
 		return errors.New("this node's [defaults] set compute or compute-limit, which a prestart hook cannot enforce; " + useWrapper)
 	}
-	return bindContainer(ctx, grant.Share.ID, state, "")
+	return bindContainer(ctx, grant.Share.ID, state, client.Binding{})
 }
 
 // bareRequest makes a request name all the cards that a container has, whatever

@@ -38,9 +38,7 @@ type Options struct {
 	// NRISocket is the runtime's, and HTTPAddress is for probes and metrics. Each is empty if it is not used.
 	NRISocket   string
 	HTTPAddress string
-	// Evict lets a pod that finds no room have pods of lower priority evicted.
-	Evict bool
-	Log   logrus.FieldLogger
+	Log         logrus.FieldLogger
 }
 
 // Run serves kubelet until ctx ends. The shares that it has booked outlive it.
@@ -49,7 +47,7 @@ func Run(ctx context.Context, o Options) error {
 	if err != nil {
 		return err
 	}
-	api, err := connect(o.Kubeconfig)
+	api, err := connect(o.Kubeconfig, kubeletRate)
 	if err != nil {
 		return err
 	}
@@ -62,7 +60,7 @@ func Run(ctx context.Context, o Options) error {
 	}
 	daemon := client.New(o.StateDir)
 	allocations := allocator.New(allocator.Options{
-		Config: settings, Node: node, Daemon: daemon, PluginDir: o.PluginDir, CDIDir: o.CDIDir, AnyClass: o.NRISocket != "", Evict: o.Evict, Log: o.Log,
+		Config: settings, Node: node, Daemon: daemon, PluginDir: o.PluginDir, CDIDir: o.CDIDir, NRI: o.NRISocket != "", Log: o.Log,
 	})
 	if err := os.MkdirAll(o.StateDir, 0o755); err != nil {
 		return err
@@ -72,7 +70,7 @@ func Run(ctx context.Context, o Options) error {
 	// unseen, and the second finds the first one's edits. All else waits for the old one to end.
 	ready := node.Synced
 	if o.NRISocket != "" {
-		plugin := &nri.Plugin{Socket: o.NRISocket, Node: shim.Node{Config: o.Config, StateDir: o.StateDir}, Cluster: node, Log: o.Log}
+		plugin := &nri.Plugin{Socket: o.NRISocket, Node: shim.Node{Config: o.Config, StateDir: o.StateDir}, Cluster: node, Reserve: allocations.Reserve, Log: o.Log}
 		if err := plugin.Start(watching); err != nil {
 			return err
 		}
@@ -93,6 +91,7 @@ func Run(ctx context.Context, o Options) error {
 
 	parts, ctx := errgroup.WithContext(ctx)
 	go report.Labels(ctx, settings, node, daemon, o.Log)
+	go report.Offer(ctx, settings, node, daemon, o.Log)
 	go report.Events(ctx, node, daemon)
 	// Also where nothing is offered now, as pods may be left from when it was.
 	parts.Go(func() error { allocations.Sweep(ctx); return nil })
@@ -107,24 +106,31 @@ func Run(ctx context.Context, o Options) error {
 	}
 	claims := dra.Options{Node: node, KubeletDir: o.KubeletDir, CDIDir: o.CDIDir, Config: settings, API: api, Daemon: daemon, Log: o.Log}
 	parts.Go(func() error { return dra.Run(ctx, claims) })
-	return parts.Wait()
+	err = parts.Wait()
+	if err := report.Leave(watching, node); err != nil {
+		o.Log.WithError(err).Warn("could not check whether the node's labels are to go")
+	}
+	return err
 }
 
 // Unlabel takes our labels off every node of the cluster.
 func Unlabel(ctx context.Context, kubeconfig string) error {
-	api, err := connect(kubeconfig)
+	api, err := connect(kubeconfig, kubeletRate)
 	if err != nil {
 		return err
 	}
 	return report.Unlabel(ctx, api.CoreV1().Nodes())
 }
 
-func connect(kubeconfig string) (kubernetes.Interface, error) {
+// In calls a second.
+const kubeletRate, unlimited = 50, -1
+
+func connect(kubeconfig string, rate float32) (kubernetes.Interface, error) {
 	rules := &clientcmd.ClientConfigLoadingRules{ExplicitPath: kubeconfig}
 	rest, err := clientcmd.NewNonInteractiveDeferredLoadingClientConfig(rules, nil).ClientConfig()
 	if err != nil {
 		return nil, fmt.Errorf("finding the cluster: %w; run this in a pod with a service account, or give --kubeconfig", err)
 	}
-	rest.QPS, rest.Burst = 50, 100 // kubelet's own
+	rest.QPS, rest.Burst = rate, 2*kubeletRate
 	return kubernetes.NewForConfig(rest)
 }

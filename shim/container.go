@@ -78,7 +78,7 @@ func (c *container) bookOwn(ctx context.Context) (*client.Grant, error) {
 	if message := labelWarning(c.docker.Config.Labels); message != "" && request.IsZero() {
 		c.warn(ctx, message)
 	}
-	ask := client.Ask{Owner: c.owner(), Request: request, Minors: givenMinors(c.spec), Detached: c.detached, Restarts: c.docker.HasRestartPolicy()}
+	ask := client.Ask{Owner: c.owner(), Request: request, Minors: GivenMinors(c.spec), Detached: c.detached, Restarts: c.docker.HasRestartPolicy()}
 	visible := visibleDevices(c.spec)
 	if visible == "" && len(ask.Minors) == 0 && (request.IsZero() || c.pod != nil && !c.wantsShare(request)) {
 		return c.unchanged("it has no request and asks for no GPU")

@@ -82,9 +82,12 @@ func (c *container) replacesToolkit() bool {
 	})
 }
 
-// givenMinors gives the cards whose nodes the spec was given, as by a CDI device.
+// GivenMinors gives the cards whose nodes the spec was given, as by a CDI device.
 // A privileged container has every node, and has asked for none.
-func givenMinors(spec *specs.Spec) []int {
+func GivenMinors(spec *specs.Spec) []int {
+	if spec.Linux == nil {
+		return nil
+	}
 	if r := spec.Linux.Resources; r != nil && slices.ContainsFunc(r.Devices, func(rule specs.LinuxDeviceCgroup) bool {
 		return rule.Allow && (rule.Type == "" || rule.Type == "a")
 	}) {

@@ -50,17 +50,22 @@ func (n Node) EditMember(ctx context.Context, m Member) (changed bool, undo func
 	return n.member(m).edit(ctx)
 }
 
-// NeedsShare reports whether a container asks for a share, or has a limit from another scheduler that is to be enforced.
-func (n Node) NeedsShare(m Member) bool {
+// AskOf gives what a container asks for, with any limit of another scheduler that is to be enforced. needed
+// is false if it should have no share. A request that cannot be read is needed, and empty.
+func (n Node) AskOf(m Member) (ask client.Ask, needed bool) {
+	c := n.member(m)
+	ask = client.Ask{Owner: c.owner(), Minors: GivenMinors(m.Spec)}
+	c.describe(&ask)
 	request, err := share.Parse(m.Spec.Annotations, m.Spec.Process.Env)
-	if err != nil || allocation.AsksForGPU(request) {
-		return true
-	}
 	visible := visibleDevices(m.Spec)
-	ask := client.Ask{Minors: givenMinors(m.Spec)}
-	if visible == "" && len(ask.Minors) == 0 {
-		return false
+	if err == nil && !allocation.AsksForGPU(request) && visible == "" && len(ask.Minors) == 0 {
+		return ask, false
 	}
-	external, err := n.member(m).externalLimit(ask, true)
-	return err != nil || !external.IsZero() || !request.IsZero()
+	ask.Visible, _ = share.ParseDevices(visible) // the daemon goes by the devices that it has
+	external, errExternal := c.externalLimit(ask, true)
+	if err != nil || errExternal != nil {
+		return ask, true
+	}
+	ask.Request = external.Or(request)
+	return ask, !external.IsZero() || c.wantsShare(request)
 }

@@ -34,7 +34,7 @@ func (c *container) bookInPod(ctx context.Context) (*client.Grant, error) {
 	if err != nil {
 		return nil, err
 	}
-	if podRequest.IsZero() && own.IsZero() && visibleDevices(c.spec) == "" && len(givenMinors(c.spec)) == 0 {
+	if podRequest.IsZero() && own.IsZero() && visibleDevices(c.spec) == "" && len(GivenMinors(c.spec)) == 0 {
 		return c.unchanged("neither it nor its pod has a request, and it asks for no GPU")
 	}
 	settings, err := config.Load(c.node.Config)

@@ -52,9 +52,11 @@ func newApp() *cli.App {
 			&cli.StringFlag{Name: "cdi-dir", Usage: "write CDI devices to `DIR`", Value: "/var/run/cdi", Destination: &o.CDIDir},
 			&cli.StringFlag{Name: "nri-socket", Usage: "be an NRI plugin of the runtime at `SOCKET`, usually /var/run/nri/nri.sock", Destination: &o.NRISocket},
 			&cli.StringFlag{Name: "http-address", Usage: "serve /metrics, /healthz and /readyz at `ADDRESS`, like :9835", Destination: &o.HTTPAddress},
-			&cli.BoolFlag{Name: "evict", Usage: "evict pods of lower priority for one that finds no room on a GPU", Destination: &o.Evict},
 		},
-		Commands: []*cli.Command{hostCommand(log), {
+		Commands: []*cli.Command{hostCommand(log), schedulerCommand(log), {
+			Name: "drained", Usage: "fail while any pod holds a share, or waits for the scheduler", HideHelpCommand: true, Flags: []cli.Flag{nameFlag()},
+			Action: func(c *cli.Context) error { return kube.Drained(c.Context, o.Kubeconfig, c.String("name")) },
+		}, {
 			Name: "unlabel", Usage: "take gpu-shared's labels off every node", HideHelpCommand: true,
 			Action: func(c *cli.Context) error { return kube.Unlabel(c.Context, o.Kubeconfig) },
 		}},
@@ -67,6 +69,30 @@ func newApp() *cli.App {
 				return fmt.Errorf("give --node-name, and no arguments; see `%s --help`", c.App.Name)
 			}
 			return kube.Run(c.Context, o)
+		},
+	}
+}
+
+func nameFlag() cli.Flag {
+	return &cli.StringFlag{Name: "name", Usage: "the `NAME` of our kube-scheduler, as in a pod's schedulerName", Value: "gpu-shared"}
+}
+
+func schedulerCommand(log logrus.FieldLogger) *cli.Command {
+	o := kube.SchedulerOptions{Log: log}
+	return &cli.Command{
+		Name:  "scheduler",
+		Usage: "be the extender of a kube-scheduler, and the webhook that sends it pods",
+		Flags: []cli.Flag{
+			nameFlag(),
+			&cli.StringFlag{Name: "extender-address", Usage: "serve kube-scheduler at `ADDRESS`, which nobody else may reach", Value: "127.0.0.1:9836", Destination: &o.ExtenderAddress},
+			&cli.StringFlag{Name: "webhook-address", Usage: "serve the API server at `ADDRESS`", Value: ":9443", Destination: &o.WebhookAddress},
+			&cli.StringFlag{Name: "cert-dir", Usage: "read the webhook's tls.crt and tls.key from `DIR`", Required: true, Destination: &o.CertDir},
+			&cli.BoolFlag{Name: "evict", Usage: "evict pods of lower priority for one that finds no room on a GPU", Destination: &o.Evict},
+		},
+		HideHelpCommand: true,
+		Action: func(c *cli.Context) error {
+			o.Kubeconfig, o.Name = c.String("kubeconfig"), c.String("name")
+			return kube.Schedule(c.Context, o)
 		},
 	}
 }

@@ -29,10 +29,10 @@ const (
 // MemoryResource is the resource by which a pod asks for OfferMemory.
 const MemoryResource = "gpu-shared.io/memory-gib"
 
-const (
-	defaultSliceResource = "nvidia.com/gpu"
-	maxSlices            = 100 // a slice is at least 1% of a card's time
-)
+// DefaultSliceResource is NVIDIA's own.
+const DefaultSliceResource = "nvidia.com/gpu"
+
+const maxSlices = 100 // a slice is at least 1% of a card's time
 
 // A counted repeat is slow to compile, and each container's start runs four programs that hold this one.
 var resourceName = sync.OnceValue(func() *regexp.Regexp {
@@ -123,12 +123,12 @@ func (r *reader) slices(f kubernetesFile) (count int, resource string) {
 		r.fail("kubernetes.slices: write how many slices make a card, from 1 to %d, like slices = 4", maxSlices)
 	}
 	if f.SliceResource == nil {
-		return count, defaultSliceResource
+		return count, DefaultSliceResource
 	}
 	resource = asText(f.SliceResource)
 	reserved := strings.Contains(resource, "kubernetes.io/") || strings.HasPrefix(resource, "requests.") || resource == MemoryResource
 	if reserved || !resourceName().MatchString(resource) {
-		r.fail("kubernetes.slice-resource: %.64q: write an extended resource name that nothing else uses, like %q", resource, defaultSliceResource)
+		r.fail("kubernetes.slice-resource: %.64q: write an extended resource name that nothing else uses, like %q", resource, DefaultSliceResource)
 	}
 	return count, resource
 }

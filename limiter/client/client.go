@@ -78,6 +78,11 @@ func (c *Client) Bind(ctx context.Context, id share.ID, binding Binding) error {
 	return err
 }
 
+// Adopt has a running container held to its cap, or else killed.
+func (c *Client) Adopt(ctx context.Context, adoption Adoption) (Adopted, error) {
+	return call[Adopted](ctx, c, "POST", "/v1/adoptions", adoption)
+}
+
 // Command has the daemon run one of gpu-shared's commands that only report, such as doctor, on its node.
 func (c *Client) Command(ctx context.Context, args []string) (Output, error) {
 	return call[Output](ctx, c, "POST", "/v1/commands", &args)

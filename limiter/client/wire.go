@@ -74,6 +74,24 @@ type Binding struct {
 	Container string `json:"container,omitempty"`
 	// TerminationLog is the host's file from which kubelet takes the container's termination message.
 	TerminationLog string `json:"terminationLog,omitempty"`
+	// Minors are the N of the /dev/nvidiaN in its spec. It is refused if one is not of the share.
+	Minors []int `json:"minors,omitempty"`
+}
+
+// Adoption is a pod's container that asked for a cap, and runs with no share. Its request is in Ask.
+type Adoption struct {
+	Ask     Ask     `json:"ask"`
+	Binding Binding `json:"binding"`
+}
+
+// Adopted is what became of such a container. It is zero if the container has ended, or has a share.
+type Adopted struct {
+	// NoGPU means that it has none, and was left alone.
+	NoGPU bool `json:"noGPU,omitempty"`
+	// Share is the one whose cap the watchdog now holds it to.
+	Share share.ID `json:"share,omitempty"`
+	// Killed says why it could not be held to its cap, and was killed.
+	Killed string `json:"killed,omitempty"`
 }
 
 // Output is what a command printed, and its exit status.

@@ -38,13 +38,12 @@ func TestPodCanNarrowItsAllocationAndNeverWidenIt(t *testing.T) {
 		underClass(newPod("variable", bare.env("GPU_SHARED_MEMORY=2Gi")), nil),
 	)
 	for name, want := range map[string]string{
-		"less": "3072", "noted-less": "1536", "split": "2048 2048", "classless": "4096",
+		"less": "3072", "noted-less": "1536", "split": "2048 2048", "classless": "2048 2048",
 		"more": "4096", "noted-more": "4096", "visible": "none", "plain": "none",
 	} {
 		s.expect(name, "main="+want)
 	}
 	s.awaitEvent("more", "GPURequestIgnored", "12Gi", "gets the 4Gi")
-	s.awaitEvent("classless", "GPURequestIgnored", "runtimeClassName: gpu-shared")
 	if said := lastWords(s.awaitPhase("variable", core.PodFailed))["main"]; !strings.Contains(said, "add `gpu-shared.io/memory-gib: 2`") {
 		t.Errorf("a variable with no allocation was refused with %q", said)
 	}

@@ -5,12 +5,14 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"regexp"
 	"runtime"
 	"slices"
 	"strings"
 	"testing"
 
 	"golang.org/x/sys/unix"
+	core "k8s.io/api/core/v1"
 	"k8s.io/client-go/tools/clientcmd"
 
 	"gpu-shared.io/gpu-shared/tests/lab"
@@ -38,9 +40,10 @@ func chartNode(t *testing.T, options lab.KubeOptions) *site {
 			logs, _ := cluster.Kubectl("logs", "--prefix", "--selector=app.kubernetes.io/name=gpu-shared").CombinedOutput()
 			t.Logf("%s", logs)
 		}
+		lab.Output(t, cluster.Kubectl("delete", "pods", "--selector=!app.kubernetes.io/name"))
 		lab.Output(t, cluster.Helm("uninstall", "gpus"))
 		for name := range s.node().Labels {
-			if strings.HasPrefix(name, "gpu-shared.io/") {
+			if strings.HasPrefix(name, "gpu-shared.io/") && name != "gpu-shared.io/deploy" {
 				t.Errorf("the label %s is left", name)
 			}
 		}
@@ -76,10 +79,16 @@ func (s *site) awaitRollout() {
 func TestChartAloneCapsPodsAndNoBadConfigReplacesItsDaemon(t *testing.T) {
 	s := chartNode(t, lab.KubeOptions{NoHandler: true, NRISocket: "/var/run/nri/nri.sock"})
 	s.loadDriver()
-	lab.Output(t, s.cluster.Helm("install", "gpus", chart, "--take-ownership", "--set=install.enabled=true,nri.enabled=true,settings.max.memory=12Gi"))
-	s.awaitRollout()
-	s.create(annotated(newPod("pod", container("main", idle)), "gpu-shared.io/memory=5Gi"))
-	s.awaitRunning("pod")
+	image := lab.NewImage(t)
+	image.Install(lab.Tool(t, "kubernetes", "bin/kube-scheduler"), "/usr/bin/kube-scheduler")
+	name := regexp.MustCompile(`\S+/kube-scheduler`).FindString(lab.ReadFile(t, chart+"/values.yaml"))
+	s.Load(name+":"+regexp.MustCompile(`v[\d.]+\d`).FindString(s.node().Status.NodeInfo.KubeletVersion), image)
+	lab.Output(t, s.cluster.Helm("install", "gpus", chart, "--take-ownership", "--wait", "--timeout=2m"))
+	s.create(gibPod("pod", 5), tektonPod(t))
+	s.expect("tekton", "step-warm-up=6144", "step-publish=none")
+	if pod := s.awaitPhase("pod", core.PodRunning); pod.Spec.SchedulerName != "gpus" {
+		t.Errorf("the pod was placed by %s", pod.Spec.SchedulerName)
+	}
 	p := s.probe("pod", "main")
 	p.Alloc(4 * lab.GiB)
 	p.Refused(1 * lab.GiB)
@@ -95,7 +104,7 @@ func TestChartAloneCapsPodsAndNoBadConfigReplacesItsDaemon(t *testing.T) {
 	daemon := lab.Running("gpu-shared")
 	lab.Output(t, s.cluster.Helm("upgrade", "gpus", chart, "--reuse-values", "--set=settings.kubernetes.slices=4"))
 	s.awaitLog("have no effect unless a card has offer")
-	s.create(annotated(newPod("meanwhile", container("main", reportGPUs)), "gpu-shared.io/memory=1Gi"))
+	s.create(sized("meanwhile", reportGPUs, 1))
 	s.expect("meanwhile", "main=1024")
 	if now := lab.Running("gpu-shared"); len(now) != 1 || !slices.Equal(now, daemon) {
 		t.Errorf("the daemon was %v, and is %v", daemon, now)
@@ -106,6 +115,8 @@ func TestChartAloneCapsPodsAndNoBadConfigReplacesItsDaemon(t *testing.T) {
 	s.expect("slice", "main=1024")
 	p.Refused(1 * lab.GiB)
 	p.Close()
+	lab.Fails(t, s.cluster.Helm("uninstall", "gpus"), s.cluster.Namespace+"/pod on "+s.Name, "kubectl drain")
+	lab.Output(t, s.cluster.Helm("rollback", "gpus", "3"))
 	s.remove("pod")
 	s.AwaitShares(0)
 
@@ -122,7 +133,7 @@ func TestChartAloneCapsPodsAndNoBadConfigReplacesItsDaemon(t *testing.T) {
 func TestChartSetsUpANodeThatHasNoPackage(t *testing.T) {
 	s := chartNode(t, lab.KubeOptions{})
 	cluster, engineConfig := s.cluster, filepath.Join(filepath.Dir(s.CRISocket), "containerd.toml")
-	lab.Output(t, cluster.Helm("install", "gpus", chart, "--take-ownership", "--set", "install.enabled=true,install.restartEngine=false,dra.enabled=true",
+	lab.Output(t, cluster.Helm("install", "gpus", chart, "--take-ownership", "--set", "nri.enabled=false,scheduler.enabled=false,install.restartEngine=false,dra.enabled=true",
 		"--set-string", "install.engineConfig="+engineConfig, "--set-literal", "config="+offerQuarters))
 	s.awaitLog("waiting for NVIDIA's driver")
 	if _, err := os.Stat(prefix); err == nil {
@@ -174,10 +185,17 @@ func TestChartSetsUpANodeThatHasNoPackage(t *testing.T) {
 	forged.Stdin = strings.NewReader(fmt.Sprintf("{apiVersion: v1, kind: Event, metadata: {name: forged}, involvedObject: {namespace: %s}, source: {component: kubelet, host: %s}}", cluster.Namespace, s.Name))
 	lab.Fails(t, forged, "only in its own name")
 	lab.Fails(t, as(s.Name, "get", "secrets"), "forbidden")
+	lab.Fails(t, as(s.Name, "annotate", "node", s.Name, "team=mine"), "only its own labels")
+
+	lab.Output(t, cluster.Kubectl("label", "node", s.Name, "gpu-shared.io/deploy=false"))
+	lab.Await(t, "the node to be out", func() bool {
+		node := s.node()
+		return node.Labels["gpu-shared.io/present"]+node.Annotations[offerAnnotation] == "" && len(lab.Running("gpu-shared")) == 0
+	})
 }
 
 // kubeconfigAs returns one that may do what a release's pod on a node may.
-func kubeconfigAs(t *testing.T, cluster *lab.Cluster, release, node string) string {
+func kubeconfigAs(t testing.TB, cluster *lab.Cluster, release, node string) string {
 	t.Helper()
 	kubeconfig, err := clientcmd.LoadFromFile(cluster.Kubeconfig)
 	lab.Check(t, err)
@@ -193,17 +211,17 @@ func kubeconfigAs(t *testing.T, cluster *lab.Cluster, release, node string) stri
 func TestChartIsPrivilegedOnlyToInstallAndRefusesSlips(t *testing.T) {
 	t.Parallel()
 	cluster := newCluster(t)
-	manifest := lab.Output(t, cluster.Helm("template", "plain", chart))
+	manifest := lab.Output(t, cluster.Helm("template", "plain", chart, "--set=install.enabled=false,nri.enabled=false"))
 	if strings.Contains(manifest, "privileged: true") || strings.Contains(manifest, "hostPID") {
-		t.Errorf("the default chart is privileged:\n%s", manifest)
+		t.Errorf("the chart is privileged:\n%s", manifest)
 	}
 	check := cluster.Kubectl("apply", "--server-side", "--force-conflicts", "--dry-run=server", "--validate=strict", "--filename=-")
 	check.Stdin = strings.NewReader(manifest)
 	lab.Output(t, check)
 	lab.Fails(t, cluster.Helm("template", "plain", chart, "--set=instal.enabled=true"), "instal")
-	lab.Fails(t, cluster.Helm("template", "plain", chart, "--set=config=x"), "install.enabled=true")
+	lab.Fails(t, cluster.Helm("template", "plain", chart, "--set=config=x,install.enabled=false"), "install.enabled=true")
 	installing := func(flag string) *exec.Cmd {
-		return cluster.Helm("template", "plain", chart, "--set=install.enabled=true", flag)
+		return cluster.Helm("template", "plain", chart, flag)
 	}
 	for flag, words := range map[string]string{
 		"--set=settings.kubernetes.ofer=dra": "ofer", "--set=settings.kubernetes.offer=slice": "offer", "--set=settings.max.memory=4Gx": "memory",
@@ -212,5 +230,7 @@ func TestChartIsPrivilegedOnlyToInstallAndRefusesSlips(t *testing.T) {
 		lab.Fails(t, installing(flag), words)
 	}
 	lab.Output(t, installing("--set-literal=config=\ufeff# [notes]\r\n\r\n [ Max ]\r\nmemory = '4Gi'\r\n[gpu.0]"))
-	lab.CheckHas(t, lab.Output(t, installing("--set=metrics.podMonitor.enabled=true,evict.enabled=true")), "kind: PodMonitor", "pods/eviction", "--evict")
+	lab.CheckHas(t, lab.Output(t, installing("--set=metrics.podMonitor.enabled=true,evict.enabled=true")), "kind: PodMonitor", "pods/eviction", "--evict=true")
+	lab.CheckHas(t, lab.Output(t, installing("--set=settings.quota.memory=8Gi")), `offer = \"memory-gib\"`, `memory = \"8Gi\"`)
+	lab.CheckHas(t, lab.Output(t, installing("--set=settings.schedulers.enforce={kai}")), `offer = \"none\"`)
 }

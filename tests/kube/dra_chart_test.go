@@ -23,7 +23,7 @@ func TestDRADriverWorksFromTheChartsPod(t *testing.T) {
 	image := filepath.Join(lab.TempDir(t), "image.tar")
 	lab.Output(t, exec.Command(chart+"/../image", lab.Built(t, "."), runtime.GOARCH, lab.PodImage+"-chart", image))
 	lab.Output(t, s.Ctr("images", "import", "--local", image))
-	lab.Output(t, cluster.Helm("install", "claims", chart, "--take-ownership", "--set", "dra.enabled=true",
+	lab.Output(t, cluster.Helm("install", "claims", chart, "--take-ownership", "--set", "dra.enabled=true,install.enabled=false,nri.enabled=false,scheduler.enabled=false",
 		"--set-string", "image="+lab.PodImage+"-chart,cdiDir="+node.CDIDir()+",nodeSelector."+lab.TestLabel+"="+cluster.Namespace))
 	t.Cleanup(func() { lab.Output(t, cluster.Helm("uninstall", "claims")) })
 

@@ -138,9 +138,7 @@ func (c *draCluster) claims() []resourceapi.ResourceClaim {
 }
 
 func draTurnedDown(pod *core.Pod) bool {
-	return slices.ContainsFunc(pod.Status.Conditions, func(c core.PodCondition) bool {
-		return c.Reason == core.PodReasonUnschedulable && strings.Contains(c.Message, "cannot allocate all claims")
-	})
+	return turnedDown(pod, "cannot allocate all claims")
 }
 
 // draNode is a site whose plugin has only the chart's permissions.

@@ -24,6 +24,8 @@ const (
 	memoryGiB = "gpu-shared.io/memory-gib"
 	nvidiaGPU = "nvidia.com/gpu"
 
+	offerAnnotation = "node.gpu-shared.io/offer"
+
 	offerMemory   = "[kubernetes]\noffer = \"memory-gib\"\n"
 	offerQuarters = "[kubernetes]\noffer = \"slices\"\nslices = 4\n"
 )

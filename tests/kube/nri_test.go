@@ -7,6 +7,8 @@ import (
 	"time"
 
 	core "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/api/resource"
+	api "k8s.io/kubelet/pkg/apis/deviceplugin/v1beta1"
 
 	"gpu-shared.io/gpu-shared/tests/lab"
 	"gpu-shared.io/gpu-shared/tests/simgpu"
@@ -67,6 +69,59 @@ func TestNRICapsPodsOnAnUntouchedContainerd(t *testing.T) {
 	s.awaitEvent("unseen", "GPUShareMissing")
 	s.remove("pod", "unseen")
 	s.awaitClean()
+}
+
+// offerWholeCards has another device plugin give each of its pods these cards, by NVIDIA's own CDI spec.
+func (s *site) offerWholeCards(cards ...string) {
+	s.t.Helper()
+	lab.WriteFile(s.t, s.CDIDir()+"/nvidia.json", lab.Output(s.t, s.Command(lab.Built(s.t, "test/nvidia-cdi-spec"),
+		s.Sim.Root(), lab.Built(s.t, "libexec/gpu-shared/nvidia-cdi-hook"))), 0o644)
+	gives := new(api.ContainerAllocateResponse)
+	for _, card := range cards {
+		gives.CdiDevices = append(gives.CdiDevices, &api.CDIDevice{Name: "nvidia.com/gpu=" + card})
+	}
+	s.startOtherPlugin("other.sock", gives)
+}
+
+func TestPodThatStartedUnseenIsHeldToItsCapOrStopped(t *testing.T) {
+	t.Parallel()
+	s, start := withNRI(t, "", lab.KubeOptions{NoHandler: true})
+	s.offerWholeCards("0")
+	s.plugin.Stop(syscall.SIGKILL)
+	main := container("main", idle).limit(nvidiaGPU, 1).env("GPU_SHARED_MEMORY=2Gi")
+	throttled := newPod("throttled", main.env("GPU_SHARED_COMPUTE_LIMIT=30"))
+	throttled.Spec.RestartPolicy = core.RestartPolicyAlways
+	s.create(newPod("capped", main), throttled)
+	s.awaitRunning("capped", "throttled")
+	p := s.probe("capped", "main")
+	p.Alloc(1 * lab.GiB)
+
+	start()
+	s.awaitEvent("capped", "GPUShareMissing", "is killed if it passes its cap")
+	p.Alloc(256 * lab.MiB)
+	_, _ = p.Do("alloc %d", 2*lab.GiB) // the kill may come before the reply
+	s.awaitEvent("capped", "GPUMemoryKill")
+
+	s.awaitEvent("throttled", "GPUShareMissing", "has been killed", "compute-limit")
+	if shares := s.AwaitShares(2).Shares; shares[1].ComputeLimit != 30 {
+		t.Errorf("after its restart it has %+v", shares[1].Share)
+	}
+}
+
+func TestContainerKeepsNoCardOfAnotherPluginOutsideItsShare(t *testing.T) {
+	t.Parallel()
+	s, _ := withNRI(t, offerMemory, lab.KubeOptions{NoHandler: true})
+	s.awaitAllocatable(memoryGiB, 30)
+	s.offerWholeCards("1")
+	both := container("main", "ls /dev/nvidia[0-9] >/dev/termination-log").limit(memoryGiB, 2).env("GPU_SHARED_DEVICES=0")
+	both.Resources.Limits[nvidiaGPU] = resource.MustParse("1")
+	s.create(newPod("both", both))
+	lab.CheckHas(t, lastWords(s.awaitPhase("both", core.PodFailed))["main"], "GPU 1", "outside the share")
+
+	narrowed, _ := withNRI(t, "", lab.KubeOptions{NoHandler: true})
+	narrowed.offerWholeCards("0", "1")
+	narrowed.create(newPod("one", container("main", "ls /dev/nvidia[0-9] | wc -l >/dev/termination-log").limit(nvidiaGPU, 1).env("GPU_SHARED_MEMORY=2Gi", "GPU_SHARED_GPUS=1")))
+	narrowed.expect("one", "main=1")
 }
 
 func TestRuntimeThatRequiresThePluginStartsNothingWithoutIt(t *testing.T) {

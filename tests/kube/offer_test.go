@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"net"
+	"slices"
 	"strings"
 	"testing"
 
@@ -45,6 +46,11 @@ func TestEightCardsOf192GiBFitKubeletsMessage(t *testing.T) {
 type otherPlugin struct {
 	api.UnimplementedDevicePluginServer
 	dropped chan struct{}
+	gives   *api.ContainerAllocateResponse
+}
+
+func (o otherPlugin) Allocate(_ context.Context, request *api.AllocateRequest) (*api.AllocateResponse, error) {
+	return &api.AllocateResponse{ContainerResponses: slices.Repeat([]*api.ContainerAllocateResponse{o.gives}, len(request.GetContainerRequests()))}, nil
 }
 
 func (otherPlugin) GetDevicePluginOptions(context.Context, *api.Empty) (*api.DevicePluginOptions, error) {
@@ -53,18 +59,18 @@ func (otherPlugin) GetDevicePluginOptions(context.Context, *api.Empty) (*api.Dev
 
 func (o otherPlugin) ListAndWatch(_ *api.Empty, stream grpc.ServerStreamingServer[api.ListAndWatchResponse]) error {
 	defer close(o.dropped)
-	err := stream.Send(&api.ListAndWatchResponse{Devices: []*api.Device{{ID: "GPU-whole", Health: api.Healthy}}})
+	err := stream.Send(&api.ListAndWatchResponse{Devices: []*api.Device{{ID: "GPU-a", Health: api.Healthy}, {ID: "GPU-b", Health: api.Healthy}}})
 	<-stream.Context().Done()
 	return err
 }
 
 // startOtherPlugin returns a function that stops it, and checks that kubelet had kept it.
-func (s *site) startOtherPlugin(socket string) (stop func()) {
+func (s *site) startOtherPlugin(socket string, gives *api.ContainerAllocateResponse) (stop func()) {
 	t, dir := s.t, s.KubeletDir+"/device-plugins/"
 	t.Helper()
 	listener, err := net.Listen("unix", dir+socket)
 	lab.Check(t, err)
-	server, other := grpc.NewServer(), otherPlugin{dropped: make(chan struct{})}
+	server, other := grpc.NewServer(), otherPlugin{dropped: make(chan struct{}), gives: gives}
 	api.RegisterDevicePluginServer(server, other)
 	go func() { _ = server.Serve(listener) }()
 	t.Cleanup(server.Stop)
@@ -73,14 +79,14 @@ func (s *site) startOtherPlugin(socket string) (stop func()) {
 	defer conn.Close()
 	_, err = api.NewRegistrationClient(conn).Register(t.Context(), &api.RegisterRequest{Version: api.Version, Endpoint: socket, ResourceName: nvidiaGPU})
 	lab.Check(t, err)
-	s.awaitAllocatable(nvidiaGPU, 1)
+	s.awaitAllocatable(nvidiaGPU, 2)
 	return func() {
 		t.Helper()
 		select {
 		case <-other.dropped:
 			t.Errorf("kubelet dropped the other plugin")
 		default:
-			s.awaitAllocatable(nvidiaGPU, 1)
+			s.awaitAllocatable(nvidiaGPU, 2)
 		}
 		server.Stop()
 	}
@@ -89,7 +95,7 @@ func (s *site) startOtherPlugin(socket string) (stop func()) {
 func TestPluginYieldsAResourceThatAnotherOwns(t *testing.T) {
 	t.Parallel()
 	s := join(t, newNode(t, "t4"), offerQuarters, lab.KubeOptions{})
-	stop := s.startOtherPlugin("first.sock")
+	stop := s.startOtherPlugin("first.sock", nil)
 	s.startPlugin()
 	s.awaitEvent(s.Name, "GPUResourceTaken", fmt.Sprintf("kubectl label node %s nvidia.com/gpu.deploy.device-plugin=false", s.Name))
 	stop()
@@ -99,7 +105,7 @@ func TestPluginYieldsAResourceThatAnotherOwns(t *testing.T) {
 	s.stopPlugin()
 	s.startPlugin()
 	s.awaitAllocatable(nvidiaGPU, 4)
-	stop = s.startOtherPlugin("second.sock")
+	stop = s.startOtherPlugin("second.sock", nil)
 	lab.Await(t, "the plugin to notice", func() bool { return strings.Contains(s.plugin.Stderr(), "GPUResourceTaken") })
 	stop()
 	s.awaitAllocatable(nvidiaGPU, 4)

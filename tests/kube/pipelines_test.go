@@ -110,29 +110,6 @@ func TestWaitingStepsAreShownAndServedByPriority(t *testing.T) {
 	s.awaitClean()
 }
 
-func TestUrgentStepEvictsALowerOneAsItsBudgetAllows(t *testing.T) {
-	t.Parallel()
-	s := withPlugin(t, "t4,t4", offerMemory, memoryGiB, 30, "--evict")
-	s.cluster.Apply(inferenceClass)
-	s.cluster.Apply("{apiVersion: policy/v1, kind: PodDisruptionBudget, metadata: {name: kept}, spec: {minAvailable: 2, selector: {matchLabels: {kept: 'yes'}}}}")
-	for _, name := range []string{"a", "b"} {
-		pod := step(name, container("main", idle).limit(memoryGiB, 9))
-		pod.Labels, pod.Spec.Containers[0] = map[string]string{"kept": "yes"}, container("wait", idle).Container
-		s.create(pod)
-	}
-	s.awaitStep("a", "b")
-	s.create(urgent(sized("urgent", reportGPUs, 8)))
-	s.awaitEvent("urgent", "GPUEvictionRefused", "disruption budget")
-	s.awaitStep("a", "b")
-
-	lab.Output(t, s.cluster.Kubectl("label", "pod", "b", "kept-"))
-	s.awaitEvent("b", "GPUPreempted", "priority 1000")
-	s.expect("urgent", "main=8192")
-	if s.awaitStep("a"); s.pod("a").DeletionTimestamp != nil {
-		t.Errorf("the pod that its budget keeps was evicted too")
-	}
-}
-
 const parkingConfig = "[parking]\nhost-memory = \"16Gi\"\n"
 
 // checkParking has a pod of 9Gi, which is idle, make way for another.

@@ -38,7 +38,7 @@ func TestPodsHavePrioritiesLimitsAndTheirNamespacesQuota(t *testing.T) {
 	s.awaitRunning("third")
 }
 
-func TestDRAClaimHasItsLimitAndThePriorityOfItsPodsClass(t *testing.T) {
+func TestDRAClaimHasItsLimitAndItsPodsClassAndAnnotations(t *testing.T) {
 	t.Parallel()
 	c, n := joinDRA(t, lab.NewNode(t, "t4"), draConfig+priorityConfig, lab.KubeOptions{})
 	c.Apply(inferenceClass)
@@ -46,7 +46,13 @@ func TestDRAClaimHasItsLimitAndThePriorityOfItsPodsClass(t *testing.T) {
 		config: [{opaque: {driver: gpu-shared.io, parameters: {memory-limit: 4Gi}}}]}`)
 	pod := draPod("service", idle, "service")
 	pod.Spec.PriorityClassName = "inference"
-	n.create(pod)
+	c.claim("lowered", draRequest("memory: 4Gi"))
+	n.create(pod, annotated(draPod("lowered", idle, "lowered"), "gpu-shared.io/memory=2Gi", "gpu-shared.io/compute-limit=40", "gpu-shared.io/gpus=2"))
+	n.awaitRunning("lowered")
+	if s := n.shareOf("lowered"); s.GPUs[0].Cap != 2*share.GiB || s.ComputeLimit != 40 {
+		t.Errorf("the annotations gave %+v", s.Share)
+	}
+	n.awaitEvent("lowered", "GPURequestIgnored", "gpus")
 	n.awaitRunning("service")
 	if s := n.shareOf("service"); s.Priority != share.PriorityHigh || s.User != n.cluster.Namespace || s.GPUs[0].Limit != 4*share.GiB {
 		t.Errorf("the share is %+v", s.Share)

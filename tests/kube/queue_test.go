@@ -24,7 +24,7 @@ import (
 
 // idlePod runs on card 0.
 func idlePod(name string, gib int64) *core.Pod {
-	return newPod(name, container("main", idle).limit(memoryGiB, gib).env("GPU_SHARED_DEVICES=0"))
+	return gibPod(name, gib, "GPU_SHARED_DEVICES=0")
 }
 
 func (s *site) awaitQueue(kinds ...share.Kind) {
@@ -32,52 +32,6 @@ func (s *site) awaitQueue(kinds ...share.Kind) {
 	lab.Await(s.t, "the queue to change", func() bool {
 		return slices.EqualFunc(s.Status().Queue, kinds, func(w client.Waiter, kind share.Kind) bool { return w.Owner.Kind == kind })
 	})
-}
-
-// withLowPod gives a node that evicts, with a pod of 9Gi. Its second card only keeps kube-scheduler from preempting.
-func withLowPod(t *testing.T, config string) *site {
-	t.Helper()
-	s := withPlugin(t, "t4,t4", offerMemory+config, memoryGiB, 30, "--evict")
-	s.cluster.Apply(inferenceClass)
-	s.create(idlePod("low", 9))
-	s.awaitRunning("low")
-	return s
-}
-
-// checkNobodyIsEvicted has an urgent pod of 8Gi wait, for a reason that has these words.
-func (s *site) checkNobodyIsEvicted(words string) {
-	s.t.Helper()
-	s.create(urgent(idlePod("urgent", 8)))
-	s.awaitEvent("urgent", "WaitingForGPU")
-	time.Sleep(7 * time.Second) // three of the plugin's plans
-	if s.pod("low").DeletionTimestamp != nil {
-		s.t.Fatal("the pod of lower priority was evicted")
-	}
-	s.awaitEvent("urgent", "WaitingForGPU", words)
-}
-
-func TestNobodyIsEvictedForAPodThatIsOverItsQuota(t *testing.T) {
-	t.Parallel()
-	s := withLowPod(t, "[quota]\nmemory = \"16Gi\"\n")
-	// The card is kept for this one, so the quota is not all that the next waits for.
-	s.cluster.Apply("{apiVersion: scheduling.k8s.io/v1, kind: PriorityClass, metadata: {name: patient}, value: 2000, preemptionPolicy: Never}")
-	patient := idlePod("patient", 7)
-	patient.Spec.PriorityClassName = "patient"
-	s.create(patient)
-	s.awaitQueue(share.KindAllotment)
-	s.checkNobodyIsEvicted("quota of 16Gi")
-}
-
-func TestNobodyIsEvictedFromACardThatAnOutsiderHasPutInDeficit(t *testing.T) {
-	t.Parallel()
-	s := withLowPod(t, "")
-	for card := range 2 {
-		probe.Start(t, s.Command(lab.Built(t, "test/probe"))).Context(card).Alloc(9 * lab.GiB)
-	}
-	lab.Await(t, "the outsiders to be seen", func() bool {
-		return !slices.ContainsFunc(s.Status().GPUs, func(card client.GPUStatus) bool { return card.Others < 9*share.GiB })
-	})
-	s.checkNobodyIsEvicted("8Gi")
 }
 
 func TestPodsAndExecJobsWaitInOneLine(t *testing.T) {

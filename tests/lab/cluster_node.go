@@ -196,7 +196,7 @@ oomScoreAdj: 0
 makeIPTablesUtilChains: false
 localStorageCapacityIsolation: false
 resolvConf: ""
-clusterDNS: [` + clusterIP + `]
+clusterDNS: [` + ClusterIP + `]
 evictionHard: {memory.available: "0%%"}
 imageGCHighThresholdPercent: 100
 kubeAPIQPS: 1000
@@ -236,7 +236,7 @@ func (k *KubeNode) kubelet(options KubeOptions) *Part {
 	args := []string{
 		"--mount", "--propagation=unchanged", "sh", "-euc", kubeletStart, "sh", k.dir, k.KubeletDir,
 		Tool(t, "kubernetes", "bin/kubelet"), "--config=" + config, "--kubeconfig=" + kubeconfig, featureGates,
-		"--root-dir=" + k.KubeletDir, "--hostname-override=" + k.Name, "--node-ip=" + clusterIP,
+		"--root-dir=" + k.KubeletDir, "--hostname-override=" + k.Name, "--node-ip=" + ClusterIP,
 		"--node-labels=" + TestLabel + "=" + k.cluster.Namespace,
 	}
 	return &Part{

@@ -23,21 +23,23 @@ import (
 
 // The sandbox has one control plane, and a network and a /run of its own, so these can be fixed.
 const (
-	planeDir   = "/run/lab/cluster"
-	planeCert  = planeDir + "/cert.pem"
-	planeKey   = planeDir + "/key.pem"
+	planeDir = "/run/lab/cluster"
+	// CertDir has the tls.crt and tls.key with which anything may serve at ClusterIP.
+	CertDir    = planeDir
+	planeCert  = CertDir + "/tls.crt"
+	planeKey   = CertDir + "/tls.key"
 	kubeconfig = planeDir + "/kubeconfig"
 	adminToken = "lab"
 
-	// clusterIP is the address of the nodes and of the API server. It is also the first of the
+	// ClusterIP is the address of the nodes and of the API server. It is also the first of the
 	// service range, so that pods reach the API server with no kube-proxy.
-	clusterIP    = "192.0.2.1"
+	ClusterIP    = "192.0.2.1"
 	serviceRange = "192.0.2.0/24"
-	apiServer    = "https://" + clusterIP
+	apiServer    = "https://" + ClusterIP
 
 	featureGates = "--feature-gates=DRAConsumableCapacity=true,DRAPartitionableDevices=true"
 	controllers  = "serviceaccount,root-ca-cert-publisher,resource-claim-controller,garbagecollector," +
-		"clusterrole-aggregation,daemonset,deployment,replicaset,job,disruption"
+		"clusterrole-aggregation,daemonset,deployment,replicaset,job,disruption,endpointslice"
 )
 
 const kubeconfigText = `apiVersion: v1
@@ -80,9 +82,9 @@ func startControlPlane(t TB) *ControlPlane {
 	p.Etcd = part("etcd", "http://127.0.0.1:2379/health",
 		"--data-dir="+planeDir+"/etcd", "--logger=zap", "--log-level=error")
 	p.APIServer = part("kube-apiserver", apiServer+"/readyz", append([]string{
-		"--etcd-servers=http://127.0.0.1:2379", "--advertise-address=" + clusterIP, "--secure-port=443",
+		"--etcd-servers=http://127.0.0.1:2379", "--advertise-address=" + ClusterIP, "--secure-port=443",
 		"--service-cluster-ip-range=" + serviceRange, "--token-auth-file=" + planeDir + "/tokens.csv",
-		"--authorization-mode=RBAC", "--allow-privileged", "--enable-priority-and-fairness=false",
+		"--authorization-mode=RBAC", "--allow-privileged", "--enable-priority-and-fairness=false", "--enable-aggregator-routing",
 		"--service-account-issuer=" + apiServer, "--service-account-key-file=" + planeKey,
 		"--service-account-signing-key-file=" + planeKey, "--kubelet-preferred-address-types=InternalIP",
 		"--enable-admission-plugins=PodNodeSelector", "--disable-admission-plugins=TaintNodesByCondition",
@@ -139,7 +141,7 @@ func writeCertificate(t TB) *x509.CertPool {
 	key, err := ecdsa.GenerateKey(elliptic.P256(), rand.Reader)
 	Check(t, err)
 	template := &x509.Certificate{
-		NotAfter: time.Now().Add(24 * time.Hour), IPAddresses: []net.IP{net.ParseIP(clusterIP)},
+		NotAfter: time.Now().Add(24 * time.Hour), IPAddresses: []net.IP{net.ParseIP(ClusterIP)},
 		IsCA: true, BasicConstraintsValid: true,
 	}
 	template.Subject.CommonName = "lab"
@@ -165,11 +167,11 @@ func addClusterIP() error {
 	if err != nil {
 		return err
 	}
-	if err := request.SetInet4Addr(net.ParseIP(clusterIP).To4()); err != nil {
+	if err := request.SetInet4Addr(net.ParseIP(ClusterIP).To4()); err != nil {
 		return err
 	}
 	if err := unix.IoctlIfreq(fd, unix.SIOCSIFADDR, request); err != nil {
-		return fmt.Errorf("giving the sandbox the address %s: %w", clusterIP, err)
+		return fmt.Errorf("giving the sandbox the address %s: %w", ClusterIP, err)
 	}
 	return nil
 }

@@ -25,6 +25,7 @@ import (
 	"gpu-shared.io/gpu-shared/internal/retry"
 	"gpu-shared.io/gpu-shared/kube/internal/cdispec"
 	"gpu-shared.io/gpu-shared/kube/internal/cluster"
+	"gpu-shared.io/gpu-shared/kube/internal/offer"
 	"gpu-shared.io/gpu-shared/kube/internal/sweep"
 	"gpu-shared.io/gpu-shared/limiter/client"
 	"gpu-shared.io/gpu-shared/limiter/share"
@@ -35,8 +36,8 @@ const (
 	// after any failure leaves the pod alone for 10 s or more.
 	waitFor    = 20 * time.Second
 	retryEvery = 200 * time.Millisecond
-	// evictEvery gives the daemon time to park a tenant instead, and the last eviction time to show in the pods that we watch.
-	evictEvery = 2 * time.Second
+	// holdFor is how long a pod waits for the cards that the scheduler chose, before it takes any that has room.
+	holdFor = 5 * time.Second
 )
 
 // ErrUnknown means that kubelet's checkpoint names no live pod for a call.
@@ -49,11 +50,9 @@ type Options struct {
 	Daemon    *client.Client
 	PluginDir string
 	CDIDir    string
-	// AnyClass means that annotations take effect under any runtime class, as they do with NRI.
-	AnyClass bool
-	// Evict lets a pod that finds no room have pods of lower priority evicted.
-	Evict bool
-	Log   logrus.FieldLogger
+	// NRI means that we see each pod's containers, under any runtime class.
+	NRI bool
+	Log logrus.FieldLogger
 }
 
 // Allocator books and releases the shares of a node's allocations.
@@ -121,7 +120,7 @@ func (a *Allocator) InUse(resource string) map[string]bool {
 // Prepare books the share of the container that has these units, and makes its CDI device.
 func (a *Allocator) Prepare(ctx context.Context, resource string, units []string) error {
 	units = slices.Sorted(slices.Values(units))
-	return a.prepare(ctx, func(entries []entry) (job, error) {
+	return a.prepare(ctx, nil, func(entries []entry) (job, error) {
 		i := slices.IndexFunc(entries, func(e entry) bool { return e.resource == resource && slices.Equal(e.units, units) })
 		if i < 0 {
 			return job{}, ErrUnknown
@@ -146,36 +145,34 @@ type job struct {
 	plan
 	pod *core.Pod
 	due *deviceAllocation
-	ask client.Ask // for due
 }
 
 func (a *Allocator) jobFor(uid string, entries []entry) (j job, err error) {
 	if j.pod = a.Node.LivePod(uid); j.pod == nil {
 		return j, ErrUnknown
 	}
-	j.plan, err = planFor(j.pod, uid, entries, a.AnyClass)
+	j.plan, err = planFor(j.pod, uid, entries, a.NRI)
 	return j, err
 }
 
-// prepare does the job that find gives. It tries again for a while after an error that may pass.
-func (a *Allocator) prepare(ctx context.Context, find func([]entry) (job, error)) (err error) {
+// prepare does the job that find gives. It tries again for a while after an error that may pass, and tells waiting of each, if that is not nil.
+func (a *Allocator) prepare(ctx context.Context, waiting func(error), find func([]entry) (job, error)) (err error) {
 	var j job
-	warned, planned := false, time.Now()
+	warned := false
 	retry.For(ctx, waitFor, retryEvery, func() bool {
 		j, err = a.attempt(ctx, find)
 		noRoom := client.CodeOf(err) == client.CodeNoRoom
 		if noRoom {
-			err = fmt.Errorf("waiting for room on one GPU, as the scheduler only knows the total of the node's GPUs, and no quota: %w", err)
+			err = fmt.Errorf("waiting for its turn on the node: %w", err)
 		}
 		if j.pod != nil && j.pod.DeletionTimestamp != nil {
 			return true
 		}
+		if waiting != nil && (noRoom || sweep.Unavailable(err)) {
+			waiting(err)
+		}
 		if noRoom && !warned {
 			warned = a.Node.WarnPod(ctx, j.pod, cluster.Warning{Reason: "WaitingForGPU", Message: err.Error()}) == nil
-		}
-		if noRoom && a.Evict && time.Since(planned) > evictEvery {
-			a.evictFor(ctx, j.pod, j.ask)
-			planned = time.Now()
 		}
 		return !noRoom && !errors.Is(err, ErrUnknown) && !sweep.Unavailable(err)
 	})
@@ -202,7 +199,7 @@ func (a *Allocator) attempt(ctx context.Context, find func([]entry) (job, error)
 	if err != nil {
 		return j, err
 	}
-	request, notes, err := requestFor(a.Config, *j.due, status.GPUs)
+	request, notes, err := j.due.On(a.Config, status.GPUs)
 	if err != nil {
 		return j, err
 	}
@@ -214,20 +211,34 @@ func (a *Allocator) attempt(ctx context.Context, find func([]entry) (job, error)
 			}
 		}
 	}
-	j.ask = client.Ask{
+	request.Devices = j.assigned(request, status)
+	ask := client.Ask{
 		Owner: j.due.owner, Request: request, Namespace: j.pod.Namespace, Pod: j.pod.Name,
-		PriorityClass: j.pod.Spec.PriorityClassName, PodPriority: priorityOf(j.pod), Existing: leaving(j.pod),
+		PriorityClass: j.pod.Spec.PriorityClassName, PodPriority: offer.PriorityOf(j.pod), Existing: leaving(j.pod),
 	}
 	if len(j.annotations.Containers) == 0 {
-		j.ask.Container = j.due.container
+		ask.Container = j.due.Container
 	}
-	grant, err := a.Daemon.Grant(ctx, j.ask)
+	grant, err := a.Daemon.Grant(ctx, ask)
 	for _, device := range j.due.devices {
 		if err == nil {
-			err = a.devices.Write(device, grant.Edits, j.due.variables)
+			err = a.devices.Write(device, grant.Edits, j.due.Variables)
 		}
 	}
 	return j, err
+}
+
+// assigned narrows a request's devices to the cards that our scheduler chose, unless they are not to be had.
+func (j job) assigned(r share.Request, status client.Status) []string {
+	cards := offer.OfPod(j.pod)
+	if cards == nil || slices.ContainsFunc(status.Queue, func(w client.Waiter) bool { return w.Owner.ID == j.due.owner.ID && time.Since(w.Since) > holdFor }) {
+		return r.Devices
+	}
+	chosen := slices.DeleteFunc(slices.Clone(r.Devices), func(uuid string) bool { return !slices.Contains(cards.Containers[j.due.Container], uuid) })
+	if len(chosen) != r.GPUs {
+		return r.Devices
+	}
+	return chosen
 }
 
 // release takes the devices away first, so that no container is made for a share that has gone.

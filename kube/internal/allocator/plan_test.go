@@ -2,16 +2,14 @@ package allocator
 
 import (
 	"fmt"
-	"reflect"
 	"strings"
 	"testing"
 
 	core "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/api/resource"
 	"sigs.k8s.io/yaml"
 
 	"gpu-shared.io/gpu-shared/internal/config"
-	"gpu-shared.io/gpu-shared/limiter/client"
-	"gpu-shared.io/gpu-shared/limiter/share"
 )
 
 func TestPlanGivesEachSetOfUnitsOneShare(t *testing.T) {
@@ -30,13 +28,15 @@ func TestPlanGivesEachSetOfUnitsOneShare(t *testing.T) {
 		"an annotation":        {"gpu-shared.io/memory: 1Gi", class + two, []entry{has("a", "0")}, "u/a [a] 1Gi; "},
 		"a variable":           {"", "containers: [{name: a, env: [{name: GPU_SHARED_MEMORY, value: 2Gi}]}]", []entry{has("a", "0")}, "u/a [a] 2Gi; "},
 		"one limit for two":    {"gpu-shared.io/containers: b", class + two, []entry{has("a", "0")}, "u [a] 0; "},
-		"no runtime class":     {"gpu-shared.io/memory: 1Gi", two, []entry{has("a", "0")}, "u/a [a] 0; the pod's gpu-shared.io annotations are ignored"},
+		"no runtime class":     {"gpu-shared.io/memory: 1Gi", two, []entry{has("a", "0")}, "u/a [a] 1Gi; "},
+		"a list and no class":  {"gpu-shared.io/containers: b", two, []entry{has("a", "0")}, "u/a [a] 0; gpu-shared.io/containers is ignored"},
+		"an uneven split":      {"gpu-shared.io/gpus: '2'", two, []entry{has("a", "0")}, "the limit `gpu-shared.io/memory-gib: 1` of container \"a\" does not split"},
 		"valueFrom":            {"", "containers: [{name: a, env: [{name: GPU_SHARED_MEMORY, valueFrom: {}}]}]", []entry{has("a", "0")}, "u/a [a] 0; "},
 		"a reference":          {"", "containers: [{name: a, env: [{name: SIZE, value: '3'}, {name: GPU_SHARED_MEMORY, value: '$(SIZE)Gi'}]}]", []entry{has("a", "0")}, "u/a [a] 3Gi; "},
 		"an unknown reference": {"", "containers: [{name: a, env: [{name: GPU_SHARED_MEMORY, value: '$(SIZE)'}]}]", []entry{has("a", "0")}, "u/a [a] 0; "},
 		"an unknown container": {"gpu-shared.io/containers: c", class + two, []entry{has("a", "0")}, `gpu-shared.io/containers names "c"`},
 		"two limits to share":  {"gpu-shared.io/containers: b", class + two, []entry{has("a", "0"), has("b", "1")}, "gpu-shared.io/containers shares one GPU limit"},
-		"two resources":        {"", two, []entry{has("a", "0"), has("a", "1")}, `container "a" has limits on both`},
+		"two resources":        {"", two, []entry{has("a", "0"), {podUID: "u", container: "a", resource: "nvidia.com/gpu", units: []string{"0"}, device: "x"}}, `container "a" has limits on both`},
 		"variables that differ": {
 			"", "initContainers: [{name: i, env: [{name: GPU_SHARED_MEMORY, value: 2Gi}]}], " + two,
 			[]entry{has("a", "0"), has("i", "0")},
@@ -47,68 +47,26 @@ func TestPlanGivesEachSetOfUnitsOneShare(t *testing.T) {
 		if err := yaml.UnmarshalStrict(fmt.Appendf(nil, "{metadata: {annotations: {%s}}, spec: {%s}}", test.annotations, test.spec), pod); err != nil {
 			t.Fatal(err)
 		}
+		for _, list := range [][]core.Container{pod.Spec.InitContainers, pod.Spec.Containers} {
+			for i, c := range list {
+				list[i].Resources.Limits = core.ResourceList{}
+				for _, e := range test.entries {
+					if e.podUID == "u" && e.container == c.Name {
+						list[i].Resources.Limits[core.ResourceName(e.resource)] = *resource.NewQuantity(int64(len(e.units)), resource.DecimalSI)
+					}
+				}
+			}
+		}
 		p, err := planFor(pod, "u", test.entries, false)
 		got := ""
 		for _, alloc := range p.allocations {
-			got += fmt.Sprintf("%s %v %v; ", alloc.owner.ID, alloc.devices, alloc.podRequest.Memory)
+			got += fmt.Sprintf("%s %v %v; ", alloc.owner.ID, alloc.devices, alloc.Request.Memory)
 		}
 		if got += strings.Join(p.notes, ""); err != nil {
 			got = err.Error()
 		}
 		if !strings.HasPrefix(got, test.want) || strings.HasSuffix(test.want, "; ") && got != test.want {
 			t.Errorf("%s: got %q, want %q", name, got, test.want)
-		}
-	}
-}
-
-func cardsWith(free ...share.Bytes) (cards []client.GPUStatus) {
-	for i, f := range free {
-		cards = append(cards, client.GPUStatus{Index: i, UUID: fmt.Sprint("GPU-", i), Usable: 16 * share.GiB, Free: f * share.GiB})
-	}
-	return cards
-}
-
-func TestPodRequestLowersItsLimitAndNeverRaisesIt(t *testing.T) {
-	const memory, quarters = config.MemoryResource, "nvidia.com/gpu"
-	settings := config.Config{
-		Kubernetes: config.Kubernetes{Offer: config.OfferMemory, Slices: 4, SliceResource: quarters},
-		Cards:      map[string]config.Card{"2": {Offer: config.OfferSlices}},
-	}
-	parse := func(keys string) (r share.Request) {
-		for pair := range strings.FieldsSeq(keys) {
-			name, value, _ := strings.Cut(pair, "=")
-			if err := r.Set(name, value); err != nil {
-				t.Fatal(err)
-			}
-		}
-		return r
-	}
-	for _, test := range []struct {
-		resource          string
-		units             int
-		asks, gets, words string
-	}{
-		{memory, 4, "", "memory=4Gi", ""},
-		{memory, 4, "memory=1Gi compute=10", "memory=1Gi compute=10", ""},
-		{memory, 4, "memory=50%", "memory=4Gi", "gets the 4Gi"},
-		{memory, 4, "compute=90", "memory=4Gi compute=25", "guaranteed the 25%"},
-		{memory, 4, "gpus=2", "memory=2Gi gpus=2", ""},
-		{memory, 4, "devices=1", "memory=4Gi devices=GPU-1", ""},
-		{memory, 4, "devices=2", "", "only 0 on this node match"},
-		{memory, 5, "gpus=2", "", "does not split evenly"},
-		{memory, 17, "", "", "the largest here holds 16"},
-		{quarters, 2, "", "memory=50% compute=50 devices=GPU-2", ""},
-		{quarters, 2, "compute-limit=30", "memory=50% compute=30 compute-limit=30 devices=GPU-2", ""},
-	} {
-		alloc := deviceAllocation{resource: test.resource, units: make([]string, test.units), podRequest: parse(test.asks)}
-		got, notes, err := requestFor(settings, alloc, cardsWith(16, 16, 16))
-		if err != nil {
-			notes = append(notes, err.Error())
-		} else if want := parse("gpus=1 devices=GPU-0,GPU-1 " + test.gets); !reflect.DeepEqual(got, want) {
-			t.Errorf("%+v: got %+v", test, got)
-		}
-		if said := strings.Join(notes, ""); (err != nil) != (test.gets == "") || (said == "") != (test.words == "") || !strings.Contains(said, test.words) {
-			t.Errorf("%+v: it said %q", test, said)
 		}
 	}
 }

@@ -8,6 +8,8 @@ import (
 	"net"
 	"net/http"
 	"os"
+	"slices"
+	"sync/atomic"
 	"time"
 
 	"gpu-shared.io/gpu-shared/internal/allocation"
@@ -43,21 +45,50 @@ func (a *Allocator) ServeShim(ctx context.Context, stateDir string) error {
 // admit books a joint allocation early, because a container that shares it may
 // start before the one that has the limit, and kubelet only tells us of that one.
 func (a *Allocator) admit(ctx context.Context, uid string) error {
-	return a.prepare(ctx, func(entries []entry) (job, error) {
+	return a.prepare(ctx, nil, func(entries []entry) (job, error) {
 		j, err := a.jobFor(uid, entries)
 		switch {
 		case err != nil:
 			return j, err
-		case !a.AnyClass && !underClass(j.pod):
-			return j, fmt.Errorf("gpu-shared.io annotations take effect only with `runtimeClassName: %s`; add that, or remove them", runtimeClass)
-		case len(j.allocations) == 0 && allocation.AsksForGPU(j.annotations):
+		case len(j.allocations) == 0 && allocation.AsksForGPU(j.annotations) && len(j.pod.Spec.ResourceClaims) == 0:
 			return j, allocation.Missing(a.Config, j.annotations)
-		case len(j.allocations) == 0 && len(j.pod.Spec.ResourceClaims) > 0:
-			j.notes = append(j.notes, "the pod's gpu-shared.io annotations do not apply to its claims; give those parameters instead")
-		case len(j.allocations) == 0: // a step with no GPU, in a pipeline that annotates them all
+		case len(j.allocations) == 0: // it has a claim, or is a step with no GPU in a pipeline that annotates them all
 		case len(j.annotations.Containers) > 0:
 			j.due = &j.allocations[0]
 		}
 		return j, nil
 	})
+}
+
+// Reserve books the shares of a pod's first containers while its sandbox is made, and answers within patience.
+// It fails only if the pod must wait. Any other failure, and a booking that is merely slow, is left to Prepare.
+func (a *Allocator) Reserve(ctx context.Context, uid string, patience time.Duration) error {
+	entries, _ := readCheckpoint(a.PluginDir, a.devices) // Prepare reports it
+	count := len(slices.DeleteFunc(entries, func(e entry) bool { return e.podUID != uid || e.device == "" }))
+	var waiting atomic.Pointer[error]
+	done := make(chan struct{})
+	go func() {
+		defer close(done)
+		for i := range count {
+			err := a.prepare(context.WithoutCancel(ctx), func(err error) { waiting.Store(&err) }, func(entries []entry) (job, error) {
+				j, err := a.jobFor(uid, entries)
+				if err == nil && i < len(j.allocations) && !slices.ContainsFunc(j.allocations[:i], j.allocations[i].overlaps) {
+					j.due = &j.allocations[i]
+				}
+				return j, err
+			})
+			if err != nil {
+				return
+			}
+			waiting.Store(nil)
+		}
+	}()
+	select {
+	case <-done:
+	case <-time.After(patience):
+	}
+	if err := waiting.Load(); err != nil {
+		return *err
+	}
+	return nil
 }

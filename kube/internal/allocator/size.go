@@ -8,6 +8,7 @@ import (
 
 	core "k8s.io/api/core/v1"
 
+	"gpu-shared.io/gpu-shared/kube/internal/limits"
 	"gpu-shared.io/gpu-shared/limiter/client"
 )
 
@@ -20,8 +21,8 @@ func (a *Allocator) CheckSize(ctx context.Context, resource string, count int) e
 	ctx, cancel := context.WithTimeout(ctx, 3*time.Second) // kubelet admits nothing meanwhile
 	defer cancel()
 	cards := a.cards.Load()
-	if cards == nil || slices.ContainsFunc(Cards(a.Config, resource, *cards), func(card client.GPUStatus) bool {
-		return Units(a.Config, resource, card) >= count || card.Usable == 0
+	if cards == nil || slices.ContainsFunc(limits.Cards(a.Config, resource, *cards), func(card client.GPUStatus) bool {
+		return limits.UnitsOf(a.Config, resource, card) >= count || card.Usable == 0
 	}) {
 		return nil
 	}
@@ -32,17 +33,15 @@ func (a *Allocator) CheckSize(ctx context.Context, resource string, count int) e
 	}
 	var refusal error
 	for _, pod := range pods {
-		for _, c := range slices.Concat(pod.Spec.InitContainers, pod.Spec.Containers) {
-			limit := c.Resources.Limits[core.ResourceName(resource)]
-			if limit.Value() != int64(count) || pod.Status.Phase == core.PodFailed || pod.Status.Phase == core.PodSucceeded ||
-				slices.ContainsFunc(entries, func(e entry) bool { return e.podUID == string(pod.UID) && e.container == c.Name }) {
+		asked, err := limits.Of(&pod, a.Config.Resources())
+		if err != nil || pod.Status.Phase == core.PodFailed || pod.Status.Phase == core.PodSucceeded {
+			continue
+		}
+		for _, l := range asked.Limits {
+			if l.Resource != resource || l.Count != count || slices.ContainsFunc(entries, func(e entry) bool { return e.podUID == string(pod.UID) && e.container == l.Container }) {
 				continue
 			}
-			p, err := planFor(&pod, "", []entry{{container: c.Name, resource: resource, units: make([]string, count), device: "any"}}, a.AnyClass)
-			if err == nil {
-				_, _, err = requestFor(a.Config, p.allocations[0], *cards)
-			}
-			if err == nil {
+			if _, _, err = l.On(a.Config, *cards); err == nil {
 				return nil
 			}
 			refusal = fmt.Errorf("gpu-shared: %w", err)

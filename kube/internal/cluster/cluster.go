@@ -3,17 +3,13 @@ package cluster
 
 import (
 	"context"
-	"crypto/sha256"
 	"encoding/json"
-	"fmt"
 	"slices"
 	"strconv"
 	"time"
 
 	"github.com/sirupsen/logrus"
 	core "k8s.io/api/core/v1"
-	policy "k8s.io/api/policy/v1"
-	"k8s.io/apimachinery/pkg/api/errors"
 	meta "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/fields"
 	"k8s.io/apimachinery/pkg/types"
@@ -36,9 +32,8 @@ type Node struct {
 	// PodsChanged gets a value after any change to the node's pods. It has one reader.
 	PodsChanged <-chan struct{}
 
-	api  typed.CoreV1Interface
+	Recorder
 	pods cache.SharedIndexInformer
-	log  logrus.FieldLogger
 }
 
 // Watch follows the node's pods until ctx ends. It does not wait for the first list.
@@ -57,7 +52,7 @@ func Watch(ctx context.Context, api typed.CoreV1Interface, name string, log logr
 		return nil, err
 	}
 	go pods.RunWithContext(ctx)
-	return &Node{Name: name, PodsChanged: changed, api: api, pods: pods, log: log}, nil
+	return &Node{Name: name, PodsChanged: changed, Recorder: Recorder{API: api, Host: name, Log: log}, pods: pods}, nil
 }
 
 // kubeletUID differs from the object's own for a static pod. Only a node may make such a mirror.
@@ -82,6 +77,11 @@ func (n *Node) Pods() []*core.Pod {
 	return pods
 }
 
+// LivePods gives those that may still run something.
+func (n *Node) LivePods() []*core.Pod {
+	return slices.DeleteFunc(n.Pods(), func(pod *core.Pod) bool { return n.LivePod(kubeletUID(pod)) == nil })
+}
+
 // LivePod gives the pod that kubelet knows by a UID, or nil if it will run nothing more.
 func (n *Node) LivePod(uid string) *core.Pod {
 	found, _ := n.pods.GetIndexer().ByIndex(byUID, uid) // the index exists
@@ -97,8 +97,8 @@ func (n *Node) LivePod(uid string) *core.Pod {
 // NamesClaim reports whether a pod that may still run here has a claim. Until Synced, one may.
 func (n *Node) NamesClaim(namespace, name string) bool {
 	is := func(claim *string) bool { return claim != nil && *claim == name }
-	return !n.Synced() || slices.ContainsFunc(n.Pods(), func(pod *core.Pod) bool {
-		return pod.Namespace == namespace && n.LivePod(kubeletUID(pod)) != nil &&
+	return !n.Synced() || slices.ContainsFunc(n.LivePods(), func(pod *core.Pod) bool {
+		return pod.Namespace == namespace &&
 			(slices.ContainsFunc(pod.Spec.ResourceClaims, func(c core.PodResourceClaim) bool { return is(c.ResourceClaimName) }) ||
 				slices.ContainsFunc(pod.Status.ResourceClaimStatuses, func(c core.PodResourceClaimStatus) bool { return is(c.ResourceClaimName) }))
 	})
@@ -106,38 +106,18 @@ func (n *Node) NamesClaim(namespace, name string) bool {
 
 // ListPods asks the API server, so it has every pod that kubelet has been told of.
 func (n *Node) ListPods(ctx context.Context) ([]core.Pod, error) {
-	list, err := n.api.Pods(meta.NamespaceAll).List(ctx, meta.ListOptions{FieldSelector: fields.OneTermEqualSelector("spec.nodeName", n.Name).String()})
+	list, err := n.API.Pods(meta.NamespaceAll).List(ctx, meta.ListOptions{FieldSelector: fields.OneTermEqualSelector("spec.nodeName", n.Name).String()})
 	if err != nil {
 		return nil, err
 	}
 	return list.Items, nil
 }
 
-// Evict fails if the pod's disruption budget does not allow that. A pod that has gone already counts as evicted.
-func (n *Node) Evict(ctx context.Context, pod *core.Pod, dryRun bool) error {
-	eviction := &policy.Eviction{
-		TypeMeta:      meta.TypeMeta{APIVersion: "policy/v1", Kind: "Eviction"},
-		ObjectMeta:    meta.ObjectMeta{Namespace: pod.Namespace, Name: pod.Name},
-		DeleteOptions: meta.NewPreconditionDeleteOptions(string(pod.UID)),
-	}
-	if dryRun {
-		eviction.DeleteOptions.DryRun = []string{meta.DryRunAll}
-	}
-	ctx, cancel := context.WithTimeout(ctx, timeout)
-	defer cancel()
-	// The client would wait out a refusal, and try again.
-	err := n.api.RESTClient().Post().Namespace(pod.Namespace).Resource("pods").Name(pod.Name).SubResource("eviction").MaxRetries(0).Body(eviction).Do(ctx).Error()
-	if errors.IsNotFound(err) {
-		return nil
-	}
-	return err
-}
-
 // Get reads the node's own object.
 func (n *Node) Get(ctx context.Context) (*core.Node, error) {
 	ctx, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()
-	return n.api.Nodes().Get(ctx, n.Name, meta.GetOptions{ResourceVersion: "0"}) // from the server's cache
+	return n.API.Nodes().Get(ctx, n.Name, meta.GetOptions{ResourceVersion: "0"}) // from the server's cache
 }
 
 // Patch merges a change into the node's own object.
@@ -148,7 +128,7 @@ func (n *Node) Patch(ctx context.Context, change any, subresource ...string) err
 	}
 	ctx, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()
-	_, err = n.api.Nodes().Patch(ctx, n.Name, types.MergePatchType, data, meta.PatchOptions{FieldManager: component}, subresource...)
+	_, err = n.API.Nodes().Patch(ctx, n.Name, types.MergePatchType, data, meta.PatchOptions{FieldManager: component}, subresource...)
 	return err
 }
 
@@ -156,7 +136,7 @@ func (n *Node) Patch(ctx context.Context, change any, subresource ...string) err
 func (n *Node) Allocatable(ctx context.Context, resource string) (int, error) {
 	ctx, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()
-	node, err := n.api.Nodes().Get(ctx, n.Name, meta.GetOptions{})
+	node, err := n.API.Nodes().Get(ctx, n.Name, meta.GetOptions{})
 	if err != nil {
 		return 0, err
 	}
@@ -168,51 +148,4 @@ func (n *Node) Allocatable(ctx context.Context, resource string) (int, error) {
 func (n *Node) SetAllocatable(ctx context.Context, resource string, count int) error {
 	type object = map[string]any
 	return n.Patch(ctx, object{"status": object{"allocatable": object{resource: strconv.Itoa(count)}}}, "status")
-}
-
-// Warning is an event that `kubectl describe` shows.
-type Warning struct {
-	Reason  string
-	Message string
-	// Time is when it happened, if that was not just now.
-	Time time.Time
-}
-
-// WarnPod records a warning on a pod. The same one is recorded once, also across restarts.
-func (n *Node) WarnPod(ctx context.Context, pod *core.Pod, w Warning) error {
-	return n.warn(ctx, pod.Namespace, core.ObjectReference{APIVersion: "v1", Kind: "Pod", Namespace: pod.Namespace, Name: pod.Name, UID: pod.UID}, w)
-}
-
-// WarnNode is WarnPod for the node.
-func (n *Node) WarnNode(ctx context.Context, w Warning) error {
-	// kubelet, and so kubectl, take a node's name for its UID.
-	return n.warn(ctx, meta.NamespaceDefault, core.ObjectReference{APIVersion: "v1", Kind: "Node", Name: n.Name, UID: types.UID(n.Name)}, w)
-}
-
-func (n *Node) warn(ctx context.Context, namespace string, about core.ObjectReference, w Warning) error {
-	digest := sha256.Sum256(fmt.Appendf(nil, "%s %s %d %s", about.UID, w.Reason, w.Time.UnixMicro(), w.Message))
-	when := meta.NewTime(w.Time)
-	if w.Time.IsZero() {
-		when = meta.Now()
-	}
-	ctx, cancel := context.WithTimeout(ctx, timeout)
-	defer cancel()
-	_, err := n.api.Events(namespace).Create(ctx, &core.Event{
-		ObjectMeta:     meta.ObjectMeta{Name: fmt.Sprintf("%s.%x", component, digest[:12])},
-		InvolvedObject: about,
-		Type:           core.EventTypeWarning,
-		Reason:         w.Reason,
-		Message:        w.Message,
-		Source:         core.EventSource{Component: component, Host: n.Name},
-		FirstTimestamp: when, LastTimestamp: when, Count: 1,
-	}, meta.CreateOptions{})
-	if errors.IsAlreadyExists(err) {
-		return nil
-	}
-	log := n.log.WithFields(logrus.Fields{"about": about.Kind + " " + about.Name, "reason": w.Reason})
-	if err != nil {
-		log = log.WithField("unrecorded", err)
-	}
-	log.Warn(w.Message)
-	return err
 }

@@ -1,6 +1,7 @@
 package dra
 
 import (
+	"cmp"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -58,6 +59,31 @@ func askOf(claim *resourceapi.ResourceClaim, status client.Status, settings conf
 		return ask, errors.New("it has no device of " + driverName)
 	}
 	return ask, nil
+}
+
+// narrow applies a pod's annotations to its claim. They can ask for less, but are never guaranteed more: the notes say where they tried.
+func narrow(ask *client.Ask, asked share.Request, cards []client.GPUStatus) (notes []string) {
+	ceiling := min(cmp.Or(asked.ComputeLimit, ask.Request.ComputeLimit), cmp.Or(ask.Request.ComputeLimit, asked.ComputeLimit))
+	ask.Request = asked.Only(share.InClaim).Or(ask.Request)
+	ask.Request.ComputeLimit, ask.Request.Name = ceiling, asked.Name
+	for i, g := range ask.Exact {
+		card := slices.IndexFunc(cards, func(c client.GPUStatus) bool { return c.UUID == g.UUID })
+		memory := asked.Memory.Of(cards[card].Usable)
+		if g.Partition.Profile != "" && (memory > 0 || asked.Compute > 0) {
+			notes = append(notes, "the pod's claim is a MIG partition, so its annotations for memory and compute do not apply")
+			continue
+		}
+		if memory > g.Cap || asked.Compute > g.Compute {
+			notes = append(notes, fmt.Sprintf("the pod's annotations ask for more than its claim, which has %v of memory and %v of compute", g.Cap, g.Compute))
+		}
+		ask.Exact[i].Cap = min(cmp.Or(memory, g.Cap), g.Cap)
+		ask.Exact[i].Compute = min(cmp.Or(asked.Compute, g.Compute), cmp.Or(asked.ComputeLimit, g.Compute), g.Compute)
+	}
+	asked.Memory, asked.Compute, asked.Name = share.Memory{}, 0, ""
+	if rest := asked.Without(share.InClaim).Given(); len(rest) > 0 {
+		notes = append(notes, "these annotations do not apply to a claim, which chooses its own cards and containers: "+strings.Join(rest, ", "))
+	}
+	return slices.Compact(notes)
 }
 
 // resultsOf gives the devices of ours that a claim has been allocated.

@@ -15,6 +15,7 @@ import (
 	"k8s.io/dynamic-resource-allocation/kubeletplugin"
 
 	"gpu-shared.io/gpu-shared/internal/retry"
+	"gpu-shared.io/gpu-shared/kube/internal/cluster"
 	"gpu-shared.io/gpu-shared/kube/internal/sweep"
 	"gpu-shared.io/gpu-shared/limiter/client"
 	"gpu-shared.io/gpu-shared/limiter/share"
@@ -89,16 +90,17 @@ func (d *driver) prepare(ctx context.Context, claim *resourceapi.ResourceClaim, 
 	if err != nil {
 		return err
 	}
-	if users := claim.Status.ReservedFor; len(users) > 0 {
-		ask.Pod = users[0].Name
-	}
-	if ask.PriorityClass, err = d.priorityClass(claim); err != nil {
-		return err
-	}
-	// A claim keeps its UID when it is allocated anew.
-	if old, ok := d.sweeper.ShareOf(status, ask.Owner.ID); ok && !slices.EqualFunc(old.GPUs, ask.Exact, samePart) {
-		if err := d.release(ctx, old); err != nil {
+	old, booked := d.sweeper.ShareOf(status, ask.Owner.ID)
+	// A pod that joins others finds the share as the first one's annotations have made it.
+	if !booked || len(claim.Status.ReservedFor) < 2 || !slices.EqualFunc(old.GPUs, ask.Exact, within) {
+		if err := d.heedPod(ctx, &ask, claim, status); err != nil {
 			return err
+		}
+		// A claim keeps its UID when it is allocated anew.
+		if booked && !slices.EqualFunc(old.GPUs, ask.Exact, func(a, b share.GPU) bool { return within(a, b) && within(b, a) }) {
+			if err := d.release(ctx, old); err != nil {
+				return err
+			}
 		}
 	}
 	grant, err := d.Daemon.Grant(ctx, ask)
@@ -111,25 +113,32 @@ func (d *driver) prepare(ctx context.Context, claim *resourceapi.ResourceClaim, 
 	return d.cdi.Write(ask.Owner.ID, grant.Edits, nil)
 }
 
-// priorityClass gives that of the first pod that uses a claim.
-func (d *driver) priorityClass(claim *resourceapi.ResourceClaim) (string, error) {
-	if len(d.Config.Kubernetes.Priorities) == 0 {
-		return "", nil
-	}
+// heedPod adds the class and the annotations of the first pod that uses a claim.
+func (d *driver) heedPod(ctx context.Context, ask *client.Ask, claim *resourceapi.ResourceClaim, status client.Status) error {
 	for _, user := range claim.Status.ReservedFor {
 		if pod := d.Node.LivePod(string(user.UID)); pod != nil {
-			return pod.Spec.PriorityClassName, nil
+			asked, err := share.Parse(pod.Annotations, nil)
+			if err != nil {
+				return err
+			}
+			ask.Pod, ask.PriorityClass = pod.Name, pod.Spec.PriorityClassName
+			for _, note := range narrow(ask, asked, status.GPUs) {
+				_ = d.Node.WarnPod(ctx, pod, cluster.Warning{Reason: "GPURequestIgnored", Message: note}) // it is logged
+			}
+			return nil
 		}
 	}
-	return "", temporary{errors.New("its pod is not yet known to gpu-shared-kubelet; if this lasts, check that it reaches the API server")}
+	if !slices.ContainsFunc(claim.Status.ReservedFor, func(user resourceapi.ResourceClaimConsumerReference) bool { return user.Resource == "pods" }) {
+		return nil
+	}
+	return temporary{errors.New("its pod is not yet known to gpu-shared-kubelet; if this lasts, check that it reaches the API server")}
 }
 
-func samePart(granted, asked share.GPU) bool {
-	if asked.Partition.Profile != "" {
-		granted.Cap, granted.Compute, granted.Partition.UUID = 0, 0, "" // the daemon fills these in
-	}
-	granted.Limit = 0 // from its parameters
-	return granted == asked
+// within allows for amounts that a pod's annotations have lowered.
+func within(granted, asked share.GPU) bool {
+	granted.Partition.UUID, asked.Partition.UUID = "", "" // the daemon fills in this, and a partition's amounts
+	return granted.UUID == asked.UUID && granted.Partition == asked.Partition &&
+		(asked.Partition.Profile != "" || granted.Cap <= asked.Cap && granted.Compute <= asked.Compute)
 }
 
 func (d *driver) unprepare(ctx context.Context, uid string, status client.Status) error {

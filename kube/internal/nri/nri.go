@@ -6,7 +6,6 @@ import (
 	"errors"
 	"fmt"
 	"os"
-	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -20,7 +19,6 @@ import (
 	"gpu-shared.io/gpu-shared/internal/layout"
 	"gpu-shared.io/gpu-shared/internal/retry"
 	"gpu-shared.io/gpu-shared/kube/internal/cluster"
-	"gpu-shared.io/gpu-shared/limiter/client"
 	"gpu-shared.io/gpu-shared/shim"
 )
 
@@ -36,6 +34,8 @@ type Plugin struct {
 	Socket  string
 	Node    shim.Node
 	Cluster *cluster.Node
+	// Reserve books the shares of a pod's limits, and fails if the pod must wait. It answers within patience.
+	Reserve func(ctx context.Context, podUID string, patience time.Duration) error
 	Log     logrus.FieldLogger
 
 	connected atomic.Bool
@@ -111,6 +111,17 @@ func (p *Plugin) serve(ctx context.Context, lock int) error {
 	return nil
 }
 
+// RunPodSandbox implements stub.RunPodInterface.
+//
+// A pod whose sandbox is refused stays ContainerCreating, which pipeline engines take for waiting. One whose
+// container is refused shows CreateContainerConfigError, for which Tekton and Flyte fail the step.
+func (p *Plugin) RunPodSandbox(ctx context.Context, pod *api.PodSandbox) error {
+	if err := p.Reserve(ctx, pod.GetUid(), time.Duration(p.timeout.Load())/2); err != nil {
+		return errors.New("gpu-shared: " + err.Error())
+	}
+	return nil
+}
+
 // CreateContainer implements stub.CreateContainerInterface.
 //
 // A runtime drops a plugin that answers late, and then starts the container as it is. So a slow
@@ -149,43 +160,6 @@ func (p *Plugin) book(ctx context.Context, member shim.Member, before *specs.Spe
 		})
 	}()
 	return b
-}
-
-// Synchronize implements stub.SynchronizeInterface. A runtime that does not require us may have started containers while we were away.
-func (p *Plugin) Synchronize(ctx context.Context, pods []*api.PodSandbox, containers []*api.Container) ([]*api.ContainerUpdate, error) {
-	go func() {
-		ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), 10*time.Minute)
-		defer cancel()
-		var status client.Status
-		if !retry.Until(ctx, time.Second/2, func() bool {
-			var err error
-			status, err = client.New(p.Node.StateDir).Status(ctx)
-			return err == nil && p.Cluster.Synced()
-		}) {
-			return
-		}
-		for _, c := range containers {
-			i := slices.IndexFunc(pods, func(pod *api.PodSandbox) bool { return pod.GetId() == c.GetPodSandboxId() })
-			if i >= 0 && c.GetState() != api.ContainerState_CONTAINER_STOPPED {
-				p.warnIfMissed(ctx, memberOf(pods[i], c), status.Shares)
-			}
-		}
-	}()
-	return nil, nil
-}
-
-// warnIfMissed goes by the shares, since a runtime's spec lacks what the shim has added.
-func (p *Plugin) warnIfMissed(ctx context.Context, m shim.Member, shares []client.ShareStatus) {
-	pod := p.Cluster.LivePod(m.UID)
-	if pod == nil || shim.HasShare(m.Spec) || !p.Node.NeedsShare(m) || slices.ContainsFunc(shares, func(s client.ShareStatus) bool {
-		return s.User == m.Namespace && (s.Pod.Name == m.Pod || s.Pod.Name == "")
-	}) {
-		return
-	}
-	_ = p.Cluster.WarnPod(ctx, pod, cluster.Warning{Reason: "GPUShareMissing", Message: fmt.Sprintf( // it is logged
-		"container %s started while gpu-shared's NRI plugin was away, so it has no share, and any GPU that it has is not capped. "+
-			"Create the pod again, and run `gpu-shared doctor` on the node", m.Container,
-	)})
 }
 
 // quiet drops the library's log. It has lines for each try at connecting, and we report the errors ourselves.

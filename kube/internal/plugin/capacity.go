@@ -7,7 +7,7 @@ import (
 	api "k8s.io/kubelet/pkg/apis/deviceplugin/v1beta1"
 
 	"gpu-shared.io/gpu-shared/internal/config"
-	"gpu-shared.io/gpu-shared/kube/internal/allocator"
+	"gpu-shared.io/gpu-shared/kube/internal/limits"
 	"gpu-shared.io/gpu-shared/limiter/client"
 )
 
@@ -19,8 +19,8 @@ type capacity struct {
 }
 
 func capacityOf(settings config.Config, resource string, cards []client.GPUStatus) (s capacity) {
-	for _, card := range allocator.Cards(settings, resource, cards) {
-		units := allocator.Units(settings, resource, card)
+	for _, card := range limits.Cards(settings, resource, cards) {
+		units := limits.UnitsOf(settings, resource, card)
 		s.total += units
 		if card.Healthy && card.Problem == "" {
 			s.healthy += units

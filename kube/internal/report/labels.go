@@ -20,6 +20,7 @@ import (
 	"gpu-shared.io/gpu-shared/internal/config"
 	"gpu-shared.io/gpu-shared/internal/retry"
 	"gpu-shared.io/gpu-shared/kube/internal/cluster"
+	"gpu-shared.io/gpu-shared/kube/internal/offer"
 	"gpu-shared.io/gpu-shared/limiter/client"
 	"gpu-shared.io/gpu-shared/limiter/share"
 )
@@ -30,6 +31,7 @@ const (
 	modelLabel   = "gpu-shared.io/model"
 	memoryLabel  = "gpu-shared.io/card-memory-gib"
 	migLabel     = "gpu-shared.io/mig"
+	deployLabel  = "gpu-shared.io/deploy" // the operator's
 	// flyteLabel is where Flyte looks for a task's accelerator, on any cloud.
 	flyteLabel = "k8s.amazonaws.com/accelerator"
 
@@ -138,7 +140,7 @@ func label(ctx context.Context, settings config.Config, node *cluster.Node, daem
 	if len(patch) == 0 {
 		return nil
 	}
-	return node.Patch(ctx, labelPatch(patch))
+	return node.Patch(ctx, object{"metadata": object{"labels": patch}})
 }
 
 // Unlabel takes our labels off every node.
@@ -148,7 +150,7 @@ func Unlabel(ctx context.Context, nodes typed.NodeInterface) error {
 		return err
 	}
 	for _, node := range list.Items {
-		patch, _ := json.Marshal(labelPatch(changes(node.Labels, nil))) // it is only strings
+		patch, _ := json.Marshal(erasure(node.Labels)) // it is only strings
 		if _, failed := nodes.Patch(ctx, node.Name, types.MergePatchType, patch, meta.PatchOptions{}); !apierrors.IsNotFound(failed) {
 			err = errors.Join(err, failed)
 		}
@@ -156,6 +158,17 @@ func Unlabel(ctx context.Context, nodes typed.NodeInterface) error {
 	return err
 }
 
-func labelPatch(labels map[string]*string) any {
-	return map[string]any{"metadata": map[string]any{"labels": labels}}
+// Leave takes our labels off a node that has been labelled to run us no more.
+func Leave(ctx context.Context, node *cluster.Node) error {
+	current, err := node.Get(ctx)
+	if err != nil || current.Labels[deployLabel] != "false" {
+		return err
+	}
+	return node.Patch(ctx, erasure(current.Labels))
+}
+
+type object = map[string]any
+
+func erasure(labels map[string]string) object {
+	return object{"metadata": object{"labels": changes(labels, nil), "annotations": object{offer.NodeAnnotation: nil}}}
 }

@@ -90,8 +90,15 @@ type Policy struct {
 	Defaults share.Request
 	// Quota gives a user's. It may be nil.
 	Quota func(user string) config.Quota
+	// Classes are the priorities of pods, by the name of their PriorityClass.
+	Classes map[string]share.Priority
 	// Standalone is for a node that lives inside one exec, and knows of no other share.
 	Standalone bool
+}
+
+// PolicyOf reads a daemon's from its config.
+func PolicyOf(c config.Config) Policy {
+	return Policy{Pack: c.Pack, PackPods: !c.SpreadPods, Max: c.Max, Defaults: c.Defaults, Quota: c.QuotaOf, Classes: c.Kubernetes.Priorities}
 }
 
 func (p Policy) packs(ask client.Ask) bool {

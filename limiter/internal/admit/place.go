@@ -35,9 +35,8 @@ func Place(ask client.Ask, cards []Card, policy Policy) ([]share.GPU, error) {
 	if err != nil {
 		return nil, err
 	}
-	if policy.Max.GPUs != 0 && count > policy.Max.GPUs {
-		return nil, invalid("%v asks for %d GPUs, and this node allows %d (max.gpus in its config); ask for fewer",
-			ask.Owner, count, policy.Max.GPUs)
+	if err := policy.checkCount(ask.Owner, count); err != nil {
+		return nil, err
 	}
 	if obstacle := notForPartition(ask, count); obstacle != "" && ask.Request.Isolation == share.IsolationMIG {
 		return nil, invalid("%v asks for isolation=mig, but a partition cannot serve %s; leave one of the two out", ask.Owner, obstacle)

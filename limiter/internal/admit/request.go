@@ -13,6 +13,51 @@ import (
 // MaxShares is the most that a node holds.
 const MaxShares = 1024
 
+// Review is Complete, with the checks that need the cards, and those of a pod's user and priority.
+func Review(ask client.Ask, cards []Card, policy Policy) (share.Request, error) {
+	asked, ofClass := ask.Request, share.Priority("")
+	if InPod(ask) {
+		ofClass = policy.Classes[ask.PriorityClass]
+		ask.Request.Priority = cmp.Or(asked.Priority, ofClass)
+	}
+	r, err := Complete(ask, len(cards), policy)
+	guarantee := r.Memory
+	for _, g := range ask.Exact {
+		guarantee.Bytes = max(guarantee.Bytes, g.Cap)
+	}
+	if err == nil {
+		err = policy.CheckLimit(ask.Owner, guarantee, r.MemoryLimit, asked.MemoryLimit, cards)
+	}
+	switch {
+	case err != nil || !InPod(ask):
+		return r, err
+	case ask.Namespace != "" && r.User != "" && r.User != ask.Namespace:
+		return r, invalid("%v names the user %q, but a pod's user is its namespace; leave user out", ask.Owner, r.User)
+	case r.Priority == ofClass:
+		return r, nil
+	case r.Priority == share.PriorityHigh && cmp.Or(policy.Max.Priority, policy.Defaults.Priority) != share.PriorityHigh:
+		return r, invalid("%v asks for the priority high, which a pod has only through its PriorityClass ([kubernetes.priority-classes] in the node's config), "+
+			"or where max.priority allows it; name such a class, or leave priority out", ask.Owner)
+	}
+	return r, policy.CheckPriority(ask.Owner, r.Priority)
+}
+
+// CheckSize refuses a request for more GPUs, or for more of each candidate, than the config allows.
+func (p Policy) CheckSize(ask client.Ask, candidates []Card) error {
+	most := p.Max.Memory
+	if most != (share.Memory{}) && len(candidates) > 0 && !slices.ContainsFunc(candidates, func(c Card) bool { return Part(c, ask.Request).Cap <= most.Of(c.Usable) }) {
+		return invalid("%v asks for %v on a GPU, and this node allows %v (max.memory in its config); ask for less", ask.Owner, ask.Request.Memory, most)
+	}
+	return p.checkCount(ask.Owner, ask.Request.GPUs)
+}
+
+func (p Policy) checkCount(owner share.Owner, count int) error {
+	if p.Max.GPUs != 0 && count > p.Max.GPUs {
+		return invalid("%v asks for %d GPUs, and this node allows %d (max.gpus in its config); ask for fewer", owner, count, p.Max.GPUs)
+	}
+	return nil
+}
+
 // Complete fills a request from the node's defaults, and refuses what the node cannot enforce.
 func Complete(ask client.Ask, cards int, policy Policy) (share.Request, error) {
 	defaults := policy.Defaults

@@ -9,9 +9,10 @@ import (
 	"golang.org/x/sys/unix"
 
 	"gpu-shared.io/gpu-shared/limiter/internal/mig"
+	"gpu-shared.io/gpu-shared/limiter/internal/mig/instances"
 )
 
-// migFunctions are those that this file and package mig call.
+// migFunctions are those that this file and package instances call.
 const migFunctions = `DeviceGetMigMode DeviceSetMigMode DeviceGetGpuInstanceProfileInfo DeviceGetGpuInstancePossiblePlacements
 	DeviceGetGpuInstances DeviceCreateGpuInstanceWithPlacement DeviceGetMaxMigDeviceCount DeviceGetMigDeviceHandleByIndex
 	DeviceGetGpuInstanceId DeviceGetComputeInstanceId GpuInstanceGetInfo GpuInstanceDestroy ComputeInstanceDestroy
@@ -20,7 +21,7 @@ const migFunctions = `DeviceGetMigMode DeviceSetMigMode DeviceGetGpuInstanceProf
 // Layout gives the card's partitioning, or nil if it can have none.
 func (c *Card) Layout() (*mig.Layout, error) {
 	if c.driver.lacksForMIG == "" {
-		return mig.Read(c.device, c.Total, c.driver.busy)
+		return instances.Read(c.device, c.Total, c.driver.busy)
 	}
 	if current, _ := c.migMode(); current == nvml.DEVICE_MIG_ENABLE {
 		return nil, fmt.Errorf("it is in MIG mode, and this driver's NVML has no %s", c.driver.lacksForMIG)
@@ -56,14 +57,14 @@ func (c *Card) pendingMode() error {
 	return errors.New(cause)
 }
 
-// CreatePartition is mig.Create on this card. Like the two below, it blocks until the driver has done.
+// CreatePartition is instances.Create on this card. Like the two below, it blocks until the driver has done.
 func (c *Card) CreatePartition(p mig.Profile, start int) (mig.Instance, error) {
-	return mig.Create(c.device, p, start)
+	return instances.Create(c.device, p, start)
 }
 
-// DestroyPartition is mig.Destroy on this card.
+// DestroyPartition is instances.Destroy on this card.
 func (c *Card) DestroyPartition(instance mig.Instance) error {
-	return mig.Destroy(c.device, instance)
+	return instances.Destroy(c.device, instance)
 }
 
 // SetMIGMode asks for a mode. If it succeeds, the mode is either in force or pending.

@@ -16,9 +16,9 @@ import (
 	"gpu-shared.io/gpu-shared/limiter/share"
 )
 
-// Bind makes a container that is created, but not yet started, a share's tenant.
+// Bind makes a container a share's tenant, with the cgroup that cgroupOf gives for its first process.
 // It may be called again for the same container.
-func (l *Shares) Bind(ctx context.Context, id share.ID, container client.Binding) error {
+func (l *Shares) Bind(ctx context.Context, id share.ID, container client.Binding, cgroupOf func(pid int) (proc.Cgroup, error)) error {
 	stat, err := proc.ReadStat(container.PID)
 	if err != nil {
 		return admit.Refuse(client.CodeInvalid, "the container's process %d: %v; run the daemon in the engine's pid namespace", container.PID, err)
@@ -41,13 +41,19 @@ func (l *Shares) Bind(ctx context.Context, id share.ID, container client.Binding
 		return admit.Refuse(client.CodeInvalid, "share %s already has its tenant; create the container through gpu-shared's runtime", id)
 	}
 	binding := ledger.Binding{Container: fmt.Sprintf("%.256s", container.Container), Init: stat.ID, TerminationLog: container.TerminationLog}
-	if binding.Cgroup, err = proc.OwnCgroup(container.PID); err != nil {
+	if binding.Cgroup, err = cgroupOf(container.PID); err != nil {
 		return admit.Refuse(client.CodeInvalid, "%v cannot be watched: %v", e.Share.Owner, err)
 	}
 	all := l.Store.Tenants().All()
 	if i := slices.IndexFunc(all, has); i >= 0 {
 		return admit.Refuse(client.CodeInvalid, "this container has the share of %v, and cannot draw on that of %v too; ask for all of its GPUs in one request or claim",
 			all[i].Share.Owner, e.Share.Owner)
+	}
+	for _, c := range l.Cards {
+		if slices.Contains(container.Minors, c.Card.DeviceMinor()) && e.Share.Index(c.Card.UUID) < 0 {
+			return admit.Refuse(client.CodeInvalid, "the container has the device of %v, which is outside the share of %v and so would have no cap; "+
+				"ask for all of its GPUs in one way, and not from another device plugin too", c.Card, e.Share.Owner)
+		}
 	}
 	// The driver limits one cgroup, so it cannot enforce a share that several draw on.
 	if unified, err := proc.OwnUnifiedCgroup(container.PID); err == nil && !e.SharedByPod() && !e.Share.Partitioned() {

@@ -1,12 +1,10 @@
-// Package mig reads, plans, makes and destroys the partitions of a card in MIG mode.
+// Package mig plans the partitions of a card in MIG mode.
 package mig
 
 import (
 	"cmp"
 	"math"
 	"slices"
-
-	"github.com/NVIDIA/go-nvml/pkg/nvml"
 
 	"gpu-shared.io/gpu-shared/limiter/client"
 	"gpu-shared.io/gpu-shared/limiter/share"
@@ -27,9 +25,8 @@ type Profile struct {
 	client.Profile
 	// Count is how many of it a card can have.
 	Count int
-
-	info    nvml.GpuInstanceProfileInfo
-	variant bool // it is one of variants
+	// Enum is NVML's number for it.
+	Enum int
 }
 
 // Instance is a GPU instance that exists.
@@ -133,10 +130,11 @@ func (l *Layout) Covers(p Profile, memory share.Memory, compute share.Percent) b
 // Compare puts first the option that is the smaller, and of two alike the one
 // that leaves the more room.
 func Compare(a, b Option) int {
-	return cmp.Or(bySize(a.Profile, b.Profile), cmp.Compare(a.cost, b.cost), cmp.Compare(b.Start, a.Start))
+	return cmp.Or(BySize(a.Profile, b.Profile), cmp.Compare(a.cost, b.cost), cmp.Compare(b.Start, a.Start))
 }
 
-func bySize(a, b Profile) int {
+// BySize puts the smaller profile first.
+func BySize(a, b Profile) int {
 	return cmp.Or(cmp.Compare(a.Memory, b.Memory), cmp.Compare(a.Compute, b.Compute))
 }
 
@@ -145,5 +143,5 @@ func Largest(options []Option) (Option, bool) {
 	if len(options) == 0 {
 		return Option{}, false
 	}
-	return slices.MaxFunc(options, func(a, b Option) int { return bySize(a.Profile, b.Profile) }), true
+	return slices.MaxFunc(options, func(a, b Option) int { return BySize(a.Profile, b.Profile) }), true
 }

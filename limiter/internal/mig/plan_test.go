@@ -1,4 +1,4 @@
-package mig
+package mig_test
 
 import (
 	"fmt"
@@ -13,18 +13,20 @@ import (
 	"github.com/NVIDIA/go-nvml/pkg/nvml/mock/server"
 
 	"gpu-shared.io/gpu-shared/limiter/client"
+	"gpu-shared.io/gpu-shared/limiter/internal/mig"
+	"gpu-shared.io/gpu-shared/limiter/internal/mig/instances"
 	"gpu-shared.io/gpu-shared/limiter/share"
 )
 
 func nothingTaken(share.Partition) bool { return false }
 
 // best gives the place that the product would choose for a request.
-func best(l *Layout, memory share.Memory, compute share.Percent) (Option, bool) {
-	options := slices.DeleteFunc(l.Options(nothingTaken), func(o Option) bool { return !l.Covers(o.Profile, memory, compute) })
+func best(l *mig.Layout, memory share.Memory, compute share.Percent) (mig.Option, bool) {
+	options := slices.DeleteFunc(l.Options(nothingTaken), func(o mig.Option) bool { return !l.Covers(o.Profile, memory, compute) })
 	if len(options) == 0 {
-		return Option{}, false
+		return mig.Option{}, false
 	}
-	return slices.MinFunc(options, Compare), true
+	return slices.MinFunc(options, mig.Compare), true
 }
 
 func TestPlannerOnNVMLsOwnMocks(t *testing.T) {
@@ -37,8 +39,8 @@ func TestPlannerOnNVMLsOwnMocks(t *testing.T) {
 	} {
 		device := c.device
 		device.GetMaxMigDeviceCountFunc = func() (int, nvml.Return) { return 0, nvml.SUCCESS } // the mocks have no such handles
-		read := func() *Layout {
-			l, err := Read(device, share.Bytes(device.MemoryInfo.Total), nil)
+		read := func() *mig.Layout {
+			l, err := instances.Read(device, share.Bytes(device.MemoryInfo.Total), nil)
 			if err != nil {
 				t.Fatal(err)
 			}
@@ -67,7 +69,7 @@ func TestPlannerOnNVMLsOwnMocks(t *testing.T) {
 		}
 
 		for option, ok := best(read(), small, 0); ok; option, ok = best(read(), small, 0) {
-			if _, err := Create(device, option.Profile, option.Start); err == nil || !strings.Contains(err.Error(), "no UUID") {
+			if _, err := instances.Create(device, option.Profile, option.Start); err == nil || !strings.Contains(err.Error(), "no UUID") {
 				t.Fatalf("making %+v: %v; want it to get as far as the UUID", option, err)
 			}
 		}
@@ -76,7 +78,7 @@ func TestPlannerOnNVMLsOwnMocks(t *testing.T) {
 			if instance.Start != i {
 				t.Errorf("partition %d starts at slice %d", i, instance.Start)
 			}
-			if err := Destroy(device, instance); err != nil {
+			if err := instances.Destroy(device, instance); err != nil {
 				t.Error(err)
 			}
 		}
@@ -86,13 +88,13 @@ func TestPlannerOnNVMLsOwnMocks(t *testing.T) {
 	}
 }
 
-func a100() *Layout {
-	l := &Layout{Enabled: true}
+func a100() *mig.Layout {
+	l := &mig.Layout{Enabled: true}
 	for _, p := range []struct {
 		slices, size int
 		starts       []int
 	}{{1, 1, []int{0, 1, 2, 3, 4, 5, 6}}, {1, 2, []int{0, 2, 4, 6}}, {2, 2, []int{0, 2, 4}}, {3, 4, []int{0, 4}}, {4, 4, []int{0}}, {7, 8, []int{0}}} {
-		l.Profiles = append(l.Profiles, Profile{Count: len(p.starts), Profile: client.Profile{
+		l.Profiles = append(l.Profiles, mig.Profile{Count: len(p.starts), Profile: client.Profile{
 			Name: fmt.Sprintf("%dg.%dgb", p.slices, 5*p.size), Memory: share.Bytes(5*p.size) * share.GiB,
 			Compute: share.Percent(p.slices) * 100 / 7, Size: p.size, Starts: p.starts,
 		}})
@@ -101,7 +103,7 @@ func a100() *Layout {
 }
 
 type job struct {
-	profile       Profile
+	profile       mig.Profile
 	arrive, leave float64
 }
 
@@ -134,11 +136,11 @@ func planner(c card, list []job, next job, _ []int) []int {
 	l := a100()
 	for slice, holder := range c {
 		if holder != 0 && slices.Index(c[:], holder) == slice {
-			l.Instances = append(l.Instances, Instance{Profile: list[holder-1].profile, Start: slice})
+			l.Instances = append(l.Instances, mig.Instance{Profile: list[holder-1].profile, Start: slice})
 		}
 	}
-	options := slices.DeleteFunc(l.Options(nothingTaken), func(o Option) bool { return o.Profile.Name != next.profile.Name })
-	return []int{slices.MinFunc(options, Compare).Start}
+	options := slices.DeleteFunc(l.Options(nothingTaken), func(o mig.Option) bool { return o.Profile.Name != next.profile.Name })
+	return []int{slices.MinFunc(options, mig.Compare).Start}
 }
 
 // accepted gives the most jobs that can be accepted, when each that fits must

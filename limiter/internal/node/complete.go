@@ -16,23 +16,9 @@ import (
 
 // complete fills in the node's defaults, the owner's name and the user.
 func (n *Node) complete(ctx context.Context, a *attempt) error {
-	var ofClass share.Priority
-	if admit.InPod(a.Ask) {
-		ofClass = n.options.Config.Kubernetes.Priorities[a.Ask.PriorityClass]
-		a.Ask.Request.Priority = cmp.Or(a.Ask.Request.Priority, ofClass)
-	}
-	request, err := admit.Complete(a.Ask, len(n.cards), n.policy)
+	request, err := admit.Review(a.Ask, n.rooms(), n.policy)
 	if err != nil {
 		return err
-	}
-	if request.MemoryLimit != (share.Memory{}) {
-		guarantee := request.Memory
-		for _, g := range a.Ask.Exact {
-			guarantee.Bytes = max(guarantee.Bytes, g.Cap)
-		}
-		if err := n.policy.CheckLimit(a.Ask.Owner, guarantee, request.MemoryLimit, a.Ask.Request.MemoryLimit, n.rooms()); err != nil {
-			return err
-		}
 	}
 	a.Ask.Owner.Name = cmp.Or(request.Name, a.Ask.Owner.Name)
 	user, err := n.userOf(ctx, a.caller, a.Ask)
@@ -41,7 +27,7 @@ func (n *Node) complete(ctx context.Context, a *attempt) error {
 	}
 	a.Ask.Request, a.UserID, a.complete = request, user.UID, true
 	a.Ask.Request.User, a.Ask.Command, a.Ask.Image = user.Name, shorten(a.Ask.Command), shorten(a.Ask.Image)
-	if mayPassMaxPriority(a.caller, a.Ask) || request.Priority == ofClass {
+	if mayPassMaxPriority(a.caller, a.Ask) || admit.InPod(a.Ask) {
 		return nil
 	}
 	return n.policy.CheckPriority(a.Ask.Owner, request.Priority)
@@ -52,7 +38,7 @@ func mayPassMaxPriority(caller Caller, ask client.Ask) bool {
 	if ask.Owner.Kind == share.KindExec && caller.Admin {
 		return true
 	}
-	return ask.Request.User == users.Root && !admit.InPod(ask)
+	return ask.Request.User == users.Root
 }
 
 func shorten(s string) string {
@@ -66,8 +52,6 @@ func (n *Node) userOf(ctx context.Context, caller Caller, ask client.Ask) (user 
 	switch {
 	case n.options.Standalone:
 		return users.User{Name: named}, nil
-	case ask.Namespace != "" && named != "" && named != ask.Namespace:
-		return user, admit.Refuse(client.CodeInvalid, "%v names the user %q, but a pod's user is its namespace; leave user out", ask.Owner, named)
 	case ask.Namespace != "":
 		return users.User{Name: ask.Namespace}, nil
 	case named != "":

@@ -82,10 +82,10 @@ func Open(ctx context.Context, options Options) (*Node, error) {
 	settings := options.Config
 	n := &Node{
 		options: options, boot: proc.BootID(),
-		policy: admit.Policy{Pack: settings.Pack, PackPods: !settings.SpreadPods, Max: settings.Max, Defaults: settings.Defaults, Standalone: options.Standalone},
+		policy: admit.PolicyOf(settings),
 	}
-	if !options.Standalone {
-		n.policy.Quota = settings.QuotaOf
+	if options.Standalone {
+		n.policy.Standalone, n.policy.Quota = true, nil
 	}
 	install, err := layout.FindInstall()
 	if err != nil {
@@ -181,7 +181,7 @@ func (n *Node) Bind(ctx context.Context, caller Caller, id share.ID, container c
 	if t := n.store.Tenants().Get(id); t != nil {
 		owner, user = t.Share.Owner, t.Share.User
 	}
-	return n.recordRefusal(caller, owner, user, n.shares.Bind(ctx, id, container))
+	return n.recordRefusal(caller, owner, user, n.shares.Bind(ctx, id, container, proc.OwnCgroup))
 }
 
 // Release ends a share that nothing draws on, and leaves any other. It also takes a pod out of the queue. exitStatus may be nil.

@@ -21,6 +21,7 @@ import (
 	"gpu-shared.io/gpu-shared/limiter/internal/gpu"
 	"gpu-shared.io/gpu-shared/limiter/internal/ledger"
 	"gpu-shared.io/gpu-shared/limiter/internal/mig"
+	"gpu-shared.io/gpu-shared/limiter/internal/mig/instances"
 	"gpu-shared.io/gpu-shared/limiter/internal/store"
 	"gpu-shared.io/gpu-shared/limiter/internal/tenant"
 	"gpu-shared.io/gpu-shared/limiter/share"
@@ -113,7 +114,7 @@ func (p *Partitions) create(c *cards.Card, profile mig.Profile, m *made) (string
 		return "", err
 	}
 	instance, err := c.Card.CreatePartition(profile, record.Partition.Start)
-	if errors.Is(err, mig.ErrNothingMade) {
+	if errors.Is(err, instances.ErrNothingMade) {
 		p.forget(m) // someone else may have just taken that place
 		return "", err
 	}

@@ -1,6 +1,7 @@
 package proc
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -68,6 +69,21 @@ func CgroupDir(pid int) (string, error) {
 // first process is when just created. Any other cgroup holds strangers.
 func OwnCgroup(pid int) (Cgroup, error) {
 	return tracking().own(pid)
+}
+
+// NamedCgroup gives the cgroup of a running container, which its runtime names after the container's id. So a
+// process that has merely come to have the container's pid is never taken for it.
+func NamedCgroup(pid int, id string) (Cgroup, error) {
+	const shortestID = 32
+	dir, err := CgroupDir(pid)
+	for ; err == nil && dir != "/" && len(id) >= shortestID; dir = filepath.Dir(dir) {
+		if strings.Contains(filepath.Base(dir), id) && !strings.Contains(filepath.Dir(dir), id) {
+			var stat unix.Stat_t
+			err := unix.Stat(dir, &stat)
+			return Cgroup{dir, stat.Ino}, err
+		}
+	}
+	return Cgroup{}, cmp.Or(err, fmt.Errorf("process %d is in no cgroup of container %.64q", pid, id))
 }
 
 // OwnUnifiedCgroup is OwnCgroup in the cgroup v2 hierarchy.

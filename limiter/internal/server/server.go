@@ -80,6 +80,9 @@ func Handler(backend Backend, journal *events.Journal) *http.ServeMux {
 	nodeRoute(mux, backend, "POST /v1/shares/{id}/bindings", func(n *node.Node, r *http.Request, caller node.Caller, binding client.Binding) (any, error) {
 		return struct{}{}, n.Bind(r.Context(), caller, share.ID(r.PathValue("id")), binding)
 	})
+	nodeRoute(mux, backend, "POST /v1/adoptions", func(n *node.Node, r *http.Request, caller node.Caller, adoption client.Adoption) (any, error) {
+		return n.Adopt(r.Context(), caller, adoption)
+	})
 	nodeRoute(mux, backend, "PATCH /v1/shares/{name}", func(n *node.Node, r *http.Request, caller node.Caller, change client.Change) (any, error) {
 		return n.Set(r.Context(), caller, r.PathValue("name"), change)
 	})

@@ -3,17 +3,17 @@ image: localhost/gpu-shared:local
 imagePullPolicy: IfNotPresent
 imagePullSecrets: []
 
-# The nodes' config; only with install.enabled. Empty: every card is offered as
-# gpu-shared.io/memory-gib, or through DRA if dra.enabled is set. Helm checks its keys.
+# The nodes' config; only with install.enabled. Helm checks its keys. It adds to the default, which offers every
+# card as gpu-shared.io/memory-gib; or through DRA with dra.enabled; or not at all with schedulers.enforce.
 #   settings: {kubernetes: {offer: slices, slices: 4}, max: {memory: 12Gi}}
 settings: {}
-# The same as the text of a config.toml, in which Helm checks only the tables' names.
+# Or the whole text of a config.toml, in which Helm checks only the tables' names. Nothing is added to it.
 config: ""
 
-# For nodes where you cannot install the package: a privileged pod puts the programs and the
-# config on each node, registers the runtime with its container engine, and runs the daemon.
+# A privileged pod puts the programs and the config on each node, and runs the daemon.
+# Turn it off for nodes that have gpu-shared's package.
 install:
-  enabled: false
+  enabled: true
   # On GKE's Container-Optimized OS: /home/kubernetes/bin/gpu-shared
   prefix: /opt/gpu-shared
   # The root folder of NVIDIA's driver. Empty: wait for it in the GPU Operator's
@@ -32,11 +32,27 @@ install:
   defaultRuntime: false
 
 # Reads pods' requests as an NRI plugin of containerd 2 or CRI-O, under any runtime class or none.
+# Turn it off for an older engine, which then gets our runtime added to its config.
 nri:
-  enabled: false
+  enabled: true
   socket: /var/run/nri/nri.sock
 
-# Evicts pods of lower priority for one that finds no room on a GPU. It takes the right to evict any pod.
+# The engine's runtime for the class gpu-shared. Empty: ours, or runc where NRI does the work and the engine is left alone.
+runtimeClassHandler: ""
+
+# A second kube-scheduler that sees each card, and the webhook that sends it the pods which have our limits.
+scheduler:
+  enabled: true
+  # Kubernetes' own image. With no tag, it gets the cluster's version.
+  image: registry.k8s.io/kube-scheduler
+  replicas: 1
+  nodeSelector: {kubernetes.io/os: linux}
+  tolerations:
+    - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
+  resources:
+    requests: {cpu: 50m, memory: 128Mi}
+
+# Has the scheduler evict pods of lower priority for one that finds no room on a GPU. It takes the right to evict any pod.
 evict:
   enabled: false
 
@@ -61,7 +77,7 @@ kubeletDir: /var/lib/kubelet
 cdiDir: /var/run/cdi
 
 # Empty: the nodes that the GPU Operator, NFD, GKE or EKS label as having an NVIDIA
-# GPU, and those that you label gpu-shared.io/deploy=true.
+# GPU, and those that you label gpu-shared.io/deploy=true. With =false a node is always left out.
 nodeSelector: {}
 tolerations:
   - operator: Exists

@@ -25,7 +25,7 @@ func (v *visit) checkNRI(context.Context) {
 		v.note(Fail, "see the log of this node's gpu-shared pod; if the chart has been removed, delete "+lock.Name(), "the plugin is not connected, so pods' requests are not seen")
 	}
 	if p, found := errors.AsType[*setup.Problem](setup.CheckPluginRequired()); found {
-		v.note(Warn, p.Fix, "%v. While the plugin is away, a pod that gets its GPU from another runtime or plugin starts with no cap", p.Cause)
+		v.note(Warn, p.Fix, "%v. While the plugin is away, a pod that gets its GPU from another runtime or plugin starts with no cap, and has none until it is back", p.Cause)
 	} else {
 		v.note(Pass, "", "the runtime starts no container without the plugin")
 	}

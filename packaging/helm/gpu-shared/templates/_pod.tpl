@@ -1,8 +1,13 @@
 {{- define "gpu-shared.config" -}}
 {{- if and .Values.config .Values.settings }}{{ fail "give the nodes' config as either config or settings, not both" }}{{ end }}
-{{- if .Values.settings }}{{ toToml .Values.settings }}
-{{- else }}{{ .Values.config | default (printf "[kubernetes]\noffer = %q\n" (ternary "dra" "memory-gib" .Values.dra.enabled)) }}
+{{- $offer := ternary "dra" "memory-gib" .Values.dra.enabled }}
+{{- if dig "schedulers" "enforce" "" .Values.settings }}{{ $offer = "none" }}{{ end }}
+{{- .Values.config | default (mergeOverwrite (dict "kubernetes" (dict "offer" $offer)) (deepCopy .Values.settings) | toToml) }}
 {{- end }}
+
+{{/* The engine that the privileged pod sets up, if any. */}}
+{{- define "gpu-shared.engine" -}}
+{{- if .Values.install.enabled }}{{ ternary (ternary "" "containerd" .Values.nri.enabled) .Values.install.engine (eq .Values.install.engine "auto") }}{{ end }}
 {{- end }}
 
 {{/* Each pod carries its own copy of the config, so a bad one never reaches the pods that run. */}}
@@ -39,8 +44,8 @@ seccompProfile: {type: RuntimeDefault}
     {{- $terms = append $terms (list (dict "key" . "operator" "Exists")) }}
   {{- end }}
 {{- end }}
+{{- $always := list (dict "key" "gpu-shared.io/deploy" "operator" "NotIn" "values" (list "false")) }}
 {{- /* The daemon holds the driver open, so it leaves while the GPU Operator replaces that. */}}
-{{- $always := list }}
 {{- if eq $component "host" }}
   {{- range list "client" "operator-validator" }}
     {{- $always = append $always (dict "key" (print "nvidia.com/gpu.deploy." .) "operator" "NotIn" "values" (list "paused-for-driver-upgrade")) }}
@@ -67,7 +72,6 @@ template:
     tolerations: {{ toJson .Values.tolerations }}
     enableServiceLinks: false
     nodeSelector: {{ toJson $selector }}
-    {{- if or $always (not .Values.nodeSelector) }}
     affinity:
       nodeAffinity:
         requiredDuringSchedulingIgnoredDuringExecution:
@@ -75,6 +79,5 @@ template:
             {{- range $terms }}
             - matchExpressions: {{ concat . $always | toJson }}
             {{- end }}
-    {{- end }}
 {{- end }}
 {{- end }}

@@ -16,7 +16,7 @@ spec:
           args:
             - host
             {{- with .Values.install }}
-            {{- $engine := ternary (ternary "" "containerd" $.Values.nri.enabled) .engine (eq .engine "auto") }}
+            {{- $engine := include "gpu-shared.engine" $ }}
             - {{ printf "--driver-root=%s" .driverRoot | quote }}
             {{- if $engine }}
             - --

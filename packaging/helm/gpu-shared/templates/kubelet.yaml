@@ -26,9 +26,6 @@ spec:
             {{- if .Values.nri.enabled }}
             - {{ printf "--nri-socket=%s" .Values.nri.socket | quote }}
             {{- end }}
-            {{- if .Values.evict.enabled }}
-            - --evict
-            {{- end }}
           ports:
             - {name: metrics, containerPort: {{ .Values.metrics.port }}}
           readinessProbe:

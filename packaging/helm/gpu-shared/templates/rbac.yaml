@@ -10,13 +10,10 @@ metadata:
 rules:
   - {apiGroups: [""], resources: [pods], verbs: [list, watch]}
   - {apiGroups: [""], resources: [events], verbs: [create]}
-  # For its labels.
+  # For its labels, and the annotation that tells the scheduler of its cards.
   - {apiGroups: [""], resources: [nodes], verbs: [get, patch]}
   # To lower the node's allocatable before the plugin stops or withdraws a card.
   - {apiGroups: [""], resources: [nodes/status], verbs: [patch]}
-  {{- if .Values.evict.enabled }}
-  - {apiGroups: [""], resources: [pods/eviction], verbs: [create]}
-  {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
@@ -50,7 +47,9 @@ spec:
     - message: gpu-shared-kubelet may change only its own labels, and what the node offers
       expression: >-
         object.spec == oldObject.spec &&
-        {{- range list "annotations" "ownerReferences" "finalizers" }}
+        [object, oldObject].all(node, node.metadata.?annotations.orValue({}).all(name,
+          name == "node.gpu-shared.io/offer" || object.metadata.?annotations[?name] == oldObject.metadata.?annotations[?name])) &&
+        {{- range list "ownerReferences" "finalizers" }}
         object.metadata.?{{ . }} == oldObject.metadata.?{{ . }} &&
         {{- end }}
         [dyn(object.status), dyn(oldObject.status)].all(status, status.all(field,

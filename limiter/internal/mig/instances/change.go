@@ -1,19 +1,25 @@
-package mig
+package instances
 
 import (
 	"errors"
 	"fmt"
 
 	"github.com/NVIDIA/go-nvml/pkg/nvml"
+
+	"gpu-shared.io/gpu-shared/limiter/internal/mig"
 )
 
 // ErrNothingMade is in the error of a Create that left the card as it was.
 var ErrNothingMade = errors.New("no partition was made")
 
 // Create makes a GPU instance and the compute instance that spans it.
-func Create(device nvml.Device, p Profile, start int) (Instance, error) {
-	instance := Instance{Profile: p, Start: start}
-	gi, ret := device.CreateGpuInstanceWithPlacement(new(p.info), &nvml.GpuInstancePlacement{Start: uint32(start), Size: uint32(p.Size)})
+func Create(device nvml.Device, p mig.Profile, start int) (mig.Instance, error) {
+	instance := mig.Instance{Profile: p, Start: start}
+	info, ret := device.GetGpuInstanceProfileInfo(p.Enum)
+	if ret != nvml.SUCCESS {
+		return instance, fmt.Errorf("%w: %w", ErrNothingMade, ret)
+	}
+	gi, ret := device.CreateGpuInstanceWithPlacement(&info, &nvml.GpuInstancePlacement{Start: uint32(start), Size: uint32(p.Size)})
 	if ret != nvml.SUCCESS {
 		return instance, fmt.Errorf("%w: %w", ErrNothingMade, ret)
 	}
@@ -36,8 +42,12 @@ func Create(device nvml.Device, p Profile, start int) (Instance, error) {
 }
 
 // Destroy undoes Create, however far that got. The driver refuses while a process uses the partition.
-func Destroy(device nvml.Device, instance Instance) error {
-	instances, ret := device.GetGpuInstances(new(instance.Profile.info))
+func Destroy(device nvml.Device, instance mig.Instance) error {
+	profile, ret := device.GetGpuInstanceProfileInfo(instance.Profile.Enum)
+	if ret != nvml.SUCCESS {
+		return ret
+	}
+	instances, ret := device.GetGpuInstances(&profile)
 	if ret != nvml.SUCCESS {
 		return ret
 	}

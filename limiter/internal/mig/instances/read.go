@@ -1,4 +1,5 @@
-package mig
+// Package instances reads, makes and destroys MIG instances through NVML.
+package instances
 
 import (
 	"cmp"
@@ -9,6 +10,7 @@ import (
 	"github.com/NVIDIA/go-nvml/pkg/nvml"
 
 	"gpu-shared.io/gpu-shared/limiter/client"
+	"gpu-shared.io/gpu-shared/limiter/internal/mig"
 	"gpu-shared.io/gpu-shared/limiter/share"
 )
 
@@ -29,7 +31,7 @@ var variants = map[int]string{
 
 // Read gives a card's layout, or nil if it cannot be partitioned. total is its
 // memory, and busy says whether a process uses a MIG device.
-func Read(device nvml.Device, total share.Bytes, busy func(nvml.Device) bool) (*Layout, error) {
+func Read(device nvml.Device, total share.Bytes, busy func(nvml.Device) bool) (*mig.Layout, error) {
 	current, pending, ret := device.GetMigMode()
 	if ret == nvml.ERROR_NOT_SUPPORTED {
 		return nil, nil //nolint:nilnil // most cards
@@ -37,7 +39,7 @@ func Read(device nvml.Device, total share.Bytes, busy func(nvml.Device) bool) (*
 	if ret != nvml.SUCCESS {
 		return nil, fmt.Errorf("reading its MIG mode: %w", ret)
 	}
-	l := &Layout{Enabled: current == nvml.DEVICE_MIG_ENABLE, Pending: current != pending}
+	l := &mig.Layout{Enabled: current == nvml.DEVICE_MIG_ENABLE, Pending: current != pending}
 	if !l.Enabled {
 		return l, nil
 	}
@@ -46,12 +48,12 @@ func Read(device nvml.Device, total share.Bytes, busy func(nvml.Device) bool) (*
 		return nil, err
 	}
 	for _, p := range profiles {
-		if !p.variant && len(p.Starts) > 0 {
-			l.Profiles = append(l.Profiles, p)
+		if variants[p.Enum] == "" && len(p.Starts) > 0 {
+			l.Profiles = append(l.Profiles, p.Profile)
 		}
 		instances, ret := device.GetGpuInstances(new(p.info))
 		if ret == nvml.ERROR_NO_PERMISSION {
-			return &Layout{Enabled: true, Pending: l.Pending}, nil // and so nothing can be had
+			return &mig.Layout{Enabled: true, Pending: l.Pending}, nil // and so nothing can be had
 		}
 		if ret != nvml.SUCCESS {
 			return nil, fmt.Errorf("listing its %s partitions: %w", p.Name, ret)
@@ -59,7 +61,7 @@ func Read(device nvml.Device, total share.Bytes, busy func(nvml.Device) bool) (*
 		for _, gi := range instances {
 			// One that someone destroys meanwhile is left out.
 			if info, ret := gi.GetInfo(); ret == nvml.SUCCESS {
-				instance := Instance{Profile: p, Start: int(info.Placement.Start), GI: int(info.Id)}
+				instance := mig.Instance{Profile: p.Profile, Start: int(info.Placement.Start), GI: int(info.Id)}
 				instance.Profile.Size = cmp.Or(p.Size, int(info.Placement.Size))
 				if partition := identify(device, gi, &instance); partition != nil {
 					instance.Busy = busy(partition)
@@ -68,12 +70,17 @@ func Read(device nvml.Device, total share.Bytes, busy func(nvml.Device) bool) (*
 			}
 		}
 	}
-	slices.SortFunc(l.Instances, func(a, b Instance) int { return a.Start - b.Start })
+	slices.SortFunc(l.Instances, func(a, b mig.Instance) int { return a.Start - b.Start })
 	return l, nil
 }
 
-func readProfiles(device nvml.Device, total share.Bytes) ([]Profile, error) {
-	var profiles []Profile
+type profile struct {
+	mig.Profile
+	info nvml.GpuInstanceProfileInfo
+}
+
+func readProfiles(device nvml.Device, total share.Bytes) ([]profile, error) {
+	var profiles []profile
 	var mostSlices uint32
 	for enum := range nvml.GPU_INSTANCE_PROFILE_COUNT {
 		info, ret := device.GetGpuInstanceProfileInfo(enum)
@@ -92,20 +99,20 @@ func readProfiles(device nvml.Device, total share.Bytes) ([]Profile, error) {
 			continue
 		}
 		memory := share.Bytes(info.MemorySizeMB) * share.MiB
-		p := Profile{Count: int(info.InstanceCount), info: info, variant: variants[enum] != "", Profile: client.Profile{
+		p := mig.Profile{Count: int(info.InstanceCount), Enum: enum, Profile: client.Profile{
 			Name:   fmt.Sprintf("%dg.%dgb%s", info.SliceCount, nominalGB(memory, total), variants[enum]),
 			Memory: memory,
 		}}
 		for _, placement := range placements {
 			p.Starts, p.Size = append(p.Starts, int(placement.Start)), int(placement.Size)
 		}
-		profiles = append(profiles, p)
+		profiles = append(profiles, profile{p, info})
 		mostSlices = max(mostSlices, info.SliceCount)
 	}
 	for i, p := range profiles {
 		profiles[i].Compute = share.Percent(math.Floor(10000*float64(p.info.SliceCount)/float64(mostSlices)) / 100)
 	}
-	slices.SortStableFunc(profiles, bySize)
+	slices.SortStableFunc(profiles, func(a, b profile) int { return mig.BySize(a.Profile, b.Profile) })
 	return profiles, nil
 }
 
@@ -131,7 +138,7 @@ func spanning(gi nvml.GpuInstance) (widest nvml.ComputeInstanceProfileInfo, ok b
 
 // identify fills in what an instance's compute instance tells, and gives its MIG
 // device. It gives nil if no compute instance spans it.
-func identify(device nvml.Device, gi nvml.GpuInstance, instance *Instance) nvml.Device {
+func identify(device nvml.Device, gi nvml.GpuInstance, instance *mig.Instance) nvml.Device {
 	profile, ok := spanning(gi)
 	if !ok {
 		return nil
