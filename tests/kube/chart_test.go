@@ -86,6 +86,9 @@ func TestChartAloneCapsPodsAndNoBadConfigReplacesItsDaemon(t *testing.T) {
 	lab.Output(t, s.cluster.Helm("install", "gpus", chart, "--take-ownership", "--wait", "--timeout=2m"))
 	s.create(gibPod("pod", 5), tektonPod(t))
 	s.expect("tekton", "step-warm-up=6144", "step-publish=none")
+	s.cluster.Apply(strings.ReplaceAll(lab.ReadFile(t, lab.Source(examples+"pod.yaml")), "ubuntu:24.04", lab.PodImage))
+	s.awaitPhase("gpu-shared-example", core.PodSucceeded)
+	lab.CheckHas(t, lab.Output(t, s.cluster.Kubectl("logs", "gpu-shared-example")), "4096MiB")
 	if pod := s.awaitPhase("pod", core.PodRunning); pod.Spec.SchedulerName != "gpus" {
 		t.Errorf("the pod was placed by %s", pod.Spec.SchedulerName)
 	}

@@ -3,7 +3,6 @@ package kube_test
 import (
 	"fmt"
 	"maps"
-	"slices"
 	"strings"
 	"testing"
 

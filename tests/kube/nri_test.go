@@ -86,7 +86,7 @@ func (s *site) offerWholeCards(cards ...string) {
 func TestPodThatStartedUnseenIsHeldToItsCapOrStopped(t *testing.T) {
 	t.Parallel()
 	s, start := withNRI(t, "", lab.KubeOptions{NoHandler: true})
-	s.offerWholeCards("0")
+	s.offerWholeCards("1")
 	s.plugin.Stop(syscall.SIGKILL)
 	main := container("main", idle).limit(nvidiaGPU, 1).env("GPU_SHARED_MEMORY=2Gi")
 	throttled := newPod("throttled", main.env("GPU_SHARED_COMPUTE_LIMIT=30"))
@@ -95,12 +95,12 @@ func TestPodThatStartedUnseenIsHeldToItsCapOrStopped(t *testing.T) {
 	s.awaitRunning("capped", "throttled")
 	p := s.probe("capped", "main")
 	p.Alloc(1 * lab.GiB)
+	s.probe("capped", "main").Alloc(3 * lab.GiB)
 
 	start()
 	s.awaitEvent("capped", "GPUShareMissing", "is killed if it passes its cap")
-	p.Alloc(256 * lab.MiB)
-	_, _ = p.Do("alloc %d", 2*lab.GiB) // the kill may come before the reply
 	s.awaitEvent("capped", "GPUMemoryKill")
+	p.Alloc(256 * lab.MiB)
 
 	s.awaitEvent("throttled", "GPUShareMissing", "has been killed", "compute-limit")
 	if shares := s.AwaitShares(2).Shares; shares[1].ComputeLimit != 30 {
@@ -113,15 +113,16 @@ func TestContainerKeepsNoCardOfAnotherPluginOutsideItsShare(t *testing.T) {
 	s, _ := withNRI(t, offerMemory, lab.KubeOptions{NoHandler: true})
 	s.awaitAllocatable(memoryGiB, 30)
 	s.offerWholeCards("1")
-	both := container("main", "ls /dev/nvidia[0-9] >/dev/termination-log").limit(memoryGiB, 2).env("GPU_SHARED_DEVICES=0")
+	both := container("main", "true").limit(memoryGiB, 2).env("GPU_SHARED_DEVICES=0")
 	both.Resources.Limits[nvidiaGPU] = resource.MustParse("1")
 	s.create(newPod("both", both))
 	lab.CheckHas(t, lastWords(s.awaitPhase("both", core.PodFailed))["main"], "GPU 1", "outside the share")
 
 	narrowed, _ := withNRI(t, "", lab.KubeOptions{NoHandler: true})
 	narrowed.offerWholeCards("0", "1")
-	narrowed.create(newPod("one", container("main", "ls /dev/nvidia[0-9] | wc -l >/dev/termination-log").limit(nvidiaGPU, 1).env("GPU_SHARED_MEMORY=2Gi", "GPU_SHARED_GPUS=1")))
-	narrowed.expect("one", "main=1")
+	narrowed.create(newPod("one", container("main", "true").limit(nvidiaGPU, 1).env("GPU_SHARED_MEMORY=2Gi", "GPU_SHARED_GPUS=1")))
+	// containerd does not let a plugin take a device away.
+	lab.CheckHas(t, lastWords(narrowed.awaitPhase("one", core.PodFailed))["main"], "outside the share")
 }
 
 func TestRuntimeThatRequiresThePluginStartsNothingWithoutIt(t *testing.T) {

@@ -231,6 +231,7 @@ func (w *Watcher) follow(tenants *tenant.Set, now time.Time) {
 	if tenants == w.tenants {
 		return
 	}
+	before := w.tenants
 	w.tenants, w.granted, w.lending.on = tenants, w.granted[:0], true
 	for id, m := range w.meters {
 		switch t := tenants.Get(id); {
@@ -247,6 +248,10 @@ func (w *Watcher) follow(tenants *tenant.Set, now time.Time) {
 	for _, t := range tenants.On(w.Card.UUID) {
 		if !t.OffCards() {
 			w.granted = append(w.granted, w.meterOf(t.Share.ID))
+		}
+		if t.NoLibrary && t.Bound() && before != nil && before.Get(t.Share.ID) != t {
+			w.snapshot.reclaim(tenants)
+			w.last.settled = false
 		}
 	}
 }

@@ -154,6 +154,16 @@ func (s *processSnapshot) identify(pid int, tenants *tenant.Set, now time.Time) 
 	return &member{slot: -1, process: process, id: process.ID, share: tenants.Of(pid), inner: process.Inner()}
 }
 
+// reclaim looks again at the processes that had no share, as a container may be given one while it runs.
+func (s *processSnapshot) reclaim(tenants *tenant.Set) {
+	for pid, m := range s.members {
+		if m.share == "" && m.live() {
+			m.share = tenants.Of(pid)
+			s.touch(m.share)
+		}
+	}
+}
+
 // divideGap explains the used memory that NVML gives to no process. As far as it
 // has grown since they vanished, it is that of the vanished, the latest first.
 func (s *processSnapshot) divideGap(r reading, now time.Time) {

@@ -1,6 +1,6 @@
 # pachctl create pipeline -f pachyderm-pipeline.yaml
 #
-# Each worker gets 4 GiB of a card. The nodes need offer = "memory-gib".
+# Each worker gets 4 GiB of a card.
 pipeline:
   name: embed
 input:

@@ -1,7 +1,7 @@
 # kubectl create -f tekton-task.yaml
 #
 # Kubernetes adds up the limits of a Task's steps, though they run in turn. So one step holds the
-# 6 GiB, and the annotation lets the others share it. The nodes need offer = "memory-gib".
+# 6 GiB, and the annotation lets the others share it.
 apiVersion: tekton.dev/v1
 kind: Task
 metadata:
