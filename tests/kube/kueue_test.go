@@ -22,7 +22,8 @@ func (s *site) startKueue() {
 	lab.Output(s.t, s.cluster.Kubectl("apply", "--server-side", "--filename="+*kueue+"/config/components/crd/bases"))
 	lab.Output(s.t, s.cluster.Kubectl("wait", "--for=condition=Established", "crd", "--all"))
 	config := lab.TempDir(s.t) + "/kueue.yaml"
-	lab.WriteFile(s.t, config, fmt.Sprintf(`{apiVersion: config.kueue.x-k8s.io/v1beta2, kind: Configuration, leaderElection: {leaderElect: false},
+	lab.WriteFile(s.t, config, fmt.Sprintf(`---
+{apiVersion: config.kueue.x-k8s.io/v1beta2, kind: Configuration, leaderElection: {leaderElect: false},
   internalCertManagement: {enable: false}, webhook: {port: 20443, certDir: %s}, health: {healthProbeBindAddress: "0"}, metrics: {bindAddress: "0"},
   integrations: {frameworks: [batch/job]}, featureGates: {VisibilityOnDemand: false}}`, lab.CertDir), 0o644)
 	for _, name := range []string{"tls.crt", "tls.key"} {
@@ -39,7 +40,7 @@ func TestKueueRunsAQueueOfJobsToTheEnd(t *testing.T) {
 	s := withPlugin(t, "t4,t4", offerMemory, memoryGiB, 30)
 	s.schedule(false)
 	s.startKueue()
-	watch, err := s.api.Pods(s.cluster.Namespace).Watch(t.Context(), meta.ListOptions{})
+	watch, err := s.api.Pods(s.cluster.Namespace).Watch(t.Context(), meta.ListOptions{ResourceVersion: "0"})
 	lab.Check(t, err)
 	defer watch.Stop()
 	example := strings.Split(strings.ReplaceAll(lab.ReadFile(t, lab.Source(examples+"kueue-jobs.yaml")), "ubuntu:24.04", lab.PodImage), "\n---\n")

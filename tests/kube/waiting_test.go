@@ -35,7 +35,7 @@ func TestStepsThatWaitShowOnlyStatesThatTheirEnginesTakeForWaiting(t *testing.T)
 	s.awaitAllocatable(nvidiaGPU, 4)
 	jobs := probe.Start(t, s.Exec(lab.Request{"memory": "14Gi", "gpus": "2"})).Context(0)
 	lab.Await(t, "the node to publish the job", func() bool { return strings.Contains(s.node().Annotations[offerAnnotation], `"User"`) })
-	watch, err := s.api.Pods(s.cluster.Namespace).Watch(t.Context(), meta.ListOptions{})
+	watch, err := s.api.Pods(s.cluster.Namespace).Watch(t.Context(), meta.ListOptions{ResourceVersion: "0"})
 	lab.Check(t, err)
 	defer watch.Stop()
 

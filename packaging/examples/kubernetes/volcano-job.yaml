@@ -1,7 +1,6 @@
 # kubectl apply -f volcano-job.yaml
 #
 # 4 GiB on each of two GPUs: the limit is the total, and the annotation splits it.
-#
 apiVersion: batch.volcano.sh/v1alpha1
 kind: Job
 metadata:
