@@ -15,3 +15,10 @@ $(GO_STATIC): FORCE
 # Off PATH, where it would change how dockerd treats --gpus.
 $(LIBEXEC)/nvidia-cdi-hook: go.mod
 	$(GO) build -ldflags '-s -w' -o $@ github.com/NVIDIA/nvidia-container-toolkit/cmd/nvidia-cdi-hook
+
+# Docker runs the runtime named nvidia by this name: see setup/docker.go.
+PRODUCT += $(LIBEXEC)/nvidia-container-runtime
+installed: $(LIBEXEC)/nvidia-container-runtime
+
+$(LIBEXEC)/nvidia-container-runtime: | $(BIN)/gpu-shared-runtime $(LIBEXEC)/nvidia-cdi-hook
+	ln -sf ../../bin/gpu-shared-runtime $@

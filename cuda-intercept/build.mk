@@ -12,7 +12,7 @@ INTERCEPT_LIBS := $(foreach variant,container host,\
 	$(LIBEXEC)/$(variant)-parking/libcuda.so.1)
 
 PRODUCT += $(INTERCEPT_LIBS)
-TIDY_FLAGS += -D_GNU_SOURCE= -I$(INTERCEPT) -I$(INTERCEPT_OBJ) -DSHARE_FOLDER='"$$ORIGIN"' -DPARKING
+TIDY_FLAGS += -D_GNU_SOURCE= -I$(INTERCEPT) -I$(INTERCEPT_OBJ) -DSHARE_FOLDER='"$$ORIGIN"' -DDRIVER_FILE='"%s.so"' -DPARKING
 lint-c: $(INTERCEPT_OBJ)/unhooked.h
 
 .PHONY: intercept
@@ -37,11 +37,14 @@ $(INTERCEPT_OBJ)/%.stub: $(INTERCEPT)/build.mk
 share_folder_container := /.gpu-shared
 share_folder_host := $$ORIGIN
 
+# $(call driver_file,VARIANT,STEM) is the real library's path in the share's folder.
+driver_file = $(subst STEM,$(2),$(or $(driver_file_$(1)),driver/STEM.so))
+
 # An empty library whose soname is the real one's path. Linking against it makes
 # that path our dependency, where the real soname would name ourselves.
 $(INTERCEPT_OBJ)/%.anchor:
 	@mkdir -p $(@D)
-	$(CC) -shared -x c /dev/null -o $@ -Wl,-soname,'$(share_folder_$(*D))/driver/$(*F).so'
+	$(CC) -shared -x c /dev/null -o $@ -Wl,-soname,'$(addsuffix /,$(share_folder_$(*D)))$(call driver_file,$(*D),$(*F))'
 
 # A function with no code for each name that we do not hook: see tools/link-only.c.
 $(INTERCEPT_OBJ)/%.s: $(INTERCEPT)/%/unhooked.txt
@@ -68,7 +71,7 @@ $(1)/$(3).so.1: $(sources_$(4)) $(INTERCEPT_OBJ)/$(2)/$(3).anchor $(INTERCEPT_OB
 		$(INTERCEPT_STUBS) $(INTERCEPT)/build.mk
 	@mkdir -p $$(@D)
 	$$(CC) $$(CFLAGS) $(INTERCEPT_FLAGS) $(flags_$(4)) -DSHARE_FOLDER='"$$(share_folder_$(2))"' \
-		$$(filter %.c %.s,$$^) -Wl,-soname,$$(@F),--no-as-needed $$(filter %.anchor,$$^) \
+		-DDRIVER_FILE='"$(call driver_file,$(2),%s)"' $$(flags_$(2)) $$(filter %.c %.s,$$^) -Wl,-soname,$$(@F),--no-as-needed $$(filter %.anchor,$$^) \
 		$$($(5)) -o $$@
 	$(INTERCEPT_OBJ)/link-only $$@
 endef
@@ -80,3 +83,30 @@ intercept_libraries = $(eval $(call intercept_library,$(1),$(2),libcuda,cuda,$(3
 
 $(call intercept_libraries,$(LIBEXEC)/container,container,INTERCEPT_RELEASE)
 $(call intercept_libraries,$(LIBEXEC)/host,host,INTERCEPT_RELEASE)
+
+# system/ is what `setup host` puts in the loader's cache. It has no share's folder, and finds the
+# real library by a name of our own, among the links that setup makes to the places where a driver may be.
+HOST_DIR := /etc/gpu-shared/host
+SYSTEM := $(LIBEXEC)/system
+driver_file_system := STEM.so.nvidia
+flags_system := -DJOINS -Wl,--disable-new-dtags $(foreach place,0 1 2 3,-Wl,-rpath,$(HOST_DIR)/$(place))
+
+# Apptainer copies the first file that `ldconfig -p` lists under each name, and nothing else. Those in
+# a glibc-hwcaps folder come first, and the loader passes over a folder whose name it does not know.
+# So Apptainer takes this build as libcuda.so.1, and the real library, which it needs, as libcuda.so.
+COPIED := $(SYSTEM)/glibc-hwcaps/copied
+share_folder_copied := $$ORIGIN
+driver_file_copied := STEM.so
+flags_copied := -DJOINS
+
+$(eval $(call intercept_library,$(SYSTEM),system,libcuda,cuda,INTERCEPT_RELEASE))
+$(eval $(call intercept_library,$(SYSTEM),system,libnvidia-ml,nvml,INTERCEPT_RELEASE))
+$(eval $(call intercept_library,$(COPIED),copied,libcuda,cuda,INTERCEPT_RELEASE))
+$(eval $(call intercept_library,$(COPIED),copied,libnvidia-ml,nvml,INTERCEPT_RELEASE))
+
+SYSTEM_LIBS := $(foreach folder,$(SYSTEM) $(COPIED),$(foreach name,libcuda libnvidia-ml,$(folder)/$(name).so.1 $(folder)/$(name).so))
+PRODUCT += $(SYSTEM_LIBS)
+intercept: $(SYSTEM_LIBS)
+
+$(filter %.so,$(SYSTEM_LIBS)): %: | %.1
+	ln -sf $(if $(findstring $(COPIED),$@),$(HOST_DIR)/0/$(@F).nvidia,$(@F).1) $@

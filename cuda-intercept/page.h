@@ -56,6 +56,15 @@ struct loan {
 	uint32_t trims;  /* a futex, which rises when the tenant is to give back what it caches */
 };
 
+/*
+ * memory=auto: limiter/internal/auto has the rules. The cap follows the tenant, and loan.limit is the
+ * most that it may become. For more, a process sets `want` in its account, touches the usage page, and waits.
+ */
+struct booking {
+	uint64_t bookable;   /* about the largest cap that it could have now */
+	uint64_t refused_at; /* the limits page's `bookings` when a `want` was last refused */
+};
+
 /* Sizes are in bytes. */
 struct limits_gpu {
 	uint8_t uuid[16];
@@ -65,7 +74,7 @@ struct limits_gpu {
 	uint64_t context_cost; /* what to reserve for a new context */
 	uint64_t samples;      /* rises after each measurement; stands still with no limiter */
 	struct loan loan;
-	uint64_t spare[2];
+	struct booking booking;
 	uint32_t queue_time; /* the most microseconds of work that a stream should queue, or 0 */
 	uint32_t passes; /* how many launches each process may make at this closing of the gate */
 	uint32_t notify; /* a process that starts work sets the usage page's times, to wake the
@@ -98,6 +107,7 @@ struct limits_gpu {
 #define OBSTACLE_CHECKPOINTS 4  /* it makes its own */
 #define OBSTACLE_REFUSED 5      /* unknown, but the driver has refused it before */
 #define OBSTACLE_UNSEEN_CALLS 6 /* it has more of a newer driver's functions than we can follow */
+#define OBSTACLE_NO_THREAD 7 /* its build of the library cannot be parked */
 
 struct parking_report {
 	uint32_t state;
@@ -108,6 +118,8 @@ struct parking_report {
 	uint32_t waiting;  /* how many of its calls are held back */
 };
 
+#define UNNUMBERED 255
+
 struct limits_page {
 	uint64_t magic;
 	uint32_t version;
@@ -115,7 +127,11 @@ struct limits_page {
 	char share_id[16];  /* ends in a NUL */
 	uint32_t throttled; /* a bit for each GPU on which launches are timed and obey the gate */
 	uint32_t order;     /* a futex: a serial number << 2 | ORDER_... */
-	uint64_t spare[11];
+	uint32_t is_auto;
+	uint32_t bookings; /* a futex, which rises as each round of booking starts and ends */
+	/* For an exec, each GPU's number on the host plus one, or UNNUMBERED. Otherwise 0. */
+	uint8_t numbers[PAGE_MAX_GPUS];
+	uint64_t spare[8];
 	struct limits_gpu gpus[PAGE_MAX_GPUS];
 	uint64_t spare_end[240];
 	uint64_t measured[][PAGE_SLOTS]; /* stamped figures, by GPU and slot */

@@ -43,8 +43,8 @@ func (p Paths) options(log *logrus.Logger) (node.Options, error) {
 	return options, errors.Join(errs[:]...)
 }
 
-// Serve runs the daemon until ctx ends. Its shares outlive it.
-func Serve(ctx context.Context, paths Paths, log *logrus.Logger) error {
+// Serve runs the daemon until ctx ends. Its shares outlive it. It reads its config again at each signal in reload.
+func Serve(ctx context.Context, paths Paths, reload <-chan os.Signal, log *logrus.Logger) error {
 	options, err := paths.options(log)
 	if err != nil {
 		return err
@@ -70,6 +70,15 @@ func Serve(ctx context.Context, paths Paths, log *logrus.Logger) error {
 	defer starting.close()
 	if err := starting.try(ctx); err != nil {
 		return err
+	}
+	joins, err := listen(layout.JoinSocket(options.StateDir))
+	if err != nil {
+		return err
+	}
+	defer os.Remove(layout.JoinSocket(options.StateDir))
+	go server.ServeJoins(ctx, joins, starting.get, options.Events)
+	if options.StateDir == layout.DefaultStateDir || layout.ServesHost(options.StateDir) {
+		go server.ServeAbstractJoins(ctx, options.StateDir, starting.get, options.Events)
 	}
 	listener, err := listen(socket)
 	if err != nil {
@@ -102,7 +111,14 @@ func Serve(ctx context.Context, paths Paths, log *logrus.Logger) error {
 		if address := options.Config.MetricsAddress; address != "" {
 			go metrics.Serve(ctx, address, scrapes, log)
 		}
-		return nil
+		for {
+			select {
+			case <-reload:
+				n.Reload()
+			case <-ctx.Done():
+				return nil
+			}
+		}
 	})
 	return tasks.Wait()
 }

@@ -8,19 +8,18 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
-	"slices"
 	"strconv"
 	"strings"
 	"sync"
 
 	"github.com/sirupsen/logrus"
 
+	"gpu-shared.io/gpu-shared/internal/layout"
 	"gpu-shared.io/gpu-shared/internal/text"
 	"gpu-shared.io/gpu-shared/limiter/client"
 	"gpu-shared.io/gpu-shared/limiter/internal/gpu"
 	"gpu-shared.io/gpu-shared/limiter/internal/inject"
 	"gpu-shared.io/gpu-shared/limiter/internal/supervise"
-	"gpu-shared.io/gpu-shared/limiter/internal/tenant"
 	"gpu-shared.io/gpu-shared/limiter/share"
 )
 
@@ -41,9 +40,12 @@ type eventSource interface {
 // execution is one run of `gpu-shared exec`.
 type execution struct {
 	paths      Paths
+	install layout.Install
 	log        *logrus.Logger
 	supervisor *supervise.Supervisor
 	ask        client.Ask
+	// namespace means that the command can have a mount namespace of its own.
+	namespace bool
 }
 
 // Exec runs a command under a share, and gives the status to exit with. It takes over
@@ -70,9 +72,13 @@ func (e *execution) run(ctx context.Context, args []string) (int, error) {
 	if !strings.Contains(path, "/") {
 		path = "./" + path
 	}
-	if tenant.Marked() || slices.ContainsFunc(filepath.SplitList(os.Getenv(libraryPath)), inject.IsExecDir) {
-		return StatusFailed, errors.New("this already runs under `gpu-shared exec`, and shares do not nest; run the command as it is")
+	// Not later: from a new mount namespace, /proc/self/exe ignores a chroot.
+	if e.install, err = layout.FindInstall(); err != nil {
+		return StatusFailed, err
 	}
+	nested := leaveOuterShare()
+	e.namespace = supervise.MayMount()
+	e.ask.Masked = inject.Masked() && !e.namespace
 	if err := e.findCards(ctx); err != nil {
 		return StatusFailed, err
 	}
@@ -80,17 +86,15 @@ func (e *execution) run(ctx context.Context, args []string) (int, error) {
 	daemon := client.New(e.paths.StateDir)
 	var from eventSource = daemon
 	grant, err := book(ctx, e.paths.StateDir, e.ask)
-	if unbooked := errors.Is(err, errMayNotBook); unbooked || errors.Is(err, errNoDaemon) {
-		e.log.WithField("stateDir", e.paths.StateDir).Debug("running standalone: no daemon that may be used is set up")
+	if errors.Is(err, errNoDaemon) && nested {
+		err = errors.New("this already runs under `gpu-shared exec`, and only the daemon can give it a share of its own; run the command as it is")
+	} else if errors.Is(err, errNoDaemon) {
+		e.log.WithField("stateDir", e.paths.StateDir).Debug("running standalone: no daemon is set up")
 		var own *standalone
 		if own, err = e.openStandalone(ctx); err == nil {
 			defer own.Close()
 			from = own
-			if unbooked {
-				grant, err = own.grantBeside(ctx, daemon, e.ask)
-			} else {
-				grant, err = own.Grant(ctx, e.ask)
-			}
+			grant, err = own.Grant(ctx, e.ask)
 		}
 	} else if err == nil {
 		err = e.supervisor.Prepare(nil)
@@ -101,6 +105,9 @@ func (e *execution) run(ctx context.Context, args []string) (int, error) {
 		return StatusFailed, err
 	}
 	e.log.WithField("share", grant.Share.ID).Debug("granted " + grant.Share.Terms())
+	if grant.Warning != "" {
+		fmt.Fprintln(os.Stderr, "gpu-shared: warning:", grant.Warning)
+	}
 
 	printLast := printEvents(ctx, from, grant.Share.ID)
 	status, err := e.start(grant, supervise.Command{Path: path, Args: args})

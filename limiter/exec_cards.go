@@ -12,15 +12,25 @@ import (
 	"time"
 
 	"gpu-shared.io/gpu-shared/limiter/internal/gpu"
+	"gpu-shared.io/gpu-shared/limiter/internal/inject"
 	"gpu-shared.io/gpu-shared/limiter/share"
 )
 
 // ListCardsFlag is the hidden flag of `gpu-shared exec` that calls ListCards.
 const ListCardsFlag = "list-cards"
 
-// ListCards writes the UUIDs of the cards that CUDA shows this process.
-func ListCards(w io.Writer) error {
-	_, err := fmt.Fprintln(w, strings.Join(gpu.VisibleToCUDA(), " "))
+// FindDriver gives the file behind one of the libraries of NVIDIA's driver.
+func (p Paths) FindDriver(name string) (string, error) {
+	return (&gpu.Driver{Root: p.DriverRoot}).Library(name)
+}
+
+// ListCards writes the UUIDs of the cards that CUDA shows this process. It goes around our libraries, which would show only a share's.
+func ListCards(w io.Writer, paths Paths) error {
+	library, err := paths.FindDriver("libcuda.so.1")
+	if err != nil {
+		return err
+	}
+	_, err = fmt.Fprintln(w, strings.Join(gpu.VisibleToCUDA(inject.Unmasked(library)), " "))
 	return err
 }
 
@@ -31,7 +41,7 @@ func (e *execution) findCards(ctx context.Context) (err error) {
 	if e.ask.Minors, denied = gpu.Minors(e.paths.DriverRoot); len(e.ask.Minors) == 0 && denied > 0 {
 		return errors.New("this process may open no /dev/nvidiaN; ask your scheduler for a GPU, or join the group that owns those files")
 	}
-	visible, set := os.LookupEnv("CUDA_VISIBLE_DEVICES")
+	visible, set := os.LookupEnv(visibleCards)
 	if !set {
 		return nil
 	}
@@ -44,7 +54,7 @@ func (e *execution) findCards(ctx context.Context) (err error) {
 	// Only CUDA knows what its numbers mean: it leaves out the cards that it may not open, and puts the fastest first.
 	ctx, cancel := context.WithTimeout(ctx, time.Minute)
 	defer cancel()
-	list := exec.CommandContext(ctx, "/proc/self/exe", "exec", "--"+ListCardsFlag)
+	list := exec.CommandContext(ctx, "/proc/self/exe", "--driver-root", e.paths.DriverRoot, "exec", "--"+ListCardsFlag)
 	out, err := list.Output()
 	if err != nil {
 		return fmt.Errorf("asking CUDA which GPUs CUDA_VISIBLE_DEVICES names: %w; name them by UUID", err)

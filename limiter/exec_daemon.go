@@ -24,11 +24,8 @@ const (
 	enabledUnit = "/etc/systemd/system/multi-user.target.wants/gpu-shared.service"
 )
 
-// These mean that the command is to run standalone.
-var (
-	errNoDaemon   = errors.New("no daemon books this share")
-	errMayNotBook = errors.New("the daemon does not book for this user")
-)
+// errNoDaemon means that the command is to run standalone.
+var errNoDaemon = errors.New("no daemon books this share")
 
 // daemonIsSetUp reports whether a state folder is meant to have a daemon.
 // The lock is there from the daemon's first start after a boot, and the unit before that.
@@ -77,12 +74,8 @@ func book(ctx context.Context, stateDir string, ask client.Ask) (grant client.Gr
 	case !answered:
 		return grant, fmt.Errorf("the daemon at %s did not answer in %v, so the command did not run. Start it with `systemctl restart gpu-shared`, "+
 			"or run without booking the memory: `gpu-shared --state-dir /nonexistent exec ...`", socket, daemonWait)
-	case client.CodeOf(err) == client.CodeForbidden || errors.Is(err, fs.ErrPermission):
-		fmt.Fprintf(os.Stderr, "gpu-shared: warning: the cap will hold, but is not booked with the daemon at %s: %v\n", socket, err)
-		if client.CodeOf(err) == client.CodeForbidden {
-			return grant, errMayNotBook
-		}
-		return grant, errNoDaemon
+	case errors.Is(err, fs.ErrPermission):
+		return grant, fmt.Errorf("this user may not reach the daemon at %s, so the command did not run; open its folder to all users", socket)
 	case errors.Is(err, client.ErrDown):
 		return grant, errNoDaemon
 	}

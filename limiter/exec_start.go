@@ -1,16 +1,16 @@
 package limiter
 
 import (
-	"errors"
 	"fmt"
 	"os"
+	"path/filepath"
 	"runtime"
 	"slices"
 	"strings"
 
 	"golang.org/x/sys/unix"
 
-	"gpu-shared.io/gpu-shared/internal/layout"
+	"gpu-shared.io/gpu-shared/internal/toolkit"
 	"gpu-shared.io/gpu-shared/limiter/client"
 	"gpu-shared.io/gpu-shared/limiter/internal/inject"
 	"gpu-shared.io/gpu-shared/limiter/internal/supervise"
@@ -18,7 +18,27 @@ import (
 	"gpu-shared.io/gpu-shared/limiter/share"
 )
 
-const libraryPath = "LD_LIBRARY_PATH"
+const (
+	libraryPath  = "LD_LIBRARY_PATH"
+	visibleCards = "CUDA_VISIBLE_DEVICES"
+	// outerCards holds the visibleCards that an exec has set and, after a space, any that it replaced.
+	outerCards = "GPU_SHARED_EXEC_REPLACED"
+)
+
+// leaveOuterShare undoes what an outer exec did to the environment, and reports whether there is one.
+func leaveOuterShare() (nested bool) {
+	if ours, theirs, had := strings.Cut(os.Getenv(outerCards), " "); ours != "" && ours == os.Getenv(visibleCards) {
+		if _ = os.Unsetenv(visibleCards); had { // these fail only for a bad name
+			_ = os.Setenv(visibleCards, theirs)
+		}
+	}
+	dirs := filepath.SplitList(os.Getenv(libraryPath))
+	own := slices.DeleteFunc(slices.Clone(dirs), func(dir string) bool { return inject.IsExecDir(dir) || strings.HasSuffix(dir, "/gpu-shared/refuse") })
+	if len(own) < len(dirs) {
+		_ = os.Setenv(libraryPath, strings.Join(own, ":"))
+	}
+	return tenant.Marked() || slices.ContainsFunc(dirs, inject.IsExecDir)
+}
 
 // start runs the command in the share, until it and its descendants have ended.
 func (e *execution) start(grant client.Grant, command supervise.Command) (status int, err error) {
@@ -57,8 +77,17 @@ func onOwnThread(f func()) {
 
 // enter readies the calling thread to start the command, and gives the command's environment.
 func (e *execution) enter(grant client.Grant) ([]string, error) {
-	env := os.Environ()
-	for _, edit := range grant.Edits.Env {
+	env, edits := os.Environ(), grant.Edits.Env
+	if e.namespace {
+		if err := inject.NewNamespace(); err != nil {
+			return nil, fmt.Errorf("making the command's mount namespace: %w", err)
+		}
+	}
+	record := outerCards + "=" + toolkit.Variable(edits, visibleCards)
+	if theirs, had := os.LookupEnv(visibleCards); had {
+		record += " " + theirs
+	}
+	for _, edit := range append(edits, record) {
 		name, value, _ := strings.Cut(edit, "=")
 		if name == libraryPath {
 			ours, err := e.libraryDirs(&grant.Share, value)
@@ -80,16 +109,10 @@ func (e *execution) libraryDirs(s *share.Share, dir string) (string, error) {
 	if !inject.IsExecDir(dir) {
 		return "", fmt.Errorf("the daemon's folder %s cannot be reached from here, so no cap would hold; run this on the host", dir)
 	}
-	// This comes first: from a new mount namespace, /proc/self/exe ignores a chroot.
-	install, err := layout.FindInstall()
-	if err != nil {
-		return "", err
+	if e.namespace {
+		return inject.MaskDriver(e.install, s, dir)
 	}
-	masked, err := inject.MaskDriver(install, s, dir)
-	if !errors.Is(err, inject.ErrNoNamespace) {
-		return masked, err
-	}
-	e.log.WithError(err).Debug("the command gets the intercept library through LD_LIBRARY_PATH alone")
-	refuse, err := inject.RefuseDir(install)
+	e.log.Debug("no mount namespace can be made, so the command gets the intercept library through LD_LIBRARY_PATH")
+	refuse, err := inject.RefuseDir(e.install)
 	return dir + ":" + refuse, err
 }

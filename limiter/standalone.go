@@ -86,28 +86,6 @@ func (s *standalone) Grant(ctx context.Context, ask client.Ask) (client.Grant, e
 	return s.node.Grant(ctx, node.Caller{UID: os.Geteuid(), Process: self.ID, Admin: true}, ask)
 }
 
-// grantBeside is Grant for a user whom the daemon does not book for. The command gets only
-// memory that nobody has booked, and that it has not yet taken goes to whoever books it later.
-func (s *standalone) grantBeside(ctx context.Context, daemon *client.Client, ask client.Ask) (client.Grant, error) {
-	status, err := daemon.Status(ctx)
-	if err != nil {
-		return client.Grant{}, err
-	}
-	s.node.Discount(status.GPUs)
-	grant, err := s.Grant(ctx, ask)
-	if err != nil {
-		return grant, err
-	}
-	go retry.Until(ctx, time.Second/2, func() bool {
-		if status, err := daemon.Status(ctx); err == nil { // a daemon that is away books nothing
-			s.node.Discount(status.GPUs)
-			s.node.Confine(ctx, grant.Share.ID)
-		}
-		return false
-	})
-	return grant, nil
-}
-
 func (s *standalone) Events(ctx context.Context, after uint64) ([]client.Event, error) {
 	now, cancel := context.WithCancel(ctx)
 	cancel()

@@ -16,6 +16,9 @@ import (
 	"gpu-shared.io/gpu-shared/limiter/share"
 )
 
+// restartTime is enough for a restart of the daemon, with a user waiting.
+const restartTime = 5 * time.Second
+
 // container is one that is about to be created.
 type container struct {
 	spec     *specs.Spec
@@ -93,10 +96,10 @@ func (c *container) bookOwn(ctx context.Context) (*client.Grant, error) {
 		return nil, err
 	}
 	unlimited := request.IsZero() && external.IsZero()
-	ask.WholeCards = unlimited && c.replacesToolkit()
+	ask.HasGPUs = c.hasGPUs(ask)
 	// NVIDIA also takes names that we don't, such as a partition's. They mean
 	// that the container is not ours, unless it has a limit that we must enforce.
-	if unreadable != nil && unlimited && !ask.WholeCards {
+	if unreadable != nil && unlimited && !c.replacesToolkit() {
 		return c.unchanged("it has no request, and names devices that only NVIDIA's toolkit knows")
 	}
 	if unreadable != nil {
@@ -113,29 +116,35 @@ func (c *container) bookOwn(ctx context.Context) (*client.Grant, error) {
 	}
 	c.countAsDocker(&ask)
 	logrus.Debugf("its engine names the cards %q, the device minors %v and a count of %d", ask.Visible, ask.Minors, ask.Count)
-	if unlimited && !ask.WholeCards {
+	if unlimited && !c.replacesToolkit() {
 		return c.grantDefaults(ctx, ask)
 	}
 	return c.grant(ctx, ask)
 }
 
-// grantDefaults serves a container that asks for a GPU only with --gpus or the like.
-// On a node that has no defaults it gets no share, whether or not the daemon is up.
+// grantDefaults serves a container that asks for a GPU only with --gpus or the like, and could have that without us.
+// On a node that has no defaults it starts whether or not the daemon is up.
 func (c *container) grantDefaults(ctx context.Context, ask client.Ask) (*client.Grant, error) {
 	c.describe(&ask)
 	grant, err := c.daemon.Grant(ctx, ask)
+	if !Answered(err) && HasDefaults(c.node.Config) {
+		return c.grant(ctx, ask)
+	}
+	if ask.HasGPUs && !Answered(err) {
+		retry.For(ctx, restartTime, 100*time.Millisecond, func() bool {
+			grant, err = c.daemon.Grant(ctx, ask)
+			return Answered(err)
+		})
+	}
 	switch {
 	case err == nil:
 		return &grant, nil
-	case client.CodeOf(err) == client.CodeNoRequest:
-		return c.unchanged("it has no request, and the node has no [defaults]")
-	case Answered(err):
+	case Answered(err) && client.CodeOf(err) != client.CodeNoRequest:
 		return nil, err
-	case !HasDefaults(c.node.Config):
-		return c.unchanged("it has no request, and the config has no [defaults]")
-	default:
-		return c.grant(ctx, ask)
+	case !Answered(err) && ask.HasGPUs:
+		c.warn(ctx, fmt.Sprintf("the container has its GPUs with no share and no cap, because %v", err))
 	}
+	return c.unchanged("it has no request, and " + err.Error())
 }
 
 // HasDefaults reports whether the config at path has defaults. If it cannot be read, the daemon is left to decide.
@@ -176,6 +185,6 @@ func (c *container) patience(err error) time.Duration {
 	case c.docker.Dir == "" && client.CodeOf(err) == client.CodeNotReady:
 		return 3 * time.Minute // probably a boot, and other engines do not tell their restart policy
 	default:
-		return 5 * time.Second // enough for a restart of the daemon, with a user waiting
+		return restartTime
 	}
 }

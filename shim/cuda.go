@@ -7,6 +7,8 @@ import (
 	"strconv"
 	"strings"
 
+	cdi "tags.cncf.io/container-device-interface/specs-go"
+
 	"gpu-shared.io/gpu-shared/internal/devices"
 	"gpu-shared.io/gpu-shared/internal/toolkit"
 	"gpu-shared.io/gpu-shared/limiter/client"
@@ -17,26 +19,12 @@ import (
 
 const cudaVisibleVariable = "CUDA_VISIBLE_DEVICES"
 
-// cardsOf gives the cards in a grant. Whole cards come with no share, and so with no UUIDs.
-func cardsOf(grant *client.Grant) []share.GPU {
-	gpus := grant.Share.GPUs
-	for _, node := range grant.Edits.DeviceNodes {
-		if grant.Share.ID == "" && cardNode.MatchString(node.Path) {
-			gpus = append(gpus, share.GPU{})
-		}
-	}
-	return gpus
-}
-
 // renumber gives a CUDA_VISIBLE_DEVICES that lists all of a container's cards, if its own value names
 // a card that it lacks. Such a value uses the host's numbering, and would hide some or all of its cards.
 func renumber(list string, gpus []share.GPU) (string, bool) {
 	names, err := share.ParseDevices(list)
 	if err != nil || !devices.Explicit(names) || len(gpus) == 0 {
 		return "", false // such as "" and "-1", which hide every card on purpose
-	}
-	if gpus[0].UUID == "" && strings.Contains(strings.ToUpper(list), "GPU-") {
-		return "", false // it may well name the container's own cards
 	}
 	numbers := make([]string, len(gpus))
 	for i, g := range gpus {
@@ -56,8 +44,15 @@ func driverWarnings(env []string, grant *client.Grant) []string {
 		files = append(files, m.ContainerPath)
 	}
 	warnings := toolkit.MissingParts(toolkit.Variable(env, "NVIDIA_DRIVER_CAPABILITIES"), files)
-	if message := cudaWarning(env, grant.CUDA); message != "" {
+	if message := cudaWarning(env, grant.CUDA); message != "" && !grant.WholeCards {
 		warnings = append(warnings, message)
+	}
+	if !slices.ContainsFunc(grant.Edits.DeviceNodes, func(node *cdi.DeviceNode) bool { return node.Path == "/dev/nvidia-uvm" }) {
+		warnings = append(warnings, "the node has no /dev/nvidia-uvm, so CUDA will not start in this container; "+
+			"run `nvidia-modprobe -u -c=0` on the node as root, and start the container again")
+	}
+	if grant.Warning != "" {
+		warnings = append(warnings, grant.Warning)
 	}
 	return warnings
 }
@@ -74,7 +69,7 @@ func cudaWarning(env []string, supported string) string {
 		return ""
 	}
 	return fmt.Sprintf("the image needs CUDA %s (NVIDIA_REQUIRE_CUDA), but this node's driver supports only CUDA %s, "+
-		"so its programs may fail; upgrade the driver, or use an image for CUDA %[2]s", match[1], supported)
+		"so its programs may fail; upgrade the driver, use an image for CUDA %[2]s, or ask for isolation=none, under which the image's compat driver works", match[1], supported)
 }
 
 func version(s string) []int {

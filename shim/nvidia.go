@@ -1,6 +1,7 @@
 package shim
 
 import (
+	"cmp"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -11,7 +12,10 @@ import (
 	"unicode"
 
 	"github.com/opencontainers/runtime-spec/specs-go"
+	cdi "tags.cncf.io/container-device-interface/specs-go"
 
+	"gpu-shared.io/gpu-shared/internal/devices"
+	"gpu-shared.io/gpu-shared/limiter/client"
 	"gpu-shared.io/gpu-shared/internal/layout"
 	"gpu-shared.io/gpu-shared/internal/toolkit"
 )
@@ -82,6 +86,25 @@ func (c *container) replacesToolkit() bool {
 	})
 }
 
+// hasGPUs reports whether the container would have GPUs without us. Every CUDA image has NVIDIA_VISIBLE_DEVICES=all,
+// which by itself gives none. In a pod, a list is from a device plugin, and "all" is how NVIDIA's own agents ask.
+func (c *container) hasGPUs(ask client.Ask) bool {
+	if len(ask.Minors) > 0 || c.pod != nil {
+		return len(ask.Minors) > 0 || devices.Explicit(ask.Visible)
+	}
+	return c.replacesToolkit() || slices.ContainsFunc(hookLists(c.spec), func(hooks *[]specs.Hook) bool { return slices.ContainsFunc(*hooks, isGPUHook) })
+}
+
+// asMounts gives a rootless container its devices, which it may not make.
+func asMounts(edits *cdi.ContainerEdits) {
+	for _, node := range edits.DeviceNodes {
+		edits.Mounts = append(edits.Mounts, &cdi.Mount{
+			HostPath: cmp.Or(node.HostPath, node.Path), ContainerPath: node.Path, Type: "bind", Options: []string{"bind", "nosuid", "noexec"},
+		})
+	}
+	edits.DeviceNodes, edits.AdditionalGIDs = nil, nil
+}
+
 // GivenMinors gives the cards whose nodes the spec was given, as by a CDI device.
 // A privileged container has every node, and has asked for none.
 func GivenMinors(spec *specs.Spec) []int {
@@ -105,7 +128,7 @@ func GivenMinors(spec *specs.Spec) []int {
 }
 
 // removeGPUs takes out of a spec whatever would give it a card or a driver that its share does not.
-func removeGPUs(spec *specs.Spec) {
+func removeGPUs(spec *specs.Spec, keepMPS bool) {
 	spec.Process.Env = unset(spec.Process.Env, visibleVariable)
 	for _, hooks := range hookLists(spec) {
 		*hooks = slices.DeleteFunc(*hooks, isGPUHook)
@@ -113,7 +136,7 @@ func removeGPUs(spec *specs.Spec) {
 	spec.Mounts = slices.DeleteFunc(spec.Mounts, func(m specs.Mount) bool {
 		path := filepath.Clean(m.Destination)
 		// A client of the host's MPS server would hold its memory under that server's pid.
-		return gpuNode.MatchString(path) || filepath.Dir(path) == listFolder || filepath.Base(path) == "nvidia-mps" || slices.ContainsFunc(layout.Libraries, func(name string) bool {
+		return gpuNode.MatchString(path) || filepath.Dir(path) == listFolder || filepath.Base(path) == "nvidia-mps" && !keepMPS || slices.ContainsFunc(layout.Libraries, func(name string) bool {
 			return strings.HasPrefix(filepath.Base(path), name)
 		})
 	})

@@ -12,6 +12,7 @@ import (
 	"path/filepath"
 	"slices"
 
+	"github.com/moby/sys/userns"
 	"github.com/opencontainers/runtime-spec/specs-go"
 	"github.com/sirupsen/logrus"
 	"golang.org/x/sys/unix"
@@ -107,8 +108,11 @@ func (c *container) edit(ctx context.Context) (changed bool, undo func(), err er
 		}
 	}
 	defer logEdits(spec)()
-	removeGPUs(spec)
-	if list, stale := renumber(toolkit.Variable(spec.Process.Env, cudaVisibleVariable), cardsOf(grant)); stale {
+	removeGPUs(spec, grant.WholeCards)
+	if userns.RunningInUserNS() {
+		asMounts(&grant.Edits)
+	}
+	if list, stale := renumber(toolkit.Variable(spec.Process.Env, cudaVisibleVariable), grant.Share.GPUs); stale {
 		spec.Process.Env = append(unset(spec.Process.Env, cudaVisibleVariable), cudaVisibleVariable+"="+list)
 	}
 	if err := (&cdi.ContainerEdits{ContainerEdits: &grant.Edits}).Apply(spec); err != nil {

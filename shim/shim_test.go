@@ -76,7 +76,7 @@ func TestOtherVendorsDRMNodesStay(t *testing.T) {
 	}
 	intel, fuse := specs.LinuxDevice{Path: "/dev/dri/renderD128", Major: 226, Minor: 128}, specs.LinuxDevice{Path: "/dev/fuse", Major: 10, Minor: 229}
 	spec := with(intel, specs.LinuxDevice{Path: "/dev/dri/renderD129", Major: 226, Minor: 129}, specs.LinuxDevice{Path: "/dev/nvidia1", Major: 195, Minor: 1}, fuse)
-	if removeGPUs(spec); !reflect.DeepEqual(spec, with(intel, fuse)) {
+	if removeGPUs(spec, false); !reflect.DeepEqual(spec, with(intel, fuse)) {
 		t.Errorf("what is left is %q", describe(spec))
 	}
 }

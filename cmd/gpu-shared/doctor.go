@@ -16,15 +16,23 @@ import (
 var doctorCommand = &cli.Command{
 	Name:  "doctor",
 	Usage: "check this node, and say how to fix what is wrong",
-	Description: "Checks the config, our files, the kernel, the driver, the daemon, the GPUs and the container engines, and\n" +
+	Description: "Checks the config, our files, the kernel, the driver, the daemon, the GPUs, the host and the engines, and\n" +
 		"then makes a small CUDA allocation under a cap. It exits with 1 if a check fails; warnings alone give 0.",
 	Flags: []cli.Flag{
 		&cli.BoolFlag{Name: "json", Usage: "print JSON"},
 		&cli.BoolFlag{Name: "trial", Hidden: true}, // what the last check runs under the cap
+		&cli.BoolFlag{Name: "trial-host", Hidden: true},
 	},
 	Action: func(c *cli.Context) error {
 		if c.Bool("trial") {
 			return doctor.Allocate()
+		}
+		if c.Bool("trial-host") {
+			inShare, err := doctor.StartBare()
+			if inShare {
+				fmt.Fprintln(c.App.Writer, "in a share")
+			}
+			return err
 		}
 		where := paths(c)
 		if !c.IsSet("driver-root") {

@@ -28,7 +28,8 @@ var eventsCommand = &cli.Command{
 		var seen uint64
 		show := func(event client.Event) {
 			if seen = event.Seq; c.Bool("json") {
-				_ = json.NewEncoder(c.App.Writer).Encode(event) // a closed pipe ends us by SIGPIPE
+				line, _ := json.Marshal(event) // it is plain data
+				fmt.Fprintf(c.App.Writer, "%s\n", text.JSON(line))
 			} else {
 				user := text.Pad(describe.Text(cmp.Or(event.User, "-"), nameColumns/2), len("username"))
 				fmt.Fprintf(c.App.Writer, "%s  %-10s %s  %s\n", event.Time.Local().Format(time.DateTime), event.Kind, user, event.Message)

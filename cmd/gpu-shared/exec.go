@@ -14,8 +14,8 @@ var execCommand = &cli.Command{
 	Name:      "exec",
 	Usage:     "run a command under a share, with no container",
 	ArgsUsage: "-- COMMAND [ARG...]",
-	Description: "The cap covers COMMAND and all its descendants, and exec ends when they have. It needs neither\n" +
-		"root nor the daemon, but only the daemon books the memory. A flag beats its GPU_SHARED_ variable.\n" +
+	Description: "The cap covers COMMAND and all its descendants, and exec ends when they have. With no --memory,\n" +
+		"it books as it allocates. With a size it also runs with no daemon, unbooked. A flag beats its GPU_SHARED_ variable.\n" +
 		"The status is COMMAND's; or 75 if --wait runs out, 125 if exec itself fails, 126 if COMMAND cannot run,\n" +
 		"127 if it is not found.",
 	Flags: append(
@@ -31,7 +31,7 @@ var execCommand = &cli.Command{
 			return limiter.Adopt(c.Context, paths(c))
 		}
 		if c.Bool(limiter.ListCardsFlag) {
-			return limiter.ListCards(c.App.Writer)
+			return limiter.ListCards(c.App.Writer, paths(c))
 		}
 		log, errLog := logger(c)
 		fromFlags, errFlags := flagRequest(c, share.InExec)

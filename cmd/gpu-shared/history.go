@@ -56,7 +56,7 @@ var historyCommand = &cli.Command{
 			case wanted != "" && !strings.EqualFold(head.User, wanted):
 			case everyLine:
 				report.count++
-				_, _ = out.Write(line) // Flush gives the error
+				_, _ = out.Write(text.JSON(line)) // Flush gives the error
 			default:
 				report.add(&head, line)
 			}
@@ -77,7 +77,7 @@ var historyCommand = &cli.Command{
 		if !asJSON {
 			report.write(out)
 		} else if !everyLine {
-			_, _ = out.Write(bytes.Join(report.last(), nil))
+			_, _ = out.Write(text.JSON(bytes.Join(report.last(), nil)))
 		}
 		return out.Flush()
 	},

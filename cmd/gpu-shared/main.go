@@ -13,6 +13,7 @@ import (
 	"github.com/urfave/cli/v2"
 
 	"gpu-shared.io/gpu-shared/internal/layout"
+	"gpu-shared.io/gpu-shared/internal/text"
 	"gpu-shared.io/gpu-shared/limiter"
 	"gpu-shared.io/gpu-shared/limiter/client"
 )
@@ -120,7 +121,9 @@ func daemon(c *cli.Context) *client.Client {
 var jsonFlag = &cli.BoolFlag{Name: "json", Usage: "print JSON, with sizes in bytes"}
 
 func printJSON(c *cli.Context, value any) error {
-	encoder := json.NewEncoder(c.App.Writer)
-	encoder.SetIndent("", "  ")
-	return encoder.Encode(value)
+	encoded, err := json.MarshalIndent(value, "", "  ")
+	if err == nil {
+		_, err = fmt.Fprintf(c.App.Writer, "%s\n", text.JSON(encoded))
+	}
+	return err
 }

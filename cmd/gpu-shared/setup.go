@@ -11,13 +11,15 @@ import (
 	"golang.org/x/sys/unix"
 
 	"gpu-shared.io/gpu-shared/cmd/gpu-shared/internal/setup"
+	"gpu-shared.io/gpu-shared/limiter"
 )
 
 var setupCommand = &cli.Command{
 	Name:      "setup",
-	Usage:     "register the runtime gpu-shared with the container engines",
-	ArgsUsage: "[" + strings.Join(setup.Names, "|") + "]",
-	Description: "With no engine named, it sets up each one that is installed. It keeps your settings, has the engine\n" +
+	Usage:     "give the host's CUDA programs shares, and register the runtime gpu-shared with the container engines",
+	ArgsUsage: "[host|" + strings.Join(setup.Names, "|") + "]",
+	Description: "With nothing named, it sets up the host and each engine that is installed. For the host, it puts the\n" +
+		"intercept library first in the loader's cache. For an engine, it keeps your settings, has the engine\n" +
 		"check the result, and puts the file back if that fails. A running dockerd is told to read its\n" +
 		"config again, which stops no container. Nothing is restarted without --restart.\n\n" +
 		"On a node without NVIDIA's Container Toolkit it also makes Docker accept --gpus, Compose's GPU\n" +
@@ -43,6 +45,20 @@ var setupCommand = &cli.Command{
 			Restart: c.Bool("restart"), Uninstalling: c.Bool("uninstalling"), Out: c.App.Writer,
 		}
 		var failed error
+		if !c.Args().Present() || namesHost(c) {
+			host := hostOf(paths(c))
+			change := host.Add
+			if c.Bool("undo") {
+				change = host.Undo
+			}
+			err := change(ctx, options)
+			if err != nil {
+				fmt.Fprintf(c.App.ErrWriter, "gpu-shared: host: %v\n", err)
+			}
+			if later := errors.Is(err, setup.ErrNoDriver) && len(engines) > 0; err != nil && !later {
+				failed = cli.Exit("", 1)
+			}
+		}
 		for _, engine := range engines {
 			change := engine.Add
 			if c.Bool("undo") {
@@ -62,6 +78,14 @@ var setupCommand = &cli.Command{
 	},
 }
 
+func hostOf(paths limiter.Paths) setup.Host {
+	return setup.Host{StateDir: paths.StateDir, FindDriver: paths.FindDriver}
+}
+
+func namesHost(c *cli.Context) bool {
+	return strings.EqualFold(c.Args().First(), setup.HostName)
+}
+
 func enginesToSetUp(c *cli.Context) ([]*setup.Engine, error) {
 	names := setup.Names
 	if c.Args().Present() {
@@ -71,6 +95,10 @@ func enginesToSetUp(c *cli.Context) ([]*setup.Engine, error) {
 		names = []string{c.Args().First()}
 	}
 	switch {
+	case namesHost(c) && (c.IsSet("engine-config") || c.Bool("default-runtime")):
+		return nil, errors.New("--engine-config and --default-runtime are for an engine; leave them out")
+	case namesHost(c):
+		return nil, nil
 	case c.Bool("undo") && c.Bool("default-runtime"):
 		return nil, errors.New("--undo takes out the default too; leave out --default-runtime")
 	case c.IsSet("engine-config") && (!c.Args().Present() || c.String("engine-config") == ""):
@@ -86,8 +114,5 @@ func enginesToSetUp(c *cli.Context) ([]*setup.Engine, error) {
 	if c.Args().Present() || c.Bool("undo") {
 		return engines, nil
 	}
-	if engines = slices.DeleteFunc(engines, func(e *setup.Engine) bool { return !e.Installed() }); len(engines) == 0 {
-		return nil, errors.New("found no container engine; install Docker, containerd, Podman or CRI-O, or use `gpu-shared exec`")
-	}
-	return engines, nil
+	return slices.DeleteFunc(engines, func(e *setup.Engine) bool { return !e.Installed() }), nil
 }

@@ -93,8 +93,11 @@ func shareTable(status client.Status) string {
 		name := describe.Name(s.Owner, nameColumns)
 		for i, g := range s.GPUs {
 			use := s.Use[i]
+			if describe.IsUnused(s, i) {
+				continue
+			}
 			rows = append(rows, row(s.ID, s.Owner.Kind.Word(), name, describe.Text(s.User, nameColumns/2), cmp.Or(index[g.UUID], g.UUID),
-				g.Cap, use.Memory, borrowed(g, use), use.Peak, use.Processes, cmp.Or(s.Priority, share.PriorityNormal),
+				describe.Cap(s, i), use.Memory, borrowed(g, use), use.Peak, use.Processes, cmp.Or(s.Priority, share.PriorityNormal),
 				orDash(g.Compute), orDash(s.ComputeLimit), seconds(use.GPUSeconds), seconds(use.HeldSeconds), enforcedBy(s)))
 		}
 	}
@@ -145,6 +148,9 @@ func seconds(s float64) string {
 func enforcedBy(s client.ShareStatus) string {
 	if state := describe.State(s); state != "" {
 		return "(" + state + ")"
+	}
+	if s.WholeCards {
+		return "(whole cards)"
 	}
 	layers := make([]string, len(s.Layers))
 	for i, layer := range s.Layers {

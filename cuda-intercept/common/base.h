@@ -9,6 +9,11 @@
 #include <string.h>
 #include <time.h>
 
+/* Set in the builds for the loader's cache, which ask the daemon for their share: see join.h. */
+#ifndef JOINS
+#define JOINS 0
+#endif
+
 #define KIB (UINT64_C(1) << 10)
 #define MIB (UINT64_C(1) << 20)
 #define MICROSECOND INT64_C(1000)

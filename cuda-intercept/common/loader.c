@@ -63,11 +63,16 @@ static look_up *own_dlsym(void)
 	return found ? found : dlsym;
 }
 
-void loader_bind(const char *name, const struct binding *bindings, size_t count, function missing)
+void loader_bind(const char *stem, const struct binding *bindings, size_t count, function missing)
 {
 	char path[PATH_MAX];
+	char name[NAME_MAX];
 
-	loader_path(path, name);
+	(void)snprintf(name, sizeof(name), DRIVER_FILE, stem);
+	if (*SHARE_FOLDER)
+		loader_path(path, name);
+	else
+		memcpy(path, name, sizeof(name));
 
 	void *library = dlopen(path, RTLD_LAZY | RTLD_NOLOAD);
 	look_up *find = own_dlsym();

@@ -5,15 +5,22 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <stdio.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 /* Six of the limiter's periods. */
 #define SAMPLE_TIMEOUT (300 * MILLISECOND)
 
 struct share share;
+
+static struct {
+	char path[PATH_MAX];
+	uint64_t inode;
+} usage_file;
 
 /* Both pages begin like this. */
 struct header {
@@ -59,44 +66,103 @@ static void *map_page(const char *path, bool writable, uint64_t magic, size_t si
 	return fault ? unusable(path, fault) : page;
 }
 
-static void map_pages(void)
+static void use_pages(const struct limits_page *limits, struct usage_page *usage)
 {
-	char path[PATH_MAX];
+	share.limits = limits;
+	STORE(share.usage, usage);
+}
 
-	loader_path(path, "limits");
-	loader_path(share.usage_path, "usage");
+static size_t limits_size(void)
+{
+	return sizeof(struct limits_page) + share.gpu_count * sizeof(share.limits->measured[0]);
+}
 
+static size_t usage_size(void)
+{
+	return sizeof(struct usage_page) + PAGE_SLOTS * share.slot_size;
+}
+
+static void count_gpus(unsigned count)
+{
+	share.gpu_count = count;
+	share.slot_size = sizeof(struct usage_slot) + count * sizeof(struct usage_account);
+}
+
+bool share_map(const char *limits_path, const char *usage_path, uint64_t inode)
+{
 	/* The head of the limits page tells how long both pages are. */
-	struct limits_page *head = map_page(path, false, PAGE_LIMITS_MAGIC, sizeof(*head));
+	struct limits_page *head = map_page(limits_path, false, PAGE_LIMITS_MAGIC, sizeof(*head));
 
 	if (!head)
-		return;
-	share.gpu_count = head->gpu_count;
+		return false;
+	count_gpus(head->gpu_count);
 	munmap(head, sizeof(*head));
-	if (share.gpu_count > PAGE_MAX_GPUS) {
-		unusable(path, damaged);
-		return;
+	if (share.gpu_count > PAGE_MAX_GPUS)
+		return unusable(limits_path, damaged);
+	(void)snprintf(usage_file.path, sizeof(usage_file.path), "%s", usage_path);
+	usage_file.inode = inode;
+
+	const struct limits_page *limits = map_page(limits_path, false, PAGE_LIMITS_MAGIC, limits_size());
+
+	if (limits)
+		use_pages(limits, map_page(usage_path, true, PAGE_USAGE_MAGIC, usage_size()));
+	return share.usage != NULL;
+}
+
+bool share_make_bare(const uint8_t (*uuids)[16], unsigned count)
+{
+	count_gpus(count);
+
+	struct limits_page *limits = mmap(NULL, limits_size() + usage_size(), PROT_READ | PROT_WRITE,
+	                                  MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+
+	if (limits == MAP_FAILED)
+		return false;
+	for (unsigned gpu = 0; gpu < count; gpu++) {
+		memcpy(limits->gpus[gpu].uuid, uuids[gpu], 16);
+		limits->gpus[gpu].cap = UINT64_C(1) << 60;
 	}
-	share.slot_size =
-	    sizeof(struct usage_slot) + share.gpu_count * sizeof(struct usage_account);
-	share.limits = map_page(path, false, PAGE_LIMITS_MAGIC,
-	                        sizeof(*head) + share.gpu_count * sizeof(head->measured[0]));
-	if (share.limits)
-		share.usage = map_page(share.usage_path, true, PAGE_USAGE_MAGIC,
-		                       sizeof(struct usage_page) + PAGE_SLOTS * share.slot_size);
+	share.is_bare = true;
+	use_pages(limits, (struct usage_page *)((char *)limits + limits_size()));
+	return true;
+}
+
+static void map_own_folder(void)
+{
+	char limits_path[PATH_MAX];
+	char usage_path[PATH_MAX];
+
+	loader_path(limits_path, "limits");
+	loader_path(usage_path, "usage");
+	share_map(limits_path, usage_path, 0);
 }
 
 bool share_open(void)
 {
 	static pthread_once_t once = PTHREAD_ONCE_INIT;
 
-	pthread_once(&once, map_pages);
-	return share.usage != NULL;
+	if (!JOINS)
+		pthread_once(&once, map_own_folder);
+	return LOAD(share.usage) != NULL;
+}
+
+uint64_t inode_of(const char *path)
+{
+	struct stat status;
+
+	/* glibc has had a function named stat only since 2.33. */
+	return syscall(SYS_newfstatat, AT_FDCWD, path, &status, 0) ? 0 : status.st_ino;
+}
+
+const char *share_usage_path(void)
+{
+	/* The program may have closed our descriptor, and opened another file under its number. */
+	return !usage_file.inode || inode_of(usage_file.path) == usage_file.inode ? usage_file.path : "";
 }
 
 void share_notify(void)
 {
-	utimensat(AT_FDCWD, share.usage_path, NULL, 0);
+	utimensat(AT_FDCWD, share_usage_path(), NULL, 0);
 }
 
 bool share_find_gpu(const uint8_t uuid[16], unsigned *gpu)

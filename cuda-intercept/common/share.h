@@ -13,13 +13,29 @@ struct share {
 	struct usage_page *usage;
 	unsigned gpu_count;
 	size_t slot_size;
-	char usage_path[PATH_MAX];
+	/* This process has no share, and pages of its own that limit nothing. */
+	bool is_bare;
 };
 
 extern struct share share;
 
-/* Maps the pages on the first call. If it cannot, it says why, and no GPU may be used. */
+/*
+ * Maps the pages on the first call. If it cannot, it says why, and no GPU may be used.
+ * In the builds for the loader's cache it only tells whether join.c has found them.
+ */
 bool share_open(void);
+
+/* Maps the pages at two paths. If the second names a descriptor, `inode` is that of its file. */
+bool share_map(const char *limits_path, const char *usage_path, uint64_t inode);
+
+/* Makes the pages of a process that has no share, with each of these GPUs. */
+bool share_make_bare(const uint8_t (*uuids)[16], unsigned count);
+
+/* Gives "" if the usage page can no longer be opened. */
+const char *share_usage_path(void);
+
+/* Gives 0 if there is no such file. */
+uint64_t inode_of(const char *path);
 
 /* Finds a GPU's place in the pages. Everywhere else, `gpu` means that place. */
 bool share_find_gpu(const uint8_t uuid[16], unsigned *gpu);
@@ -42,7 +58,12 @@ static inline uint64_t share_cap(unsigned gpu)
 	return LOAD(share.limits->gpus[gpu].cap);
 }
 
-/* The most that the tenant can ever hold, by borrowing if it may. */
+static inline bool share_is_auto(void)
+{
+	return share.limits->is_auto;
+}
+
+/* The most that the tenant can ever hold, by borrowing or booking more if it may. */
 static inline uint64_t share_most(unsigned gpu)
 {
 	return most(LOAD(share.limits->gpus[gpu].loan.limit), share_cap(gpu));
@@ -57,6 +78,12 @@ static inline uint64_t fillable(uint64_t size)
 static inline uint64_t share_ceiling(unsigned gpu)
 {
 	return fillable(share_cap(gpu));
+}
+
+/* What allocations could fill now, if the share booked all that it can. */
+static inline uint64_t share_bookable(unsigned gpu)
+{
+	return fillable(most(LOAD(share.limits->gpus[gpu].booking.bookable), share_cap(gpu)));
 }
 
 #endif

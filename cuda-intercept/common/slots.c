@@ -6,8 +6,6 @@
 #include <fcntl.h>
 #include <string.h>
 #include <sys/mman.h>
-#include <sys/stat.h>
-#include <sys/syscall.h>
 #include <unistd.h>
 
 static bool try_lock(int fd, unsigned index, short type)
@@ -25,7 +23,7 @@ static bool try_lock(int fd, unsigned index, short type)
 bool slots_clear_dead(void)
 {
 	/* Opened each time, since programs close descriptors that they do not know. */
-	int fd = open(share.usage_path, O_RDONLY | O_CLOEXEC);
+	int fd = open(share_usage_path(), O_RDONLY | O_CLOEXEC);
 	bool found = false;
 
 	if (fd < 0)
@@ -74,14 +72,6 @@ static int hold_for_life(int fd)
 	return error;
 }
 
-uint64_t inode_of(const char *path)
-{
-	struct stat status;
-
-	/* glibc has had a function named stat only since 2.33. */
-	return syscall(SYS_newfstatat, AT_FDCWD, path, &status, 0) ? 0 : status.st_ino;
-}
-
 uint64_t pid_namespace(void)
 {
 	return inode_of("/proc/self/ns/pid");
@@ -105,7 +95,7 @@ static void claim_slot(unsigned index)
 		STORE(account->want, 0);
 		STORE(account->trimmed, 0);
 	}
-	slot->parking = (struct parking_report){.activity = slot->parking.activity + 1};
+	slot->parking = (struct parking_report){.activity = slot->parking.activity + 1, .obstacle = JOINS ? OBSTACLE_NO_THREAD : 0};
 	while (used <= index && !SWAP_IF(share.usage->slots_used, &used, index + 1))
 		;
 	STORE(slot->pid_namespace, pid_namespace());
@@ -114,9 +104,13 @@ static void claim_slot(unsigned index)
 
 bool slots_take(unsigned *index)
 {
+	if (share.is_bare) {
+		claim_slot(*index = 0);
+		return true;
+	}
 	slots_clear_dead();
 
-	int fd = open(share.usage_path, O_RDWR | O_CLOEXEC);
+	int fd = open(share_usage_path(), O_RDWR | O_CLOEXEC);
 	int error = fd < 0 ? errno : lock_free_slot(fd, index);
 
 	if (fd >= 0) {
@@ -133,6 +127,6 @@ bool slots_take(unsigned *index)
 		    share.limits->share_id, PAGE_SLOTS);
 	else
 		SAY_ONCE("cannot take a slot in %s, so this process gets no GPU memory: %s.",
-		         share.usage_path, strerror(error));
+		         share_usage_path(), strerror(error));
 	return !error;
 }

@@ -44,9 +44,6 @@ static inline uint64_t unseen_bytes(uint64_t estimate, uint64_t measured)
 	return bytes_of(stamp_of(measured) == stamp_of(estimate) ? measured : estimate);
 }
 
-/* The inode of a file, or 0 if it is unknown. */
-uint64_t inode_of(const char *path);
-
 /* The inode of this process's pid namespace, or 0 if it is unknown. */
 uint64_t pid_namespace(void);
 

@@ -11,5 +11,5 @@ __attribute__((constructor)) static void bind_driver(void)
 {
 	static const struct binding bindings[] = {HOOKED(BIND_HOOKED) CALLED(BIND_CALLED)};
 
-	loader_bind("driver/libnvidia-ml.so", bindings, COUNT_OF(bindings), (function)missing);
+	loader_bind("libnvidia-ml", bindings, COUNT_OF(bindings), (function)missing);
 }

@@ -1,5 +1,6 @@
 #include "nvml/nvml.h"
 
+#include "common/join.h"
 #include "common/share.h"
 #include "common/usage.h"
 
@@ -26,12 +27,27 @@ static bool parse_uuid(const char *text, uint8_t uuid[16])
 	return count == 32;
 }
 
+static void join_or_go_bare(void)
+{
+	if (join(NULL, 0, 0) == NO_SHARE)
+		share_make_bare(NULL, 0);
+}
+
+bool open_share(void)
+{
+	static pthread_once_t once = PTHREAD_ONCE_INIT;
+
+	if (JOINS)
+		pthread_once(&once, join_or_go_bare);
+	return share_open();
+}
+
 nvmlReturn_t find_gpu(nvmlDevice_t device, unsigned *gpu)
 {
 	char text[NVML_DEVICE_UUID_V2_BUFFER_SIZE];
 	uint8_t uuid[16] = {0};
 
-	if (!share_open())
+	if (!open_share())
 		return NVML_ERROR_NO_PERMISSION;
 
 	nvmlReturn_t result = driver.nvmlDeviceGetUUID(device, text, sizeof(text));
@@ -94,8 +110,8 @@ nvmlReturn_t nvmlDeviceGetMemoryInfo_v2(nvmlDevice_t device, nvmlMemory_v2_t *me
 
 		memory->total = report.total;
 		memory->free = report.free;
-		memory->used = report.used;
-		memory->reserved = report.total - report.free - report.used;
+		memory->used = share_is_auto() ? report.total - report.free : report.used;
+		memory->reserved = report.total - report.free - memory->used;
 	}
 	return result;
 }

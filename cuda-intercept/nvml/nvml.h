@@ -35,4 +35,7 @@ nvmlReturn_t find_gpu(nvmlDevice_t device, unsigned *gpu);
  */
 uint64_t memory_for_processes(unsigned gpu);
 
+/* This is share_open, but a process on the host first asks whether it is under an exec. */
+bool open_share(void);
+
 #endif

@@ -56,7 +56,7 @@ static bool is_own(uint32_t pid, uint64_t namespace)
 	 * own. */
 	(void)snprintf(path, sizeof(path), "/proc/%u/ns/mnt", pid);
 
-	uint64_t mounts = strcmp(SHARE_FOLDER, "$ORIGIN") == 0 ? 0 : inode_of(path);
+	uint64_t mounts = *SHARE_FOLDER == '/' ? inode_of(path) : 0;
 
 	return mounts && mounts == inode_of("/proc/self/ns/mnt");
 }
@@ -95,7 +95,7 @@ static nvmlReturn_t show_own(nvmlDevice_t device, nvmlReturn_t result, struct re
 {
 	unsigned gpu;
 
-	if (result != NVML_SUCCESS || (result = find_gpu(device, &gpu)) != NVML_SUCCESS)
+	if (result != NVML_SUCCESS || (result = find_gpu(device, &gpu)) != NVML_SUCCESS || share.is_bare)
 		return result;
 
 	unsigned listed = *records.count;
@@ -162,8 +162,10 @@ nvmlReturn_t nvmlDeviceGetRunningProcessDetailList(nvmlDevice_t device,
 /* As NVML does, this says NOT_FOUND when there is no sample. */
 static nvmlReturn_t show_own_samples(struct records records, size_t pid_offset)
 {
-	if (!share_open())
+	if (!open_share())
 		return NVML_ERROR_NO_PERMISSION;
+	if (share.is_bare)
+		return NVML_SUCCESS;
 	if (records.first)
 		keep_own(records, pid_offset);
 	return *records.count ? NVML_SUCCESS : NVML_ERROR_NOT_FOUND;

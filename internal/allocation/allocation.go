@@ -47,7 +47,7 @@ func Admit(ctx context.Context, stateDir, podUID string) error {
 
 // AsksForGPU reports whether a request gives a size. One that does not only says how a GPU is to be used, if there is one.
 func AsksForGPU(r share.Request) bool {
-	return r.Memory != share.Memory{} || r.Compute != 0
+	return r.Memory != share.Memory{} || r.Compute != 0 || r.Isolation == share.IsolationNone
 }
 
 // Missing refuses a request from a container that kubelet gave no GPU, and names the limit to add.

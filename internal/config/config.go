@@ -168,6 +168,9 @@ func parse(data []byte) (Config, error) {
 		Quotas:         r.quotas(f.Quota.User),
 		Outsiders:      r.outsiders(f.Outsiders),
 	}
+	if c.Max.Memory.Auto {
+		r.fail("max.memory: \"auto\" is no limit; write a size like 12Gi, or leave it out")
+	}
 	c.SpreadPods = f.Placement != nil && !c.Pack
 	c.Kubernetes = r.kubernetes(f.Kubernetes, c.Cards)
 	if asText(f.MIG.Enable) != "" {

@@ -5,6 +5,7 @@ import (
 	"cmp"
 	"os"
 	"path/filepath"
+	"strings"
 	"time"
 )
 
@@ -24,7 +25,13 @@ const (
 // container's build of the intercept library is linked against this path.
 const TenantDir = "/.gpu-shared"
 
-// Group may take shares for its own processes, and read the history.
+// HostDir is what `setup host` makes. The libraries in the loader's cache are built with this path.
+const HostDir = "/etc/gpu-shared/host"
+
+// AbstractSocket is JoinSocket for a program in Apptainer, which has the host's network but not its files.
+const AbstractSocket = "@gpu-shared"
+
+// Group may have guarantees for its own processes, and read the history.
 const Group = "gpu-shared"
 
 // HookProgram is the file name of our OCI hook.
@@ -60,6 +67,27 @@ func StateDir() string {
 // Socket gives the path of the daemon's socket.
 func Socket(stateDir string) string {
 	return filepath.Join(stateDir, "daemon.sock")
+}
+
+// JoinSocket gives the path at which the intercept library asks for its share.
+func JoinSocket(stateDir string) string {
+	return filepath.Join(stateDir, "join.sock")
+}
+
+// HostState gives the link by which the libraries of `setup host` find the state folder.
+func HostState() string {
+	return filepath.Join(HostDir, "state")
+}
+
+// ServesHost reports whether `setup host` has been run for a state folder.
+func ServesHost(stateDir string) bool {
+	target, err := os.Readlink(HostState())
+	return err == nil && target == filepath.Clean(stateDir)
+}
+
+// IsSystemLibrary reports whether a library is one that `setup host` puts in the loader's cache.
+func IsSystemLibrary(path string) bool {
+	return strings.Contains(path, "/libexec/gpu-shared/system/")
 }
 
 // DaemonLock gives the file that the daemon keeps locked while it runs.

@@ -2,9 +2,12 @@
 package text
 
 import (
+	"fmt"
+	"slices"
 	"strconv"
 	"strings"
 	"unicode"
+	"unicode/utf16"
 	"unicode/utf8"
 )
 
@@ -38,4 +41,26 @@ func Command(args []string) string {
 		line += " " + word
 	}
 	return strings.TrimPrefix(line, " ")
+}
+
+// JSON gives encoded JSON with the characters escaped that encoding/json leaves raw, and a terminal would act on.
+func JSON(encoded []byte) []byte {
+	var out []byte
+	for {
+		i := slices.IndexFunc(encoded, func(b byte) bool { return b >= unicode.MaxASCII })
+		if i < 0 && out == nil {
+			return encoded
+		} else if i < 0 {
+			return append(out, encoded...)
+		}
+		r, size := utf8.DecodeRune(encoded[i:])
+		if out = append(out, encoded[:i]...); unicode.IsPrint(r) {
+			out = utf8.AppendRune(out, r)
+		} else {
+			for _, unit := range utf16.AppendRune(nil, r) {
+				out = fmt.Appendf(out, `\u%04x`, unit)
+			}
+		}
+		encoded = encoded[i+size:]
+	}
 }

@@ -74,7 +74,7 @@ func (c *Client) Grant(ctx context.Context, ask Ask) (Grant, error) {
 
 // Bind ties a share to a container that has been created but not started.
 func (c *Client) Bind(ctx context.Context, id share.ID, binding Binding) error {
-	_, err := call[struct{}](ctx, c, "POST", sharePath(string(id))+"/bindings", binding)
+	_, err := call[struct{}](ctx, c, "POST", "/v1/shares/"+url.PathEscape(string(id))+"/bindings", binding)
 	return err
 }
 
@@ -97,13 +97,13 @@ func (c *Client) Set(ctx context.Context, name string, change Change) (share.Sha
 // Release ends a share if its tenant has gone. The daemon keeps a share that is
 // in use. It ends an unused one by itself, unless an allotment or a claim owns it.
 func (c *Client) Release(ctx context.Context, id share.ID) error {
-	_, err := call[struct{}](ctx, c, "DELETE", sharePath(string(id)), nil)
+	_, err := call[struct{}](ctx, c, "DELETE", "/v1/shares/"+url.PathEscape(string(id)), nil)
 	return err
 }
 
 // Finish is Release for an exec, which knows its command's exit status.
 func (c *Client) Finish(ctx context.Context, id share.ID, status int) error {
-	_, err := call[struct{}](ctx, c, "DELETE", fmt.Sprintf("%s?status=%d", sharePath(string(id)), status), nil)
+	_, err := call[struct{}](ctx, c, "DELETE", fmt.Sprintf("/v1/shares/%s?status=%d", id, status), nil)
 	return err
 }
 
@@ -157,7 +157,8 @@ func (c *Client) Follow(ctx context.Context, after uint64, handle func(Event)) {
 }
 
 func sharePath(name string) string {
-	return "/v1/shares/" + url.PathEscape(name)
+	// A server would take a name of dots for a step in the path, and an empty one for none. It drops spaces.
+	return "/v1/shares/%20" + url.PathEscape(name)
 }
 
 func call[T any](ctx context.Context, c *Client, method, path string, in any) (T, error) {

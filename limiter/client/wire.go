@@ -36,9 +36,10 @@ type Ask struct {
 	// NoLibrary is for a container whose spec can no longer change. It gets no
 	// edits, and only the watchdog and the driver hold its cap.
 	NoLibrary bool `json:"bare,omitempty"`
-	// WholeCards is for a container that would otherwise get CodeNoRequest. It gets
-	// its cards with no cap and no share, as NVIDIA's Container Toolkit gives them.
-	WholeCards bool `json:"wholeCards,omitempty"`
+	// HasGPUs is for a container that would have GPUs without us. With no request and no defaults, it gets memory=auto.
+	HasGPUs bool `json:"hasGPUs,omitempty"`
+	// Masked is for an exec in whose mount namespace another exec has covered the driver's files.
+	Masked bool `json:"masked,omitempty"`
 	// Restarts is for a container that its engine starts again when it ends. Its
 	// room then stays booked for a short time, unless the share is released.
 	Restarts bool `json:"restarts,omitempty"`
@@ -63,6 +64,10 @@ type Ask struct {
 type Grant struct {
 	Share share.Share        `json:"share"`
 	Edits cdi.ContainerEdits `json:"edits"`
+	// WholeCards means isolation=none.
+	WholeCards bool `json:"wholeCards,omitempty"`
+	// Warning, if any, is for the user.
+	Warning string `json:"warning,omitempty"`
 	// CUDA is the newest version of CUDA that the driver supports, like "12.4", if it is known.
 	CUDA string `json:"cuda,omitempty"`
 }
@@ -137,7 +142,7 @@ type Status struct {
 	LargestFit share.Bytes `json:"largestFit"`
 	// Parking is absent while it is off and no tenant is parked.
 	Parking HostMemory `json:"parking,omitzero"`
-	// Config is the file that the daemon read when it started.
+	// Config is the file that the daemon read last.
 	Config ConfigFile `json:"config,omitzero"`
 }
 
@@ -316,6 +321,8 @@ const (
 type ShareStatus struct {
 	share.Share
 	State State `json:"state"`
+	// WholeCards means isolation=none.
+	WholeCards bool `json:"wholeCards,omitempty"`
 	// Bound is false until the owner's processes exist.
 	Bound  bool    `json:"bound"`
 	Layers []Layer `json:"layers"`
@@ -386,6 +393,7 @@ const (
 	EventWarning   EventKind = "warning"   // a tenant started, but may not work as its user expects
 	EventStop      EventKind = "stop"      // someone stopped a share
 	EventOutsider  EventKind = "outsider"  // a process with no share was found, or killed
+	EventReload EventKind = "reload" // the daemon has read its config again
 	EventPark      EventKind = "park"      // a tenant has moved to host memory
 	EventWake      EventKind = "wake"      // it is back on its cards
 )
@@ -418,7 +426,7 @@ const (
 	CodeForbidden Code = "forbidden"
 	CodeNotFound  Code = "not-found"
 	CodeNoRoom    Code = "no-room"
-	// CodeNoRequest answers an empty request on a node that has no defaults.
+	// CodeNoRequest answers an empty request from a container that is to run as it would without us.
 	CodeNoRequest Code = "no-request"
 	// CodeNotReady means that the daemon is still waiting for NVIDIA's driver.
 	CodeNotReady Code = "not-ready"

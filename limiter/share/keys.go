@@ -21,7 +21,7 @@ const (
 
 	ClaimDefault // its default applies to a resource claim too
 	Modifier     // its default alone gives no share to a container that only asks for a GPU
-	NeedsDaemon  // it bears on other tenants, so an exec that books nothing cannot honour it
+	NeedsDaemon  // it bears on other tenants, so it takes a guarantee from the daemon
 	NeedsLibrary // the watchdog alone cannot honour it
 	confines     // a slip in its name could leave a tenant uncapped, so a looser likeness counts as one
 )
@@ -30,8 +30,8 @@ const (
 func (r *Request) keys() []Key {
 	const usual = InExec | InDefaults
 	return []Key{
-		row("memory", &r.Memory, ParseMemory, usual|InSet|InMax|confines,
-			"cap on each GPU, as a `SIZE` like 4Gi or a percentage like 25%"),
+		row("memory", &r.Memory, parseCap, usual|InSet|InMax|confines,
+			"cap on each GPU, as a `SIZE` like 4Gi or a percentage like 25%; or auto, which books as it allocates"),
 		row("memory-limit", &r.MemoryLimit, ParseMemory, usual|InSet|InMax|InClaim|Modifier|NeedsDaemon|NeedsLibrary|confines,
 			"`SIZE` that it may reach by borrowing idle memory, at the risk of being killed; --memory is then its guarantee"),
 		row("compute", &r.Compute, parsePercent, usual|InSet|InMax|NeedsDaemon|NeedsLibrary|confines,
@@ -42,8 +42,8 @@ func (r *Request) keys() []Key {
 			"`NUMBER` of distinct GPUs, each with the cap"),
 		row("devices", &r.Devices, ParseDevices, usual|confines,
 			"`LIST` of GPUs to choose from, by index or UUID"),
-		row("isolation", &r.Isolation, oneOf(IsolationAuto, IsolationMIG, IsolationSoft), usual|confines,
-			"`KIND` of isolation: mig (a hardware partition), soft (our library) or auto"),
+		row("isolation", &r.Isolation, oneOf(IsolationAuto, IsolationMIG, IsolationSoft, IsolationNone), usual|confines,
+			"`KIND` of isolation: mig (a hardware partition), soft (our library), auto, or none (whole cards with the bare driver)"),
 		row("on-overrun", &r.OnOverrun, oneOf(KillProcess, KillContainer), usual|InClaim|ClaimDefault|confines,
 			"`WHAT` the watchdog kills when the cap is exceeded: kill-process or kill-container"),
 		row("containers", &r.Containers, parseContainers, confines,

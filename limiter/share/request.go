@@ -29,6 +29,7 @@ const (
 	IsolationAuto Isolation = "auto"
 	IsolationMIG  Isolation = "mig"
 	IsolationSoft Isolation = "soft"
+	IsolationNone Isolation = "none"
 )
 
 // Overrun says what the watchdog stops when a tenant passes its cap.

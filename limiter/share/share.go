@@ -1,6 +1,7 @@
 package share
 
 import (
+	"cmp"
 	"fmt"
 	"slices"
 	"time"
@@ -17,6 +18,8 @@ const (
 	// A container's or an exec's share ends when its processes have gone.
 	KindContainer Kind = "container"
 	KindExec      Kind = "exec"
+	// A program on the host that asked for nothing has a share for the life of its process.
+	KindProcess Kind = "process"
 	// A pod's share is bound to its sandbox first, and then to any number of
 	// containers. It ends when all of them have gone.
 	KindPod Kind = "pod"
@@ -25,6 +28,11 @@ const (
 	KindAllotment Kind = "allotment"
 	KindClaim     Kind = "claim"
 )
+
+// OnHost reports whether the tenant is known by its processes, and not by a container.
+func (k Kind) OnHost() bool {
+	return k == KindExec || k == KindProcess
+}
 
 // Word gives the kind as messages and tables name it.
 func (k Kind) Word() string {
@@ -55,6 +63,8 @@ type GPU struct {
 	Cap  Bytes  `json:"cap"`
 	// Limit is the most that the tenant may hold by borrowing, if it may. Cap is then its guarantee.
 	Limit Bytes `json:"limit,omitempty"`
+	// Ceiling is the most that the Cap of an Auto share may grow to, where that is less than the card.
+	Ceiling Bytes `json:"ceiling,omitempty"`
 	// Compute is the GPU time that is guaranteed, if any.
 	Compute Percent `json:"compute,omitempty"`
 	// Partition is set if the share is a MIG partition of the card. Cap and
@@ -76,6 +86,8 @@ type Share struct {
 	ID    ID    `json:"id"`
 	Owner Owner `json:"owner"`
 	GPUs  []GPU `json:"gpus"`
+	// Auto means that each Cap follows what the tenant allocates, and may be 0.
+	Auto bool `json:"auto,omitempty"`
 	// ComputeLimit is the ceiling on GPU time on each card, if any.
 	ComputeLimit Percent   `json:"computeLimit,omitempty"`
 	OnOverrun    Overrun   `json:"onOverrun"`
@@ -106,7 +118,10 @@ func (s *Share) Terms() string {
 		return "nothing"
 	}
 	terms := s.GPUs[0].Cap.String()
-	if limit := s.GPUs[0].Limit; limit != 0 {
+	if s.Auto {
+		terms = "auto"
+	}
+	if limit := max(s.GPUs[0].Limit, s.GPUs[0].Ceiling); limit != 0 {
 		terms += ", memory-limit " + limit.String()
 	}
 	if compute := s.GPUs[0].Compute; compute != 0 {
@@ -143,4 +158,12 @@ func (s *Share) Most(uuid string) Bytes {
 		return max(s.GPUs[i].Cap, s.GPUs[i].Limit)
 	}
 	return 0
+}
+
+// Reach gives the most that the tenant could ever hold on its i-th card, by borrowing or by booking more.
+func (s *Share) Reach(i int) Bytes {
+	if s.Auto {
+		return cmp.Or(s.GPUs[i].Ceiling, maxSize)
+	}
+	return max(s.GPUs[i].Cap, s.GPUs[i].Limit)
 }

@@ -104,6 +104,15 @@ func (p Percent) String() string {
 type Memory struct {
 	Bytes   Bytes
 	Percent Percent
+	// Auto means no size: the share books memory as its tenant allocates.
+	Auto bool
+}
+
+func parseCap(s string) (Memory, error) {
+	if strings.EqualFold(s, "auto") {
+		return Memory{Auto: true}, nil
+	}
+	return ParseMemory(s)
 }
 
 // ParseMemory reads a size such as "4Gi" or "1.5 GB", or a percentage.
@@ -131,6 +140,9 @@ func (m Memory) Of(usable Bytes) Bytes {
 }
 
 func (m Memory) String() string {
+	if m.Auto {
+		return "auto"
+	}
 	if m.Percent != 0 {
 		return m.Percent.String()
 	}
@@ -139,7 +151,7 @@ func (m Memory) String() string {
 
 // exact is like String, but reads back as the same value.
 func (m Memory) exact() string {
-	if back, err := ParseMemory(m.String()); err == nil && back == m {
+	if back, err := parseCap(m.String()); err == nil && back == m {
 		return m.String()
 	}
 	return fmt.Sprintf("%dB", int64(m.Bytes))

@@ -60,7 +60,7 @@ func TestIncludesRunOneWay(t *testing.T) {
 func calls(t *testing.T, folders []string, flags ...string) map[string][]string {
 	t.Helper()
 	root, object := lab.Source("cuda-intercept"), filepath.Join(t.TempDir(), "object.o")
-	flags = append(flags, "-c", "-o", object, "-std=gnu11", "-D_GNU_SOURCE", `-DSHARE_FOLDER=""`, "-I", root)
+	flags = append(flags, "-c", "-o", object, "-std=gnu11", "-D_GNU_SOURCE", `-DSHARE_FOLDER=""`, `-DDRIVER_FILE="%s"`, "-I", root)
 	definedIn, uses := map[string]string{}, map[string][]string{}
 	for _, folder := range folders {
 		files, err := fs.Glob(os.DirFS(root), folder+"/*.c")

@@ -63,13 +63,13 @@ func TestHistoryTellsWhoUsedWhatAndHowItEnded(t *testing.T) {
 	if r := records[0]; r.Cap != 8*GiB || r.Peak < GiB || r.Peak > 1200*MiB || r.GPUSeconds < 2 || r.GPUSeconds > r.Seconds || r.Command != program {
 		t.Errorf("the first is %+v", r)
 	}
-	table := lab.Output(t, as("bob", s.CLI("history")))
+	table := lab.Output(t, lab.As("bob", s.CLI("history")))
 	lab.CheckHas(t, table, `"modest\x1b[2J"`, `sh -c "exit 3"`, "Totals of all 5 shares")
 	if own := s.History("--user", "Bob"); len(own) != 3 || strings.Contains(table, "\x1b") {
 		t.Errorf("Bob has %d records, and the table is %q", len(own), table)
 	}
 	lab.Fails(t, s.CLI("history", "--user", "bbo"), `"bbo"`)
-	lab.Fails(t, as("mallory", s.CLI("history")), "group gpu-shared")
+	lab.Fails(t, lab.As("mallory", s.CLI("history")), "group gpu-shared")
 }
 
 // runJobs runs short jobs, one after the other, each named for its number.

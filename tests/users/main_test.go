@@ -2,11 +2,9 @@
 package users
 
 import (
-	"fmt"
 	"os"
 	"os/exec"
 	"strings"
-	"sync"
 	"testing"
 
 	"gpu-shared.io/gpu-shared/limiter/client"
@@ -16,26 +14,12 @@ import (
 const (
 	MiB = lab.MiB
 	GiB = lab.GiB
-
-	group = 4000
 )
-
-// All but mallory are in the group gpu-shared.
-var uids = map[string]uint32{"alice": 4001, "bob": 4002, "carol": 4003, "mallory": 4004}
 
 func TestMain(m *testing.M) {
 	lab.Sandbox()
 	m.Run()
 }
-
-// addUsers writes to the sandbox's own /etc.
-var addUsers = sync.OnceValue(func() error {
-	script := fmt.Sprintf("sed -i /^gpu-shared:/d /etc/group; echo gpu-shared:x:%d: >>/etc/group", group)
-	for name, uid := range uids {
-		script += fmt.Sprintf("; sed -i /^%s:/d /etc/passwd; echo %[1]s:x:%d:%[2]d::/:/bin/sh >>/etc/passwd", name, uid)
-	}
-	return exec.Command("sh", "-ec", script).Run()
-})
 
 type server struct {
 	*lab.Node
@@ -44,27 +28,16 @@ type server struct {
 
 func startServer(t lab.TB, cards, config string) server {
 	t.Helper()
-	lab.NeedSandbox(t)
-	lab.Check(t, addUsers())
+	lab.AddUsers(t)
 	node := lab.NewNode(t, cards)
 	node.Configure(config)
 	node.StartDaemon()
 	return server{node, t}
 }
 
-func as(user string, cmd *exec.Cmd) *exec.Cmd {
-	switch user {
-	case "root":
-		return cmd
-	case "mallory":
-		return lab.AsUser(cmd, uids[user])
-	}
-	return lab.AsUser(cmd, uids[user], group)
-}
-
 // exec gives a user's `gpu-shared exec`, with keys such as "memory=4Gi wait=1m".
 func (s server) exec(user, keys string, program ...string) *exec.Cmd {
-	return as(user, s.Exec(lab.Keys(keys), program...))
+	return lab.As(user, s.Exec(lab.Keys(keys), program...))
 }
 
 // submit starts a job that runs until it is stopped, and waits until it runs or is in the queue.

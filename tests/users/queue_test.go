@@ -17,7 +17,7 @@ func TestTwentyJobsOfFiveGiAllRunOnOneCardThoughTheDaemonIsKilled(t *testing.T) 
 	t.Parallel()
 	s := startServer(t, "t4", "")
 	const sweep = `seq 20 | xargs -P 20 -I{} gpu-shared exec --memory 5Gi --wait forever --name job{} -- "$0" "context 0" fill "spin 100000000"`
-	jobs := lab.Start(t, as("alice", withEnv(s.Command("sh", "-c", sweep, lab.Built(t, "test/probe")), s.Program(""))))
+	jobs := lab.Start(t, lab.As("alice", withEnv(s.Command("sh", "-c", sweep, lab.Built(t, "test/probe")), s.Program(""))))
 	for _, done := range []int{4, 10} {
 		lab.Await(t, "some jobs", func() bool { return len(s.History()) >= done || jobs.Exited() })
 		s.KillDaemon()
@@ -66,7 +66,7 @@ func TestQueueKeepsItsOrderOverARestartAndLetsGoOfCallersThatLeave(t *testing.T)
 	lab.Fails(t, s.CLI("set", "holder", "--memory", "9Gi"), "kept for a request")
 
 	interrupted.Stop(syscall.SIGTERM)
-	lab.CheckHas(t, lab.Output(t, as("alice", s.CLI("stop", "cancelled"))), "left the queue")
+	lab.CheckHas(t, lab.Output(t, lab.As("alice", s.CLI("stop", "cancelled"))), "left the queue")
 	checkEnds(t, cancelled, 125, "out of the queue")
 	s.await("holder | large killed small")
 
@@ -132,7 +132,7 @@ func TestContainersWaitInTheQueue(t *testing.T) {
 			}
 			cancelled := run("cancelled", "forever")
 			s.await("holder | patient cancelled")
-			lab.Output(t, as("bob", s.CLI("stop", "cancelled")))
+			lab.Output(t, lab.As("bob", s.CLI("stop", "cancelled")))
 			cancelled.Wait()
 			lab.CheckHas(t, cancelled.Stderr(), "out of the queue")
 			s.KillDaemon()

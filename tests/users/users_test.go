@@ -31,17 +31,17 @@ func TestThreeUsersHaveQuotasTakeTurnsAndStopOnlyTheirOwn(t *testing.T) {
 	s.await("a0 a1 a2 a3 | b0 c0 b1 b2 a4")
 	lab.AwaitHas(t, carol.Stderr, `"c0" is number 2 of 5 in the queue, and waits for 6Gi to be free`)
 
-	lab.Fails(t, as("bob", s.CLI("stop", "a0")), "not yours")
-	lab.Fails(t, as("alice", s.CLI("stop", "c0")), "not yours")
-	lab.Fails(t, as("mallory", s.CLI("stop", "a0")), "not yours")
-	lab.Output(t, as("alice", s.CLI("stop", "a0")))
+	lab.Fails(t, lab.As("bob", s.CLI("stop", "a0")), "not yours")
+	lab.Fails(t, lab.As("alice", s.CLI("stop", "c0")), "not yours")
+	lab.Fails(t, lab.As("mallory", s.CLI("stop", "a0")), "not yours")
+	lab.Output(t, lab.As("alice", s.CLI("stop", "a0")))
 	s.await("a1 a2 a3 b0 | c0 b1 b2 a4")
 	lab.Output(t, s.CLI("stop", "a1"))
 	s.await("a2 a3 b0 c0 | b1 a4 b2")
-	lab.Output(t, as("carol", s.CLI("stop", "c0")))
+	lab.Output(t, lab.As("carol", s.CLI("stop", "c0")))
 	checkEnds(t, carol, 128+int(syscall.SIGTERM), `user "carol" is stopping`)
 	s.await("a2 a3 b0 b1 | a4 b2")
-	lab.Output(t, as("alice", s.CLI("stop", "a4", "a2")))
+	lab.Output(t, lab.As("alice", s.CLI("stop", "a4", "a2")))
 
 	// There is room now, but Bob is at his quota. It covers his containers too.
 	if status := s.await("a3 b0 b1 | b2"); status.Queue[0].Reason != client.WaitQuota {
@@ -49,17 +49,17 @@ func TestThreeUsersHaveQuotasTakeTurnsAndStopOnlyTheirOwn(t *testing.T) {
 	}
 	runc := s.Runc()
 	lab.Fails(t, runc.Run(lab.Container{Request: lab.Request{"memory": "1Gi", "user": "bob", "wait": "0"}}), "quota")
-	lab.Fails(t, as("bob", s.CLI("set", "b0", "--memory", "7Gi")), "quota of 12Gi")
+	lab.Fails(t, lab.As("bob", s.CLI("set", "b0", "--memory", "7Gi")), "quota of 12Gi")
 	container := probe.Start(t, runc.Run(lab.Container{Request: lab.Request{"memory": "1Gi", "user": "Carol", "name": "nb"}}))
-	shown := lab.Output(t, as("mallory", s.CLI("status"))) + "\n" + lab.Output(t, s.CLI("top", "--interval=100ms"))
+	shown := lab.Output(t, lab.As("mallory", s.CLI("status"))) + "\n" + lab.Output(t, s.CLI("top", "--interval=100ms"))
 	for _, line := range []string{`nb +carol `, `bob +12Gi / 12Gi .* 1$`, `1 +\w+ +b2 +bob +6Gi .* quota$`} {
 		if len(regexp.MustCompile("(?m)"+line).FindAllString(shown, -1)) != 2 {
 			t.Errorf("status and top do not both have %s:\n%s", line, shown)
 		}
 	}
-	lab.Fails(t, as("bob", s.CLI("stop", "nb")), "not yours")
+	lab.Fails(t, lab.As("bob", s.CLI("stop", "nb")), "not yours")
 	// As a container's first process, the probe is deaf to SIGTERM.
-	lab.CheckHas(t, lab.Output(t, as("carol", s.CLI("stop", "nb"))), "was killed")
+	lab.CheckHas(t, lab.Output(t, lab.As("carol", s.CLI("stop", "nb"))), "was killed")
 	checkEnds(t, container.Process, 128+int(syscall.SIGKILL))
 	if stops := s.Events(client.EventStop); len(stops) != 5 || stops[1].User != "alice" || !strings.Contains(stops[1].Message, `user "root"`) {
 		t.Errorf("the events are %+v", stops)
@@ -75,8 +75,8 @@ func TestNobodyPosesAsAnotherUser(t *testing.T) {
 	lab.Fails(t, s.Runc().Run(lab.Container{Request: lab.Request{"memory": "1Gi", "user": "bob", "priority": "high"}}), "max.priority")
 	s.submit("alice", "own", "memory=1Gi user=alice")
 	s.submit("root", "lent", "memory=1Gi user=bob priority=high")
-	lab.Fails(t, as("alice", s.CLI("set", "own", "--priority", "high")), "max.priority")
-	lab.CheckHas(t, lab.Output(t, as("alice", s.CLI("set", "own", "--priority", "low"))), "priority low")
+	lab.Fails(t, lab.As("alice", s.CLI("set", "own", "--priority", "high")), "max.priority")
+	lab.CheckHas(t, lab.Output(t, lab.As("alice", s.CLI("set", "own", "--priority", "low"))), "priority low")
 	if shares := s.await("own lent |").Shares; shares[0].User != "alice" || shares[1].User != "bob" {
 		t.Errorf("the shares are %+v", shares)
 	}
@@ -105,13 +105,13 @@ func TestOutsidersAreShownAndReportedOrKilled(t *testing.T) {
 			t.Parallel()
 			s := startServer(t, "t4", fmt.Sprintf("[outsiders]\naction = %q\nallow = [\"carol\"]", action))
 			outside := func(user string) *probe.Probe {
-				return probe.Start(t, as(user, s.Command(lab.Built(t, "test/probe")))).Context(0)
+				return probe.Start(t, lab.As(user, s.Command(lab.Built(t, "test/probe")))).Context(0)
 			}
 			tenant, allowed := probe.Start(t, s.exec("alice", "memory=1Gi")).Context(0), outside("carol")
 			if !slices.ContainsFunc(s.Status().GPUs[0].Outsiders, func(p client.Process) bool { return p.User == "carol" }) {
 				t.Errorf("status does not name the user")
 			}
-			stranger := probe.Start(t, as("mallory", s.Command(lab.Built(t, "test/probe"))))
+			stranger := probe.Start(t, lab.As("mallory", s.Command(lab.Built(t, "test/probe"))))
 			_, _ = stranger.Do("context 0")
 			if action != "ignore" {
 				lab.Await(t, "an event", func() bool { return len(s.Events(client.EventOutsider)) > 0 })

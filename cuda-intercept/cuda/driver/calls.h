@@ -163,6 +163,7 @@
 	X(cuCtxSetCurrent, CUcontext) \
 	X(cuDeviceGetAttribute, int *, CUdevice_attribute, CUdevice) \
 	X(cuDeviceGetGraphMemAttribute, CUdevice, CUgraphMem_attribute, void *) \
+	X(cuDeviceGet, CUdevice *, int) \
 	X(cuDeviceGetUuid, CUuuid *, CUdevice) \
 	X(cuDeviceGetUuid_v2, CUuuid *, CUdevice) \
 	X(cuDevicePrimaryCtxGetState, CUdevice, unsigned *, int *) \

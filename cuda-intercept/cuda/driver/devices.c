@@ -13,7 +13,7 @@ __attribute__((cold)) static CUresult look_up(CUdevice device, unsigned *gpu)
 	CUuuid uuid;
 
 	if (!share_open())
-		return CUDA_ERROR_NOT_PERMITTED;
+		return JOINS ? CUDA_ERROR_NOT_INITIALIZED : CUDA_ERROR_NOT_PERMITTED;
 
 	/* On a MIG partition the second call gives the partition's UUID, the first the card's. */
 	if (driver.cuDeviceGetUuid_v2(&uuid, device) != CUDA_SUCCESS ||

@@ -3,6 +3,7 @@
 #include "common/say.h"
 #include "common/slots.h"
 #include "common/usage.h"
+#include "cuda/memory/booking.h"
 #include "cuda/memory/reclaim.h"
 #include "cuda/memory/refusal.h"
 
@@ -62,7 +63,7 @@ static uint64_t lease_with_loan(unsigned gpu)
 {
 	uint64_t lease = least(LOAD(loan_of(gpu)->lease), share_most(gpu));
 
-	return lease > share_cap(gpu) && is_renewed(gpu) ? lease : lease_own(gpu);
+	return lease > share_cap(gpu) && !share_is_auto() && is_renewed(gpu) ? lease : lease_own(gpu);
 }
 
 static uint64_t ceiling_of(uint64_t size, bool for_driver)
@@ -143,6 +144,8 @@ static bool lease_extend(unsigned gpu, uint64_t bytes, bool for_driver)
 		claim(gpu, bytes, for_driver);
 		return true;
 	}
+	if (share_is_auto())
+		return booking_extend(gpu, bytes, for_driver);
 	return share_most(gpu) > share_cap(gpu) &&
 	       !fits(plus(usage_total(gpu), bytes), lease_with_loan(gpu), for_driver) &&
 	       !fits(lasting(gpu, bytes), share_cap(gpu), for_driver) &&
@@ -194,6 +197,9 @@ __attribute__((cold)) static bool try_again(struct wait *wait, uint64_t bytes, e
 {
 	if (bytes > ceiling_of(share_most(wait->gpu), wait->for_driver))
 		return false;
+	/* Its pools keep what they cache for as long as there is more to book. */
+	if (!wait->since && booking_extend(wait->gpu, bytes, wait->for_driver))
+		return true;
 	if (!wait->since) {
 		make_room(wait->gpu);
 		wait->since = now();
@@ -244,7 +250,7 @@ bool budget_try(struct charge *charge, uint64_t bytes)
 
 bool budget_try_harder(struct charge *charge, uint64_t bytes)
 {
-	if (budget_try(charge, bytes))
+	if (budget_try(charge, bytes) || (booking_extend(charge->gpu, bytes - charge->bytes, charge->for_driver) && budget_try(charge, bytes)))
 		return true;
 	reclaim_idle(charge->gpu);
 	slots_clear_dead();

@@ -73,7 +73,7 @@ func narrow(ask *client.Ask, asked share.Request, cards []client.GPUStatus) (not
 			notes = append(notes, "the pod's claim is a MIG partition, so its annotations for memory and compute do not apply")
 			continue
 		}
-		if memory > g.Cap || asked.Compute > g.Compute {
+		if memory > g.Cap || asked.Memory.Auto || asked.Compute > g.Compute {
 			notes = append(notes, fmt.Sprintf("the pod's annotations ask for more than its claim, which has %v of memory and %v of compute", g.Cap, g.Compute))
 		}
 		ask.Exact[i].Cap = min(cmp.Or(memory, g.Cap), g.Cap)

@@ -85,6 +85,9 @@ func (p *Pod) add(l Limit, c core.Container) error {
 	}
 	l.Request = p.Annotations.Or(variables)
 	l.Request.Containers = nil
+	if l.Request.Memory.Auto {
+		return fmt.Errorf("container %q asks for memory=auto, but has the limit %v; leave memory out, and to use more while that is idle, give memory-limit", c.Name, l)
+	}
 	if gpus := l.Request.GPUs; gpus > 0 && l.Count%gpus != 0 {
 		return fmt.Errorf("the limit %v of container %q does not split evenly over %d GPUs; make the limit a multiple of gpu-shared.io/gpus", l, c.Name, gpus)
 	}

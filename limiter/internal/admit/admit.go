@@ -61,6 +61,15 @@ func (c *Card) Free() share.Bytes {
 	return c.Balance()
 }
 
+// FreeFor is Free for a share that has booked some of the card already. One that books as it
+// allocates is at work there, and goes on where no new share may start.
+func (c *Card) FreeFor(s *share.Share) share.Bytes {
+	if s.Auto && s.Cap(c.UUID) > 0 && c.MIG == nil {
+		return c.Balance()
+	}
+	return c.Free()
+}
+
 // Capacity is what processes with no share leave for shares.
 func (c *Card) Capacity() share.Bytes {
 	return c.Usable - max(c.Others-c.Reserve, 0)
@@ -102,7 +111,7 @@ func PolicyOf(c config.Config) Policy {
 }
 
 func (p Policy) packs(ask client.Ask) bool {
-	return p.Pack || p.PackPods && InPod(ask)
+	return (p.Pack || p.PackPods && InPod(ask)) && !ask.Request.Memory.Auto
 }
 
 // Most gives the largest cap that the policy allows on a card.
@@ -115,7 +124,7 @@ func (p Policy) Most(c Card) share.Bytes {
 
 // Fits reports whether a card has room for a soft share.
 func (p Policy) Fits(c Card, g share.GPU) bool {
-	return c.MIG == nil && g.Cap > 0 && g.Cap <= min(c.Free(), p.Most(c)) && c.Guarantees(g.Compute)
+	return c.MIG == nil && c.Usable > 0 && g.Cap <= min(max(c.Free(), 0), p.Most(c)) && c.Guarantees(g.Compute)
 }
 
 // Refuse gives an error that the API sends with that code.

@@ -13,7 +13,7 @@ import (
 type Caller struct {
 	UID     int
 	Process proc.ID
-	// Admin may change anything. A Member may take and change shares for its own processes.
+	// Admin may change anything. Any other user may take shares for its own processes, but only a Member gets a guarantee, or may change one.
 	Admin  bool
 	Member bool
 }
@@ -25,12 +25,10 @@ var kinds = []share.Kind{share.KindContainer, share.KindExec, share.KindPod, sha
 // MayActFor refuses a caller who may not take a share for that owner.
 func (c Caller) MayActFor(owner share.Owner) error {
 	switch {
-	case !c.Admin && !c.Member:
-		return Refuse(client.CodeForbidden, "uid %d may not take shares; join the group gpu-shared, and log in again", c.UID)
 	case !slices.Contains(kinds, owner.Kind):
 		return invalid("no owner is of the kind %.64q; the kinds are %v", owner.Kind, kinds)
-	case owner.Kind != share.KindExec && !c.Admin:
-		return Refuse(client.CodeForbidden, "only root may take a share for a container; use an engine that runs as root, or `gpu-shared exec`")
+	case owner.Kind != share.KindExec && owner.Kind != share.KindContainer && !c.Admin:
+		return Refuse(client.CodeForbidden, "only root may take a share for a pod")
 	case owner.ID == "" || len(owner.ID) > maxOwnerText || len(owner.Name) > maxOwnerText:
 		return invalid("an owner needs an id, and its id and name may each be %d bytes at most", maxOwnerText)
 	}
@@ -43,8 +41,10 @@ func (c Caller) MayAsk(ask client.Ask) error {
 		return err
 	}
 	switch kind := ask.Owner.Kind; {
-	case (ask.NoLibrary || ask.Detached || ask.Restarts || ask.WholeCards) && kind != share.KindContainer:
-		return invalid("bare, detached, restarts and wholeCards are only for a container; leave them out")
+	case (ask.NoLibrary || ask.Detached || ask.Restarts || ask.HasGPUs) && kind != share.KindContainer:
+		return invalid("bare, detached, restarts and hasGPUs are only for a container; leave them out")
+	case !c.Admin && (ask.NoLibrary || ask.Restarts || ask.Existing || ask.Namespace != "" || len(ask.Exact) > 0 || ask.PodPriority != 0):
+		return Refuse(client.CodeForbidden, "bare, restarts, existing, namespace, exact and podPriority are only for root; leave them out")
 	case ask.Namespace != "" && kind == share.KindExec || len(ask.Namespace) > maxOwnerText:
 		return invalid("namespace is only for Kubernetes, and may be %d bytes at most", maxOwnerText)
 	case len(ask.Exact) > 0 && kind == share.KindExec:
@@ -57,7 +57,7 @@ func (c Caller) MayAsk(ask client.Ask) error {
 
 // MayChange refuses a caller who is neither root nor the share's own user.
 func (c Caller) MayChange(t *tenant.Tenant) error {
-	if c.Admin || c.Member && c.UID == t.UID {
+	if c.Admin || c.UID == t.UID {
 		return nil
 	}
 	return Refuse(client.CodeForbidden, "share %s is not yours to change; run this as root", t.Share.ID)
@@ -65,5 +65,5 @@ func (c Caller) MayChange(t *tenant.Tenant) error {
 
 // MayStop reports whether the caller is root, asked for a share, or is its user.
 func (c Caller) MayStop(uid, userID int) bool {
-	return c.Admin || c.Member && (c.UID == uid || c.UID == userID)
+	return c.Admin || c.UID == uid || c.UID == userID
 }

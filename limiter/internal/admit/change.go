@@ -18,6 +18,10 @@ func Change(t *tenant.Tenant, r share.Request, cards []Card, policy Policy) (*te
 	switch owner := t.Share.Owner; {
 	case r.IsZero() || !r.Without(share.InSet).IsZero():
 		return nil, invalid("only these keys of a running share can change: %s; give one of them", strings.Join(share.Names(share.InSet), ", "))
+	case t.WholeCards:
+		return nil, invalid("%v has whole cards, with isolation=none; restart it with another request", owner)
+	case r.Memory.Auto || t.Share.Auto && cmp.Or(r.Memory, r.MemoryLimit) != share.Memory{}:
+		return nil, invalid("%v cannot change to or from memory=auto, nor can the memory-limit of that; restart it with another request", owner)
 	case t.NoLibrary && !r.Only(share.NeedsLibrary).IsZero():
 		return nil, invalid("%v has no intercept library, so only its memory can change", owner)
 	case t.Share.Partitioned():

@@ -26,6 +26,10 @@ func exact(ask client.Ask, cards []Card, policy Policy) ([]share.GPU, error) {
 			g, err := exactPartition(owner, g, cards[j])
 			return []share.GPU{g}, err
 		}
+		if ask.Request.Memory.Auto {
+			parts[i].Ceiling = ceiling(cards[j], ask.Request, policy)
+			continue // it books no memory yet
+		}
 		if g.Cap < share.MiB || g.Compute < 0 {
 			return nil, invalid("%v needs a cap of 1Mi or more on each GPU, and no compute below 0", owner)
 		}

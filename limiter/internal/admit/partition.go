@@ -14,6 +14,10 @@ func notForPartition(ask client.Ask, count int) string {
 	switch {
 	case ask.Request.Isolation == share.IsolationSoft:
 		return "isolation=soft"
+	case ask.Request.Isolation == share.IsolationNone:
+		return "isolation=none"
+	case ask.Request.Memory.Auto:
+		return "memory=auto"
 	case ask.Request.ComputeLimit != 0:
 		return "compute-limit"
 	case ask.Request.MemoryLimit != share.Memory{}:

@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"math"
 	"slices"
-	"strconv"
 
 	"gpu-shared.io/gpu-shared/internal/devices"
 	"gpu-shared.io/gpu-shared/limiter/client"
@@ -13,7 +12,18 @@ import (
 
 // Part gives what a request comes to on a card.
 func Part(c Card, r share.Request) share.GPU {
+	if r.Memory.Auto {
+		return share.GPU{UUID: c.UUID, Compute: r.Compute}
+	}
 	return withLimit(share.GPU{UUID: c.UUID, Cap: r.Memory.Of(c.Usable), Compute: r.Compute}, c, r.MemoryLimit)
+}
+
+// ceiling gives the most that an auto share may book of a card, or 0 if that is all of it.
+func ceiling(c Card, r share.Request, policy Policy) share.Bytes {
+	if most := min(policy.Most(c), cmp.Or(r.MemoryLimit.Of(c.Usable), c.Usable)); most < c.Usable {
+		return most
+	}
+	return 0
 }
 
 // withLimit lets a share borrow up to a limit or the whole card, whichever is less, if that is more than its cap.
@@ -106,11 +116,34 @@ func narrow(ask client.Ask, cards []Card) ([]Card, int, error) {
 	count := max(ask.Request.GPUs, 1)
 	if ask.Request.GPUs == 0 && namesCards(ask, len(cards)) {
 		count = len(candidates)
+	} else if ask.Request.GPUs == 0 && takesAll(ask) {
+		candidates = preferring(candidates, func(c Card) bool { return c.MIG == nil && c.Usable > 0 })
+		candidates = preferring(candidates, func(c Card) bool { return c.Problem == "" })
+		count = min(len(candidates), share.MaxGPUs)
 	}
 	if most := min(len(candidates), share.MaxGPUs); count > most {
 		return nil, 0, invalid("%v asks for %d GPUs, but has %d to choose from; ask for fewer, or allow more devices", ask.Owner, count, most)
 	}
 	return candidates, count, nil
+}
+
+// takesAll reports whether a request with no count has all the cards that it could use, as a bare program does.
+func takesAll(ask client.Ask) bool {
+	return ask.Request.Memory.Auto || ask.Request.Isolation == share.IsolationNone && ask.HasGPUs
+}
+
+// preferring keeps the cards that are good, unless none is.
+func preferring(cards []Card, good func(Card) bool) []Card {
+	if !slices.ContainsFunc(cards, good) {
+		return cards
+	}
+	return slices.DeleteFunc(cards, func(c Card) bool { return !good(c) })
+}
+
+// canBeAuto is false if a request must have a card of which no share can book a part.
+func canBeAuto(ask client.Ask, cards []Card) bool {
+	candidates, count, err := narrow(ask, cards)
+	return err != nil || len(slices.DeleteFunc(candidates, func(c Card) bool { return c.MIG != nil || c.Usable == 0 })) >= count
 }
 
 // namesCards reports whether the engine or the environment has chosen the owner's cards.
@@ -122,7 +155,7 @@ func namesCards(ask client.Ask, cards int) bool {
 
 // Numbers gives a share's cards as a process that may open only minors counts them, both in NVML
 // and in CUDA's PCI_BUS_ID order. It gives nil where the two may not agree.
-func Numbers(s *share.Share, minors []int, cards []Card) (numbers []string) {
+func Numbers(s *share.Share, minors []int, cards []Card) (numbers []int) {
 	seen := slices.DeleteFunc(slices.Clone(cards), func(c Card) bool { return c.UUID != "" && !slices.Contains(minors, c.Minor) })
 	for i, c := range seen {
 		// CUDA passes over a card that has failed, or is in MIG mode with no partition.
@@ -130,37 +163,12 @@ func Numbers(s *share.Share, minors []int, cards []Card) (numbers []string) {
 			return nil
 		}
 		if s.Index(c.UUID) >= 0 {
-			if numbers = append(numbers, strconv.Itoa(i)); len(numbers) == len(s.GPUs) {
+			if numbers = append(numbers, i); len(numbers) == len(s.GPUs) {
 				return numbers
 			}
 		}
 	}
 	return nil
-}
-
-// WholeCards gives the cards for a container that gets no share: those that it names, or all that can serve it.
-func WholeCards(ask client.Ask, cards []Card) ([]string, error) {
-	candidates, count, err := narrow(client.Ask{Owner: ask.Owner, Visible: ask.Visible, Minors: ask.Minors}, cards)
-	if err != nil {
-		return nil, err
-	}
-	if !namesCards(ask, len(cards)) {
-		count = max(ask.Count, 1)
-	}
-	candidates = slices.DeleteFunc(candidates, func(c Card) bool { return c.MIG != nil || c.UUID == "" })
-	if len(candidates) < count {
-		return nil, invalid("%v asks for %d whole GPUs, and %d of those that it may use can be given whole; "+
-			"ask for fewer, or for a share with GPU_SHARED_MEMORY, which a card in MIG mode needs", ask.Owner, count, len(candidates))
-	}
-	if ask.Count > 0 {
-		slices.SortStableFunc(candidates, func(a, b Card) int { return cmp.Compare(b.Free(), a.Free()) })
-		candidates = candidates[:count]
-	}
-	uuids := make([]string, len(candidates))
-	for i, c := range candidates {
-		uuids[i] = c.UUID
-	}
-	return uuids, nil
 }
 
 // Find gives the card that has an index, a UUID, or a unique prefix of one.

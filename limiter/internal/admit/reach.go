@@ -63,7 +63,7 @@ func leastPart(c Card, r share.Request) share.GPU {
 // Serves reports whether a card in a request's reach has room for its part now.
 func (p *Policy) Serves(c *Card, r *share.Request, part share.GPU) bool {
 	if c.MIG == nil {
-		return part.Cap <= c.Free() && c.Guarantees(part.Compute)
+		return part.Cap <= max(c.Free(), 0) && c.Guarantees(part.Compute)
 	}
 	_, fits := partition(*r, []Card{*c}, *p)
 	return fits

@@ -44,7 +44,7 @@ func refusal(ask client.Ask, count int, candidates []Card, policy Policy) error 
 // obstacle says what a card offers a request that it does not take, and whether it might take it later.
 func obstacle(ask client.Ask, count int, c Card, policy Policy) (reason string, mayFit bool) {
 	part := Part(c, ask.Request)
-	mayFit = part.Cap <= policy.Most(c)
+	mayFit = part.Cap <= policy.Most(c) && c.Usable > 0
 	switch ruledOut := notForPartition(ask, count); {
 	case c.Problem != "":
 		return noShares(c), mayFit || c.Usable == 0

@@ -21,6 +21,12 @@ func Review(ask client.Ask, cards []Card, policy Policy) (share.Request, error) 
 		ask.Request.Priority = cmp.Or(asked.Priority, ofClass)
 	}
 	r, err := Complete(ask, len(cards), policy)
+	if complete := ask; err == nil && r.Memory.Auto && asked.IsZero() {
+		if complete.Request = r; !canBeAuto(complete, cards) {
+			return r, Refuse(client.CodeNoRequest, "%v asks for no share, and has a card that is in MIG mode or of which no part can be booked; "+
+				"ask for a size, as in GPU_SHARED_MEMORY=4Gi", ask.Owner)
+		}
+	}
 	guarantee := r.Memory
 	for _, g := range ask.Exact {
 		guarantee.Bytes = max(guarantee.Bytes, g.Cap)
@@ -58,18 +64,42 @@ func (p Policy) checkCount(owner share.Owner, count int) error {
 	return nil
 }
 
-// Complete fills a request from the node's defaults, and refuses what the node cannot enforce.
-func Complete(ask client.Ask, cards int, policy Policy) (share.Request, error) {
-	defaults := policy.Defaults
-	if len(ask.Exact) > 0 {
-		defaults = defaults.Only(share.ClaimDefault)
-	} else if ask.Request.IsZero() && !config.GivesShares(defaults) && ask.Owner.Kind == share.KindContainer {
-		return share.Request{}, Refuse(client.CodeNoRequest, "%v asks for no share, and this node has no [defaults]", ask.Owner)
+// defaultsFor gives those of the node's defaults that suit a request.
+func defaultsFor(ask client.Ask, cards int, defaults share.Request) share.Request {
+	asked, isolation := ask.Request, cmp.Or(ask.Request.Isolation, defaults.Isolation)
+	sized := cmp.Or(asked.Memory, defaults.Memory) != share.Memory{} || asked.Compute+defaults.Compute > 0
+	switch {
+	case len(ask.Exact) > 0:
+		return defaults.Only(share.ClaimDefault)
+	case ask.Owner.Kind == share.KindProcess:
+		return share.Request{Memory: share.Memory{Auto: true}, ComputeLimit: defaults.ComputeLimit, Priority: defaults.Priority}
+	case asked.Memory.Auto:
+		defaults.Compute, defaults.MemoryLimit, defaults.GPUs, defaults.Isolation = 0, share.Memory{}, 0, ""
+	case isolation == share.IsolationNone && (asked.Isolation != "" || asked.Memory == share.Memory{} && asked.Compute == 0):
+		defaults = share.Request{Memory: share.Memory{Percent: 100}, Isolation: isolation, GPUs: defaults.GPUs, Devices: defaults.Devices, Wait: defaults.Wait}
+	case !sized && isolation != share.IsolationMIG:
+		defaults.Memory.Auto = true
+	case isolation == share.IsolationNone || defaults.Memory.Auto && asked.Compute > 0:
+		defaults.Memory, defaults.Isolation = share.Memory{}, "" // the request has a size of its own
+	}
+	if defaults.Memory.Auto && asked.Memory == (share.Memory{}) {
+		defaults.MemoryLimit = share.Memory{} // that default is for borrowing
+		if asked.IsZero() {
+			defaults.Wait = nil // it needs no room, and its engine must not be held up
+		}
 	}
 	if namesCards(ask, cards) {
 		defaults.GPUs, defaults.Devices = 0, nil // the owner has named both
 	}
-	r := ask.Request.Or(share.Request{GPUs: max(ask.Count, 0)}).Or(defaults).Or(share.Request{OnOverrun: share.KillProcess})
+	return defaults
+}
+
+// Complete fills a request from the node's defaults, and refuses what the node cannot enforce.
+func Complete(ask client.Ask, cards int, policy Policy) (share.Request, error) {
+	if ask.Owner.Kind == share.KindContainer && ask.Request.IsZero() && len(ask.Exact) == 0 && !ask.HasGPUs && !config.GivesShares(policy.Defaults) {
+		return share.Request{}, Refuse(client.CodeNoRequest, "%v asks for no share, and this node has no [defaults]", ask.Owner)
+	}
+	r := ask.Request.Or(share.Request{GPUs: max(ask.Count, 0)}).Or(defaultsFor(ask, cards, policy.Defaults)).Or(share.Request{OnOverrun: share.KillProcess})
 	if r.Memory == (share.Memory{}) {
 		r.Memory.Percent = r.Compute
 	}
@@ -91,6 +121,10 @@ func Complete(ask client.Ask, cards int, policy Policy) (share.Request, error) {
 	case policy.Standalone && needsDaemon != "":
 		return r, invalid("%s bears on other tenants, which takes the daemon; start it, or leave %[1]s out "+
 			"(memory and compute-limit need no daemon)", needsDaemon)
+	case r.Isolation == share.IsolationNone && (needsLibrary != "" || r.Memory != share.Memory{Percent: 100}):
+		return r, invalid("%v asks for isolation=none, which gives whole cards and cannot enforce %s; leave one of the two out", ask.Owner, cmp.Or(needsLibrary, "memory"))
+	case r.Memory.Auto && (policy.Standalone || ask.NoLibrary || len(ask.Exact) > 0):
+		return r, invalid("%v names no memory, and memory=auto takes the daemon and the intercept library; give a size, as in --memory 4Gi or GPU_SHARED_MEMORY=4Gi", ask.Owner)
 	case ask.NoLibrary && needsLibrary != "":
 		return r, invalid("%v has no intercept library, which %s needs; leave %[2]s out, or run it through gpu-shared-runtime", ask.Owner, needsLibrary)
 	case len(r.Containers) > 0:
@@ -106,6 +140,24 @@ func Complete(ask client.Ask, cards int, policy Policy) (share.Request, error) {
 	return r, policy.checkCompute(ask.Owner, compute, r.ComputeLimit)
 }
 
+// Unguaranteed gives a complete request as it is granted to a user who may not book in advance. Its size becomes the most that it may book.
+func Unguaranteed(ask client.Ask, r share.Request, cards int) (share.Request, error) {
+	needs := needing(share.NeedsDaemon, ask.Request)
+	if r.Isolation == share.IsolationMIG || r.Isolation == share.IsolationNone {
+		needs = "isolation=" + string(r.Isolation)
+	}
+	if needs != "" && (!r.Memory.Auto || needs != "memory-limit") {
+		return r, Refuse(client.CodeForbidden, "%s is only for root and the group gpu-shared; leave it out, or join the group and log in again", needs)
+	}
+	if r.Compute, r.Wait = 0, nil; r.Memory.Auto {
+		return r, nil
+	}
+	if r.Memory, r.MemoryLimit = (share.Memory{Auto: true}), r.Memory; !namesCards(ask, cards) {
+		r.GPUs = max(r.GPUs, 1)
+	}
+	return r, nil
+}
+
 // needing gives a key of r that has such a need, or "". A value that turns its feature off needs nothing.
 func needing(need share.Trait, r share.Request) string {
 	if r.Priority == share.PriorityNormal {
@@ -119,7 +171,7 @@ func needing(need share.Trait, r share.Request) string {
 
 // InPod reports whether Kubernetes makes a request.
 func InPod(ask client.Ask) bool {
-	return ask.Namespace != "" || ask.Owner.Kind != share.KindExec && ask.Owner.Kind != share.KindContainer
+	return ask.Namespace != "" || !ask.Owner.Kind.OnHost() && ask.Owner.Kind != share.KindContainer
 }
 
 // CheckLimit refuses a memory-limit that is below the guarantee on every card, or above what the node allows
@@ -161,12 +213,20 @@ func (p Policy) checkCompute(owner share.Owner, compute, limit share.Percent) er
 	return nil
 }
 
-// OneMore refuses a share that would be a process's second.
+// OneMore refuses a share that would be a process's second, or with which one user would crowd out the others.
 func OneMore(caller Caller, owner share.Owner, tenants *tenant.Set) error {
+	const mostPerUser = MaxShares / 2
+	own := 0
 	for _, t := range tenants.All() {
-		if owner.Kind == share.KindExec && t.Share.Owner.Kind == share.KindExec && t.Caller == caller.Process && !t.Leaving() {
+		if owner.Kind.OnHost() && t.Share.Owner.Kind == owner.Kind && t.Caller == caller.Process && !t.Leaving() {
 			return invalid("this process already has share %s; use that one", t.Share.ID)
 		}
+		if t.UID == caller.UID && !caller.Admin {
+			own++
+		}
+	}
+	if own >= mostPerUser {
+		return invalid("uid %d has %d shares, which is the most for one user; wait for some to end", caller.UID, own)
 	}
 	return nil
 }

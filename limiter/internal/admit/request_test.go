@@ -115,21 +115,35 @@ func TestWhatAChangeComesTo(t *testing.T) {
 	}
 }
 
-func TestWholeCardsAreThoseNamedOrAllThatAreNotPartitioned(t *testing.T) {
+func TestRequestWithNoSizeHasTheCardsThatABareProgramWould(t *testing.T) {
 	for _, c := range []struct {
-		ask  client.Ask
-		want string
+		keys, defaults string
+		ask            client.Ask
+		want           string
 	}{
-		{client.Ask{Visible: []string{"all"}}, "[GPU-a0 GPU-a1]"},
-		{client.Ask{Visible: []string{"0"}}, "[GPU-a0]"},
-		{client.Ask{Count: 1}, "[GPU-a1]"},
-		{client.Ask{Count: 3}, "2 of those"},
-		{client.Ask{Visible: []string{"0", "2"}}, "MIG mode"},
-		{client.Ask{Visible: []string{"5"}}, `no GPU "5"`},
+		{"", "", client.Ask{HasGPUs: true}, "auto on [GPU-a0 GPU-a1]"},
+		{"", "memory-limit=4Gi wait=1m", client.Ask{HasGPUs: true, Visible: []string{"0"}}, "auto on [GPU-a0]"},
+		{"", "", client.Ask{HasGPUs: true, Count: 1}, "auto on [GPU-a1]"},
+		{"", "memory=2Gi", client.Ask{HasGPUs: true}, "2Gi on [GPU-a1]"},
+		{"memory=AUTO", "memory=2Gi compute=20", client.Ask{}, "auto on [GPU-a0 GPU-a1]"},
+		{"compute=25", "memory=auto", client.Ask{}, "25% on [GPU-a1]"},
+		{"isolation=none", "memory=2Gi compute-limit=50", client.Ask{}, "100% on [GPU-a1]"},
+		{"isolation=none memory=2Gi", "", client.Ask{}, "cannot enforce memory"},
+		{"", "", client.Ask{}, "asks for no share"},
+		{"", "", client.Ask{HasGPUs: true, Visible: []string{"0", "2"}}, "MIG mode"},
+		{"memory=auto", "", client.Ask{NoLibrary: true}, "takes the daemon and the intercept library"},
 	} {
-		cards := cardsWith(12, 0, 0)
+		cards, policy := cardsWith(12, 0, 0), Policy{Defaults: request(t, c.defaults)}
 		cards[2].MIG = new(mig.Layout)
-		uuids, err := WholeCards(c.ask, cards)
-		check(t, c, fmt.Sprint(uuids), err, c.want)
+		c.ask.Owner.Kind, c.ask.Request = share.KindContainer, request(t, c.keys)
+		var uuids []string
+		var err error
+		if c.ask.Request, err = Review(c.ask, cards, policy); err == nil {
+			gpus, _ := Place(c.ask, cards, policy)
+			for _, g := range gpus {
+				uuids = append(uuids, g.UUID)
+			}
+		}
+		check(t, c, fmt.Sprint(c.ask.Request.Memory, " on ", uuids), err, c.want)
 	}
 }

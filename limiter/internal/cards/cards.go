@@ -26,8 +26,6 @@ type Card struct {
 	*watchdog.Watcher
 	// Total is NVML's figure, or the config's where NVML has none.
 	Total share.Bytes
-	// Unbooked is set in a standalone node beside a daemon: what that one has free.
-	Unbooked atomic.Pointer[share.Bytes]
 
 	pacer      *pace.Pacer // the same for all cards
 	reportOnly bool

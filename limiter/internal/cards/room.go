@@ -31,7 +31,7 @@ func (c *Card) Room(view watchdog.View, tenants *tenant.Set, soon bool) admit.Ca
 		g := t.Share.GPUs[t.Share.Index(room.UUID)]
 		booked, mayBeLent = booked+g.Cap, mayBeLent+max(min(g.Limit, view.Used)-g.Cap, 0)
 		if !soon || t.State != client.StateDraining || t.Restarts {
-			room.Booked, room.Compute, users = room.Booked+g.Cap, room.Compute+g.Compute, users+1
+			room.Booked, room.Compute, users = room.Booked+g.Cap, room.Compute+g.Compute, users+int(min(g.Cap, 1))
 		}
 		room.Unsettled = room.Unsettled || t.Restarts && t.Leaving() && time.Since(t.Ended) < restartDoubt
 	}
@@ -63,9 +63,6 @@ func (c *Card) Room(view watchdog.View, tenants *tenant.Set, soon bool) admit.Ca
 	}
 	if view.Blind != nil {
 		room.Others, room.Borrowed = max(view.Used-booked, min(mayBeLent, view.Used)), 0
-	}
-	if free := c.Unbooked.Load(); free != nil {
-		room.Booked += max(room.Free()-*free, 0)
 	}
 
 	switch {

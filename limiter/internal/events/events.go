@@ -100,7 +100,7 @@ func (j *Journal) AddAbout(kind client.EventKind, owner share.Owner, user, messa
 		message = fmt.Sprintf("%v: %s", owner, message)
 	}
 	event := client.Event{Kind: kind, Owner: owner, User: user, Message: message}
-	if owner.Kind == share.KindContainer || owner.Kind == share.KindExec {
+	if owner.Kind == share.KindContainer || owner.Kind.OnHost() {
 		j.Add(event)
 	} else { // Kubernetes asks again and again
 		j.AddSeldom(fmt.Sprint(kind, owner.Kind, owner.ID), event)

@@ -7,6 +7,7 @@ import (
 	"io"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 
 	"github.com/NVIDIA/go-nvml/pkg/dl"
@@ -14,6 +15,7 @@ import (
 	"github.com/NVIDIA/nvidia-container-toolkit/pkg/lookup"
 	"github.com/sirupsen/logrus"
 
+	"gpu-shared.io/gpu-shared/internal/layout"
 	"gpu-shared.io/gpu-shared/limiter/internal/proc"
 	"gpu-shared.io/gpu-shared/limiter/share"
 )
@@ -78,7 +80,7 @@ func (d *Driver) Library(name string) (string, error) {
 	// With no root named, the driver is wherever the loader would find it.
 	if d.Root == "/" {
 		for _, dir := range filepath.SplitList(os.Getenv("LD_LIBRARY_PATH")) {
-			if !filepath.IsAbs(dir) || filepath.Base(dir) == "stubs" {
+			if !filepath.IsAbs(dir) || filepath.Base(dir) == "stubs" || isOurs(dir) {
 				continue
 			}
 			if path, err := filepath.EvalSymlinks(filepath.Join(dir, name)); err == nil {
@@ -87,10 +89,17 @@ func (d *Driver) Library(name string) (string, error) {
 		}
 	}
 	paths, err := lookup.NewLibraryLocator(lookup.WithRoot(d.Root), lookup.WithLogger(Quiet())).Locate(name)
+	paths = slices.DeleteFunc(paths, layout.IsSystemLibrary)
 	if err != nil || len(paths) == 0 {
 		return "", fmt.Errorf("found no %s under %s; install NVIDIA's driver, or name its root with --driver-root", name, d.Root)
 	}
 	return filepath.EvalSymlinks(paths[0])
+}
+
+// isOurs reports whether exec has put a folder on LD_LIBRARY_PATH.
+func isOurs(dir string) bool {
+	_, err := os.Stat(filepath.Join(dir, "limits"))
+	return err == nil || strings.HasSuffix(dir, "/gpu-shared/refuse")
 }
 
 // Quiet gives a logger for NVIDIA's libraries, which warn of each optional file that a driver lacks.

@@ -5,9 +5,9 @@ package gpu
 #include <dlfcn.h>
 
 // Gives how many devices CUDA shows, up to `most`, or 0 if it fails.
-static int cuda_uuids(unsigned char (*uuids)[16], int most)
+static int cuda_uuids(const char *library, unsigned char (*uuids)[16], int most)
 {
-	void *cuda = dlopen("libcuda.so.1", RTLD_NOW);
+	void *cuda = dlopen(library, RTLD_NOW);
 	int (*init)(unsigned) = cuda ? dlsym(cuda, "cuInit") : 0;
 	int (*get)(int *, int) = cuda ? dlsym(cuda, "cuDeviceGet") : 0;
 	int (*get_uuid)(void *, int) = cuda ? dlsym(cuda, "cuDeviceGetUuid") : 0;
@@ -61,12 +61,16 @@ func Minors(driverRoot string) (allowed []int, denied int) {
 
 // VisibleToCUDA gives the UUIDs of the cards that CUDA shows this process. It starts
 // CUDA, which cannot be stopped again, so it is for a process of its own.
-func VisibleToCUDA() []string {
+func VisibleToCUDA(library string) []string {
 	var raw [64][16]C.uchar
-	uuids := make([]string, C.cuda_uuids(&raw[0], C.int(len(raw))))
+	uuids := make([]string, C.cuda_uuids(C.CString(library), &raw[0], C.int(len(raw))))
 	for i := range uuids {
-		u := raw[i][:]
-		uuids[i] = fmt.Sprintf("GPU-%x-%x-%x-%x-%x", u[:4], u[4:6], u[6:8], u[8:10], u[10:])
+		uuids[i] = SpellUUID(raw[i][:])
 	}
 	return uuids
+}
+
+// SpellUUID writes CUDA's 16 bytes as NVML does.
+func SpellUUID[Byte ~uint8](u []Byte) string {
+	return fmt.Sprintf("GPU-%x-%x-%x-%x-%x", u[:4], u[4:6], u[6:8], u[8:10], u[10:])
 }

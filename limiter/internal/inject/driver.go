@@ -9,7 +9,6 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
-	"slices"
 	"strings"
 	"sync"
 	"time"
@@ -38,9 +37,9 @@ type found struct {
 	files snapshot
 }
 
-// WholeCardEdits gives the cards and the driver as they are, as NVIDIA's toolkit does, for a
-// container that has no share. The slices are the caller's, but what they point to is not.
-func (in *Injector) WholeCardEdits(ctx context.Context, uuids []string) (edits cdi.ContainerEdits, err error) {
+// driverEdits gives the cards and the driver as they are, as NVIDIA's toolkit does.
+// The slices are the caller's, but what they point to is not.
+func (in *Injector) driverEdits(ctx context.Context, uuids []string) (edits cdi.ContainerEdits, err error) {
 	d := in.last.Load()
 	if d == nil || d.common.files.changed() {
 		if d, err = together(ctx, &in.finding, "", in.discover); err != nil {
@@ -101,9 +100,8 @@ func (in *Injector) discover() (*discovery, error) {
 		nvcdi.WithDevRoot(devRoot),
 		nvcdi.WithNVIDIACDIHookPath(filepath.Join(in.Install.Libexec, "nvidia-cdi-hook")),
 		nvcdi.WithFeatureFlags(nvcdi.FeatureDisableNvsandboxUtils),
-		// The first would put an image's own driver before ours, and the second
-		// lets a tenant's variable replace the limit that we set in the driver.
-		nvcdi.WithDisabledHooks(nvcdi.EnableCudaCompatHook, "apply-cuda-memory-limits"),
+		// It would let a tenant's variable replace the limit that we set in the driver.
+		nvcdi.WithDisabledHooks("apply-cuda-memory-limits"),
 	)
 	if err != nil {
 		return nil, err
@@ -113,8 +111,6 @@ func (in *Injector) discover() (*discovery, error) {
 		return nil, err
 	}
 	edits := *common.ContainerEdits
-	// A tenant of the host's MPS server would hold memory under that server's pid.
-	edits.Mounts = slices.DeleteFunc(edits.Mounts, func(m *cdi.Mount) bool { return m.ContainerPath == "/tmp/nvidia-mps" })
 	maps.Copy(files, takeSnapshot(hostPaths(edits)))
 	d := &discovery{lib: lib, common: found{edits, files}}
 	in.last.Store(d)

@@ -4,22 +4,32 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"strconv"
 	"strings"
 
 	"golang.org/x/sys/unix"
 	cdi "tags.cncf.io/container-device-interface/specs-go"
 
 	"gpu-shared.io/gpu-shared/internal/layout"
+	"gpu-shared.io/gpu-shared/limiter/internal/ledger"
 	"gpu-shared.io/gpu-shared/limiter/internal/pages"
 	"gpu-shared.io/gpu-shared/limiter/share"
 )
 
 // Exec puts our libraries and links to the driver's into dir, beside the share's pages, and gives
 // the variables that make a process use them. numbers are the share's cards as admit.Numbers gives them.
-func (in *Injector) Exec(s *share.Share, dir string, numbers []string) (cdi.ContainerEdits, error) {
+// masked is as in client.Ask.
+func (in *Injector) Exec(r ledger.Record, dir string, numbers []int, masked bool) (cdi.ContainerEdits, error) {
 	var edits cdi.ContainerEdits
+	s, names := &r.Share, uuidsOf(r.Share.GPUs)
 	if s.Partitioned() {
 		edits.Env = []string{"CUDA_VISIBLE_DEVICES=" + s.GPUs[0].Partition.UUID}
+		return edits, nil
+	}
+	for i, number := range numbers {
+		names[i], edits.Env = strconv.Itoa(number), []string{"CUDA_DEVICE_ORDER=PCI_BUS_ID"}
+	}
+	if edits.Env = append(edits.Env, "CUDA_VISIBLE_DEVICES="+strings.Join(names, ",")); r.WholeCards {
 		return edits, nil
 	}
 	if strings.ContainsAny(dir, ":;$") {
@@ -37,6 +47,9 @@ func (in *Injector) Exec(s *share.Share, dir string, numbers []string) (cdi.Cont
 		if err != nil {
 			return edits, err
 		}
+		if masked {
+			theirs = filepath.Join(execDir, driverDir, name)
+		}
 		if err := copyOrLink(ours, filepath.Join(dir, name+".1")); err != nil {
 			return edits, fmt.Errorf("%w; check that %s has room", err, in.StateDir)
 		}
@@ -46,13 +59,7 @@ func (in *Injector) Exec(s *share.Share, dir string, numbers []string) (cdi.Cont
 			}
 		}
 	}
-	edits.Env = []string{"LD_LIBRARY_PATH=" + dir}
-	if numbers == nil {
-		numbers = uuidsOf(s.GPUs)
-	} else {
-		edits.Env = append(edits.Env, "CUDA_DEVICE_ORDER=PCI_BUS_ID")
-	}
-	edits.Env = append(edits.Env, "CUDA_VISIBLE_DEVICES="+strings.Join(numbers, ","))
+	edits.Env = append(edits.Env, "LD_LIBRARY_PATH="+dir)
 	return edits, os.Chmod(filepath.Join(dir, driverDir), 0o755)
 }
 

@@ -13,6 +13,7 @@ import (
 	"strings"
 	"sync/atomic"
 
+	"github.com/NVIDIA/nvidia-container-toolkit/pkg/nvcdi"
 	"github.com/sirupsen/logrus"
 	"golang.org/x/sync/singleflight"
 	cdi "tags.cncf.io/container-device-interface/specs-go"
@@ -39,9 +40,27 @@ type Injector struct {
 	finding singleflight.Group
 }
 
+// WholeCardEdits gives the edits for a share with isolation=none.
+func (in *Injector) WholeCardEdits(ctx context.Context, r ledger.Record) (cdi.ContainerEdits, error) {
+	edits, err := in.driverEdits(ctx, uuidsOf(r.Share.GPUs))
+	if err != nil {
+		return edits, err
+	}
+	return in.withHooks(edits, r)
+}
+
+// sharedDriverEdits is driverEdits for a tenant that has neighbours. Its image's own driver would
+// come before ours, and a client of the host's MPS server would hold memory under that server's pid.
+func (in *Injector) sharedDriverEdits(ctx context.Context, uuids []string) (cdi.ContainerEdits, error) {
+	edits, err := in.driverEdits(ctx, uuids)
+	edits.Hooks = slices.DeleteFunc(edits.Hooks, func(h *cdi.Hook) bool { return slices.Contains(h.Args, string(nvcdi.EnableCudaCompatHook)) })
+	edits.Mounts = slices.DeleteFunc(edits.Mounts, func(m *cdi.Mount) bool { return m.ContainerPath == "/tmp/nvidia-mps" })
+	return edits, err
+}
+
 // ContainerEdits gives the edits for a share whose pages are in dir.
 func (in *Injector) ContainerEdits(ctx context.Context, r ledger.Record, dir string) (cdi.ContainerEdits, error) {
-	edits, err := in.WholeCardEdits(ctx, uuidsOf(r.Share.GPUs))
+	edits, err := in.sharedDriverEdits(ctx, uuidsOf(r.Share.GPUs))
 	if err != nil {
 		return edits, err
 	}
@@ -82,7 +101,7 @@ func (in *Injector) withHooks(edits cdi.ContainerEdits, r ledger.Record) (cdi.Co
 		return &cdi.Hook{HookName: stage, Path: program, Args: append([]string{layout.HookProgram}, args...), Env: slices.Clip(env)}
 	}
 	edits.Hooks = append(edits.Hooks, hook("createRuntime", "bind", string(r.Share.ID)))
-	if !r.Share.Partitioned() {
+	if !r.Share.Partitioned() && !r.WholeCards {
 		edits.Hooks = append(edits.Hooks, hook("createContainer", "check"))
 	}
 	if !r.LastsUntilReleased() {

@@ -84,11 +84,11 @@ func TestHungCardDelaysNoOtherAndItsCallerCanGiveUp(t *testing.T) {
 	ctx, giveUp := context.WithCancel(t.Context())
 	stuck := make(chan error)
 	go func() {
-		_, err := in.WholeCardEdits(ctx, []string{"hung"})
+		_, err := in.sharedDriverEdits(ctx, []string{"hung"})
 		stuck <- err
 	}()
 	<-lib.asked
-	if edits, err := in.WholeCardEdits(t.Context(), []string{"sound"}); err != nil || edits.DeviceNodes[0].Path != "/dev/sound" {
+	if edits, err := in.sharedDriverEdits(t.Context(), []string{"sound"}); err != nil || edits.DeviceNodes[0].Path != "/dev/sound" {
 		t.Errorf("the other card gave %+v, %v", edits, err)
 	}
 	giveUp()

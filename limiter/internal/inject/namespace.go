@@ -5,7 +5,10 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"slices"
+	"strings"
 
+	"github.com/moby/sys/mountinfo"
 	"golang.org/x/sys/unix"
 
 	"gpu-shared.io/gpu-shared/internal/layout"
@@ -17,13 +20,21 @@ import (
 // intercept library is linked against this path.
 const execDir = "/run/gpu-shared-exec"
 
-// ErrNoNamespace means that this process may not mount.
-var ErrNoNamespace = errors.New("no mount namespace can be made")
+// Masked reports whether MaskDriver has been at work in this mount namespace.
+func Masked() bool {
+	return IsExecDir(execDir)
+}
 
-// MaskDriver moves the calling thread, which must never run anything else, to a mount namespace
-// in which our libraries lie over the driver's. A program then gets them by whatever path it
-// opens. dir is a folder that Exec has filled, and the folder to use in its place is given back.
-func MaskDriver(install layout.Install, s *share.Share, dir string) (string, error) {
+// Unmasked gives the path at which this process finds NVIDIA's own libcuda, whose usual one is path.
+func Unmasked(path string) string {
+	if Masked() {
+		return filepath.Join(execDir, driverDir, layout.Libraries[0])
+	}
+	return path
+}
+
+// NewNamespace moves the calling thread, which must never run anything else, to a mount namespace in which the driver is not masked.
+func NewNamespace() error {
 	err := unix.Unshare(unix.CLONE_NEWNS)
 	if err == nil {
 		err = unix.Mount("", "/", "", unix.MS_REC|unix.MS_SLAVE, "")
@@ -31,9 +42,27 @@ func MaskDriver(install layout.Install, s *share.Share, dir string) (string, err
 	if err == nil {
 		err = os.MkdirAll(execDir, 0o755)
 	}
-	if err != nil {
-		return "", fmt.Errorf("%w: %w", ErrNoNamespace, err)
+	if err == nil && Masked() {
+		err = unmask()
 	}
+	return err
+}
+
+// unmask undoes an outer exec's maskDriver.
+func unmask() error {
+	mounts, err := mountinfo.GetMounts(nil)
+	for _, m := range slices.Backward(mounts) {
+		variant := filepath.Base(filepath.Dir(m.Root))
+		if ours := variant == "exec" || variant == "exec-parking"; ours && slices.Contains(layout.Libraries, strings.TrimSuffix(filepath.Base(m.Root), ".1")) {
+			err = errors.Join(err, unix.Unmount(m.Mountpoint, unix.MNT_DETACH))
+		}
+	}
+	return errors.Join(err, unix.Unmount(execDir, unix.MNT_DETACH))
+}
+
+// MaskDriver lays our libraries over the driver's, after NewNamespace. A program then gets them by whatever
+// path it opens. dir is a folder that Exec has filled, and the folder to use in its place is given back.
+func MaskDriver(install layout.Install, s *share.Share, dir string) (string, error) {
 	if err := maskDriver(install, s, dir); err != nil {
 		return "", fmt.Errorf("putting the intercept library in the driver's place: %w", err)
 	}
@@ -69,7 +98,8 @@ func maskDriver(install layout.Install, s *share.Share, dir string) error {
 			return err
 		}
 		compat, _ := filepath.Glob("/usr/local/cuda*/compat/" + name + ".1") // the pattern is valid
-		for _, file := range append(compat, theirs) {
+		// The library of `setup host` would stand before ours, and each allocation would be charged twice.
+		for _, file := range append(compat, theirs, install.Library("system", name, false), install.Library("system/glibc-hwcaps/copied", name, false)) {
 			if err := mountFile(ours, file, unix.MS_RDONLY); err != nil && !errors.Is(err, unix.ENOENT) {
 				return err
 			}

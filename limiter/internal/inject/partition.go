@@ -27,7 +27,7 @@ const (
 // PartitionEdits gives the edits for a container whose share is a partition of a
 // card. Hardware enforces it, so the container gets the driver as it is.
 func (in *Injector) PartitionEdits(ctx context.Context, r ledger.Record, card *gpu.Card, instance mig.Instance) (cdi.ContainerEdits, error) {
-	edits, err := in.WholeCardEdits(ctx, uuidsOf(r.Share.GPUs))
+	edits, err := in.sharedDriverEdits(ctx, uuidsOf(r.Share.GPUs))
 	if err != nil {
 		return edits, err
 	}

@@ -39,6 +39,8 @@ type Record struct {
 	Detached  bool `json:"detached,omitempty"`
 	NoLibrary bool `json:"bare,omitempty"`
 	Restarts  bool `json:"restarts,omitempty"`
+	// WholeCards means isolation=none. NoLibrary is then set too.
+	WholeCards bool `json:"wholeCards,omitempty"`
 	// UserID is the uid of the share's user, if that is a login and not root.
 	UserID int `json:"userID,omitempty"`
 	// InPod means that Kubernetes runs the tenant.
@@ -128,6 +130,8 @@ type Binding struct {
 	Container string      `json:"container,omitempty"`
 	Init      proc.ID     `json:"init"`
 	Cgroup    proc.Cgroup `json:"cgroup"`
+	// Mounts is the inode of a rootless container's mount namespace. It stands for Cgroup, which such a container may lack.
+	Mounts uint64 `json:"mounts,omitempty"`
 	// TerminationLog is as in client.Binding.
 	TerminationLog string `json:"terminationLog,omitempty"`
 	// Limited is the cgroup v2 that the driver itself holds to the caps, if any.

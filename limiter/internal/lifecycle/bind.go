@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"os"
 	"slices"
 
 	"gpu-shared.io/gpu-shared/limiter/client"
@@ -41,7 +42,13 @@ func (l *Shares) Bind(ctx context.Context, id share.ID, container client.Binding
 		return admit.Refuse(client.CodeInvalid, "share %s already has its tenant; create the container through gpu-shared's runtime", id)
 	}
 	binding := ledger.Binding{Container: fmt.Sprintf("%.256s", container.Container), Init: stat.ID, TerminationLog: container.TerminationLog}
-	if binding.Cgroup, err = cgroupOf(container.PID); err != nil {
+	if e.UID != os.Geteuid() && e.UID != 0 {
+		binding.TerminationLog = "" // we would write to it as root
+		binding.Mounts, err = proc.OwnMounts(container.PID, e.UID)
+	} else {
+		binding.Cgroup, err = cgroupOf(container.PID)
+	}
+	if err != nil {
 		return admit.Refuse(client.CodeInvalid, "%v cannot be watched: %v", e.Share.Owner, err)
 	}
 	all := l.Store.Tenants().All()
@@ -55,8 +62,9 @@ func (l *Shares) Bind(ctx context.Context, id share.ID, container client.Binding
 				"ask for all of its GPUs in one way, and not from another device plugin too", c.Card, e.Share.Owner)
 		}
 	}
-	// The driver limits one cgroup, so it cannot enforce a share that several draw on.
-	if unified, err := proc.OwnUnifiedCgroup(container.PID); err == nil && !e.SharedByPod() && !e.Share.Partitioned() {
+	// The driver limits one cgroup to one figure, so it cannot enforce a share that several draw on, or that grows.
+	suitsDriver := !e.SharedByPod() && !e.Share.Partitioned() && !e.Share.Auto && !e.WholeCards
+	if unified, err := proc.OwnUnifiedCgroup(container.PID); err == nil && suitsDriver {
 		switch err := l.limitInDriver(ctx, &e.Share, unified); {
 		case err == nil:
 			binding.Limited = unified
@@ -64,7 +72,7 @@ func (l *Shares) Bind(ctx context.Context, id share.ID, container client.Binding
 			l.LogOf(&e.Share).WithError(err).Warn("the driver did not take the cap; the library and the watchdog enforce it")
 		}
 	}
-	if e.NoLibrary && binding.Limited.Dir == "" && !l.Cards.Guard(&e.Share) {
+	if e.NoLibrary && !e.WholeCards && binding.Limited.Dir == "" && !l.Cards.Guard(&e.Share) {
 		return admit.Refuse(client.CodeInvalid, "nothing would hold the cap of %v: it has no intercept library, the driver has no limits, "+
 			"and the watchdog is blind or only reports; run it through gpu-shared-runtime", e.Share.Owner)
 	}

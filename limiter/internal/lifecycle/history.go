@@ -20,6 +20,11 @@ import (
 // saveEvery bounds what a crash of the daemon or a power loss takes from the figures of running shares.
 const saveEvery = 30 * time.Second
 
+// hasHistory is false for a program that only looked at the cards, as many do when they start.
+func hasHistory(t *tenant.Tenant) bool {
+	return t.Share.Owner.Kind != share.KindProcess || t.BookedUntil(time.Now()).LargestCap > 0
+}
+
 // recordOf describes a share. If its end was not seen, that is unknown, and counts as now.
 func (l *Shares) recordOf(t *tenant.Tenant) history.Record {
 	round := func(seconds float64) float64 { return math.Round(seconds*100) / 100 }
@@ -46,7 +51,7 @@ func (l *Shares) recordOf(t *tenant.Tenant) history.Record {
 		r.End = history.Killed
 	case t.Ended.IsZero():
 		r.End = history.Unknown
-	case (succeeded || t.ExitStatus == nil) && r.Kills == 0:
+	case (succeeded || t.ExitStatus == nil) && r.Kills == 0 && !s.Auto:
 		r.Enough = l.enough(t, r.Cap, r.Peak)
 	}
 	return r
@@ -102,7 +107,7 @@ func (l *Shares) SaveUsage(closing context.Context, records *ledger.Ledger) {
 func (l *Shares) saveRunning() {
 	var running []history.Record
 	for _, t := range l.Store.Tenants().All() {
-		if t.Live() || t.State == client.StateDraining {
+		if (t.Live() || t.State == client.StateDraining) && hasHistory(t) {
 			running = append(running, l.recordOf(t))
 		}
 	}

@@ -102,10 +102,10 @@ func (l *Shares) makePages(t *tenant.Tenant) error {
 	switch root := os.Geteuid() == 0; {
 	case l.Standalone: // nobody else can learn the folder's name
 		access = pages.Access{DirMode: 0o755, UsageMode: 0o666, UID: t.UID}
-	case t.Share.Owner.Kind == share.KindExec:
-		access = pages.Access{DirMode: 0o755, UsageMode: 0o600, UID: t.UID, Confine: root, Libraries: true}
+	case t.Share.Owner.Kind.OnHost():
+		access = pages.Access{DirMode: 0o755, UsageMode: 0o600, UID: t.UID, Confine: root, Libraries: t.Share.Owner.Kind == share.KindExec}
 	default: // a container has it by a mount
-		access = pages.Access{DirMode: 0o700, UsageMode: 0o666, UID: os.Geteuid(), Confine: root}
+		access = pages.Access{DirMode: 0o700, UsageMode: 0o666, UID: os.Geteuid(), Confine: root, Visitor: t.UID}
 	}
 	made, err := pages.Create(l.Dir(t.Share.ID), &t.Share, access)
 	if err != nil {
@@ -203,7 +203,7 @@ func (l *Shares) awaitDrained(ctx context.Context, t *tenant.Tenant) {
 
 // advance moves a share one state nearer to its end.
 func (l *Shares) advance(e *store.Edit, why string) {
-	if e.State == client.StateDraining {
+	if e.State == client.StateDraining && hasHistory(e.Tenant) {
 		l.History.Add(l.recordOf(e.Tenant))
 	}
 	switch {

@@ -43,7 +43,7 @@ func (l *Shares) Recover(records *ledger.Ledger, boot string, userOf func(ledger
 		}
 		l.Cards.Carry(&r.Share, usage[r.Share.ID])
 		t := recovered(r, boot)
-		if ran := (&tenant.Tenant{Record: r}); ran.Bound() && (t == nil || t.Leaving()) {
+		if ran := (&tenant.Tenant{Record: r}); ran.Bound() && hasHistory(ran) && (t == nil || t.Leaving()) {
 			l.History.Add(l.recordOf(ran))
 		}
 		if t != nil {
@@ -99,7 +99,7 @@ func (l *Shares) reopen(t *tenant.Tenant) {
 	}
 	t.Pages = p
 	for i, g := range t.Share.GPUs {
-		p.SetCap(i, g.Cap, g.Limit) // a crash may have cut a change short
+		p.SetCap(i, g.Cap, t.Share.Reach(i)) // a crash may have cut a change short
 	}
 }
 

@@ -45,7 +45,7 @@ func (l *Shares) Stop(ctx context.Context, id share.ID, starting func()) (killed
 
 	inside := func(pid int) bool { return l.Store.Tenants().Of(pid) == id }
 	ended := func() bool { now := l.Store.Tenants().Get(id); return now == nil || now.Leaving() }
-	if t.Share.Owner.Kind == share.KindExec {
+	if t.Share.Owner.Kind.OnHost() {
 		proc.SignalAll(unix.SIGTERM, inside)
 		proc.SignalAll(unix.SIGCONT, inside)
 		t.Caller.Signal(unix.SIGCONT)

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"fmt"
 	"strings"
 	"time"
 
@@ -16,7 +17,13 @@ import (
 
 // complete fills in the node's defaults, the owner's name and the user.
 func (n *Node) complete(ctx context.Context, a *attempt) error {
-	request, err := admit.Review(a.Ask, n.rooms(), n.policy)
+	request, err := admit.Review(a.Ask, n.rooms(), n.policy())
+	if err == nil && !a.caller.Admin && !a.caller.Member {
+		if !request.Memory.Auto {
+			a.grant.Warning = fmt.Sprintf("%v is a cap, but no guarantee: outside the group gpu-shared, memory is booked only as it is allocated", request.Memory)
+		}
+		request, err = admit.Unguaranteed(a.Ask, request, len(n.cards))
+	}
 	if err != nil {
 		return err
 	}
@@ -30,12 +37,12 @@ func (n *Node) complete(ctx context.Context, a *attempt) error {
 	if mayPassMaxPriority(a.caller, a.Ask) || admit.InPod(a.Ask) {
 		return nil
 	}
-	return n.policy.CheckPriority(a.Ask.Owner, request.Priority)
+	return n.policy().CheckPriority(a.Ask.Owner, request.Priority)
 }
 
 // mayPassMaxPriority is for root. Root runs the engines for everyone, so for a container it is the user that counts.
 func mayPassMaxPriority(caller Caller, ask client.Ask) bool {
-	if ask.Owner.Kind == share.KindExec && caller.Admin {
+	if ask.Owner.Kind.OnHost() && caller.Admin {
 		return true
 	}
 	return ask.Request.User == users.Root
@@ -56,7 +63,7 @@ func (n *Node) userOf(ctx context.Context, caller Caller, ask client.Ask) (user 
 		return users.User{Name: ask.Namespace}, nil
 	case named != "":
 		user, err = n.users.ByName(ctx, named)
-	case ask.Owner.Kind == share.KindExec:
+	case ask.Owner.Kind.OnHost() || !caller.Admin:
 		user, err = n.users.ByID(ctx, caller.UID)
 	default:
 		user.Name = users.Root
@@ -67,8 +74,7 @@ func (n *Node) userOf(ctx context.Context, caller Caller, ask client.Ask) (user 
 	case err != nil:
 		return user, cmp.Or(ctx.Err(), admit.Refuse(client.CodeInternal, "looking up the user of %v: %v; check `getent passwd`", ask.Owner, err))
 	case !caller.Admin && user.UID != caller.UID:
-		// Not CodeForbidden, on which exec would run without the daemon.
-		return user, admit.Refuse(client.CodeInvalid, "only root may take a share for another user, such as %q; leave user out", named)
+		return user, admit.Refuse(client.CodeForbidden, "only root may take a share for another user, such as %q; leave user out", named)
 	}
 	return user, nil
 }
@@ -83,16 +89,17 @@ func (a *attempt) user() string {
 
 // record gives the share that a complete request gets on those cards.
 func (a *attempt) record(gpus []share.GPU, boot string) ledger.Record {
-	ask := a.Ask
+	ask, whole := a.Ask, a.Ask.Request.Isolation == share.IsolationNone
 	r := ledger.Record{
 		Share: share.Share{
-			ID: a.ID, Owner: ask.Owner, GPUs: gpus, Created: time.Now(), User: a.user(),
+			ID: a.ID, Owner: ask.Owner, GPUs: gpus, Auto: ask.Request.Memory.Auto, Created: time.Now(), User: a.user(),
 			ComputeLimit: ask.Request.ComputeLimit, OnOverrun: ask.Request.OnOverrun, Priority: ask.Request.Priority,
 			ParkAfterSeconds: ask.Request.ParkAfter.Seconds(), Pod: share.Pod{Namespace: ask.Namespace, Name: shorten(ask.Pod), Container: shorten(ask.Container)},
 		},
 		Boot: boot, UID: a.UID, UserID: a.UserID, Caller: a.Caller, Command: ask.Command, Image: ask.Image,
-		Detached: ask.Detached, NoLibrary: ask.NoLibrary, Restarts: ask.Restarts, InPod: admit.InPod(ask), Lends: !ask.NoLibrary && gpus[0].Partition.Profile == "",
+		Detached: ask.Detached, NoLibrary: ask.NoLibrary || whole, WholeCards: whole, Restarts: ask.Restarts, InPod: admit.InPod(ask),
 	}
+	r.Lends = !r.NoLibrary && !r.Share.Partitioned()
 	if a.resumed {
 		r.Waited = time.Since(a.Since)
 	}

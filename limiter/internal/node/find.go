@@ -42,7 +42,7 @@ func find(all []named, name string, loose bool) (named, error) {
 	name = strings.TrimSpace(name)
 	exact := func(n named) bool { return string(n.id) == name || n.owner.ID == name || n.owner.Name == name }
 	prefix := func(n named) bool {
-		return strings.HasPrefix(string(n.id), name) || strings.HasPrefix(n.owner.ID, name) && (loose || n.owner.Kind != share.KindExec) ||
+		return strings.HasPrefix(string(n.id), name) || strings.HasPrefix(n.owner.ID, name) && (loose || !n.owner.Kind.OnHost()) ||
 			loose && strings.HasPrefix(n.owner.Name, name)
 	}
 	for _, matches := range []func(named) bool{exact, prefix} {

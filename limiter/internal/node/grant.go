@@ -40,12 +40,22 @@ type attempt struct {
 	grant client.Grant
 }
 
+// namesOwner reports whether the owner's id may be believed. Any other is the caller's own word, and gives no claim on an earlier share.
+func (a *attempt) namesOwner() bool {
+	return a.caller.Admin && !a.Ask.Owner.Kind.OnHost()
+}
+
 // Grant books a share and gives the edits that deliver it, or books nothing. It waits for room that is
 // on its way. A request that is in the queue gets CodeQueued after a while, and is then made again.
 func (n *Node) Grant(ctx context.Context, caller Caller, ask client.Ask) (client.Grant, error) {
 	if err := caller.MayAsk(ask); err != nil {
 		return client.Grant{}, n.recordRefusal(caller, ask.Owner, "", err)
 	}
+	return n.answer(ctx, caller, ask)
+}
+
+// answer is Grant for a request that the caller may make.
+func (n *Node) answer(ctx context.Context, caller Caller, ask client.Ask) (client.Grant, error) {
 	a := &attempt{caller: caller, Queued: ledger.Queued{Version: ledger.Version, Boot: n.boot, ID: ledger.NewID(), Ask: ask, UID: caller.UID, Caller: caller.Process, Since: time.Now()}}
 	err := n.grant(ctx, a)
 	grant := a.grant
@@ -87,7 +97,7 @@ func (n *Node) grant(ctx context.Context, a *attempt) error {
 				// A card may have failed, or changed its mode, since the plan.
 				exact := a.Ask
 				exact.Exact = d.Start
-				return admit.Place(exact, rooms, n.policy)
+				return admit.Place(exact, rooms, n.policy())
 			})
 			if client.CodeOf(err) == client.CodeNoRoom {
 				n.line.Return(w)
@@ -119,7 +129,7 @@ func (n *Node) waitForDisk(d schedule.Decision, full error) error {
 // oneAtATime waits until the owner has no other call of Grant open.
 func (n *Node) oneAtATime(ctx context.Context, a *attempt) (done func(), err error) {
 	var key any = share.Owner{Kind: a.Ask.Owner.Kind, ID: a.Ask.Owner.ID}
-	if a.Ask.Owner.Kind == share.KindExec { // its id is the caller's own word
+	if !a.namesOwner() {
 		key = a.Caller
 	}
 	for mine := make(chan struct{}); ; {
@@ -137,7 +147,7 @@ func (n *Node) oneAtATime(ctx context.Context, a *attempt) (done func(), err err
 
 // begin completes a request, and answers it if it needs no more room than its owner has.
 func (n *Node) begin(ctx context.Context, a *attempt) (answered bool, err error) {
-	old, err := n.lastShare(ctx, a.Ask.Owner)
+	old, err := n.lastShare(ctx, a)
 	if old != nil {
 		defer old.Close()
 	}
@@ -149,17 +159,16 @@ func (n *Node) begin(ctx context.Context, a *attempt) (answered bool, err error)
 	case a.Ask.Existing:
 		return false, admit.Refuse(client.CodeNotFound, "%v has no share", a.Ask.Owner)
 	}
-	if err := n.complete(ctx, a); client.CodeOf(err) == client.CodeNoRequest && a.Ask.WholeCards {
-		a.grant, err = n.wholeCards(ctx, a.Ask)
-		return true, err
-	} else if err := cmp.Or(err, admit.OneMore(a.caller, a.Ask.Owner, n.store.Tenants())); err != nil {
+	if err := cmp.Or(n.complete(ctx, a), admit.OneMore(a.caller, a.Ask.Owner, n.store.Tenants())); err != nil {
 		return false, err
 	}
-	n.cards.Sample(ctx)
+	if r := a.Ask.Request; !r.Memory.Auto || r.GPUs > 0 { // or else it has no room to find, and no card to choose
+		n.cards.Sample(ctx)
+	}
 	if old == nil || old.State != client.StateBooked && old.State != client.StateRestarting {
 		return false, nil // any other ends by itself
 	}
-	err = n.book(ctx, a, old, func(rooms []admit.Card) ([]share.GPU, error) { return admit.Again(a.Ask, old.Tenant, rooms, n.policy) })
+	err = n.book(ctx, a, old, func(rooms []admit.Card) ([]share.GPU, error) { return admit.Again(a.Ask, old.Tenant, rooms, n.policy()) })
 	if !errors.Is(err, admit.ErrNeedsMore) {
 		return true, err
 	}
@@ -168,13 +177,12 @@ func (n *Node) begin(ctx context.Context, a *attempt) (answered bool, err error)
 }
 
 // lastShare opens an owner's last share, if there is one. That of a container which restarts has drained by then.
-func (n *Node) lastShare(ctx context.Context, owner share.Owner) (*store.Edit, error) {
+func (n *Node) lastShare(ctx context.Context, a *attempt) (*store.Edit, error) {
 	draining, stop := context.WithTimeout(ctx, lifecycle.DrainTimeout)
 	defer stop()
-	// An exec's id is the caller's own word, so it gives no claim on an earlier share.
-	for owner.Kind != share.KindExec {
-		last := n.store.Tenants().OwnedBy(owner)
-		if last == nil {
+	for a.namesOwner() {
+		last := n.store.Tenants().OwnedBy(a.Ask.Owner)
+		if last == nil || last.UID != a.UID {
 			break
 		}
 		t, unchanged, done := n.store.Watch(draining, last.Share.ID)
@@ -221,24 +229,29 @@ func (n *Node) book(ctx context.Context, a *attempt, old *store.Edit, place func
 
 func (n *Node) logChoice(a *attempt, rooms []admit.Card, gpus []share.GPU) {
 	if log := n.options.Log; log.IsLevelEnabled(logrus.DebugLevel) {
-		for _, reason := range admit.Explain(a.Ask, rooms, n.policy, gpus) {
+		for _, reason := range admit.Explain(a.Ask, rooms, n.policy(), gpus) {
 			log.WithField("owner", a.Ask.Owner.String()).Debug(reason)
 		}
 	}
 }
 
 func (n *Node) deliver(ctx context.Context, a *attempt, t *tenant.Tenant) (err error) {
-	a.grant.Share = t.Share
+	a.grant.Share, a.grant.WholeCards = t.Share, t.WholeCards
+	n.booker.Introduce(t)
 	a.grant.Edits, err = n.edits(ctx, t, a.Ask)
 	return err
 }
 
 func (n *Node) edits(ctx context.Context, t *tenant.Tenant, ask client.Ask) (cdi.ContainerEdits, error) {
 	switch dir := n.shares.Dir(t.Share.ID); {
-	case t.NoLibrary:
-		return cdi.ContainerEdits{}, nil
 	case t.Share.Owner.Kind == share.KindExec:
-		return n.injector.Exec(&t.Share, dir, admit.Numbers(&t.Share, ask.Minors, n.rooms()))
+		numbers := admit.Numbers(&t.Share, ask.Minors, n.rooms())
+		t.Pages.SetNumbers(numbers)
+		return n.injector.Exec(t.Record, dir, numbers, ask.Masked)
+	case t.WholeCards:
+		return n.injector.WholeCardEdits(ctx, t.Record)
+	case t.NoLibrary || t.Share.Owner.Kind == share.KindProcess:
+		return cdi.ContainerEdits{}, nil
 	case t.Share.Partitioned():
 		card, instance, err := n.partitions.Instance(ctx, &t.Share)
 		if err != nil {
@@ -250,25 +263,12 @@ func (n *Node) edits(ctx context.Context, t *tenant.Tenant, ask client.Ask) (cdi
 	}
 }
 
-// wholeCards serves a container that asks for GPUs and for no share. Nothing is booked.
-func (n *Node) wholeCards(ctx context.Context, ask client.Ask) (grant client.Grant, err error) {
-	n.cards.Sample(ctx)
-	uuids, err := admit.WholeCards(ask, n.rooms())
-	if err == nil {
-		grant.Edits, err = n.injector.WholeCardEdits(ctx, uuids)
-	}
-	if err == nil {
-		n.options.Log.WithFields(logrus.Fields{"owner": ask.Owner.String(), "gpus": strings.Join(uuids, ",")}).Info("gave whole cards, with no share and no cap")
-	}
-	return grant, err
-}
-
 // recordRefusal makes an event of err, if there is one, and gives it back.
 func (n *Node) recordRefusal(caller Caller, owner share.Owner, user string, err error) error {
 	if err == nil || errors.Is(err, context.Canceled) {
 		return err
 	}
-	if caller.MayActFor(owner) != nil {
+	if !caller.Admin && !caller.Member {
 		n.options.Events.AddSeldom(fmt.Sprint("uid ", caller.UID), client.Event{Kind: client.EventRefused, Message: err.Error()})
 		return err
 	}

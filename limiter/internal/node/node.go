@@ -9,6 +9,7 @@ import (
 	"fmt"
 	"path/filepath"
 	"sync"
+	"sync/atomic"
 
 	"github.com/sirupsen/logrus"
 
@@ -17,6 +18,7 @@ import (
 	"gpu-shared.io/gpu-shared/internal/layout"
 	"gpu-shared.io/gpu-shared/limiter/client"
 	"gpu-shared.io/gpu-shared/limiter/internal/admit"
+	"gpu-shared.io/gpu-shared/limiter/internal/auto"
 	"gpu-shared.io/gpu-shared/limiter/internal/cards"
 	"gpu-shared.io/gpu-shared/limiter/internal/events"
 	"gpu-shared.io/gpu-shared/limiter/internal/gpu"
@@ -62,7 +64,7 @@ type Node struct {
 
 	options    Options
 	boot       string
-	policy     admit.Policy
+	settings   atomic.Pointer[settings]
 	driver     *gpu.Driver
 	cards      cards.Cards
 	store      *store.Store
@@ -72,6 +74,7 @@ type Node struct {
 	records    *ledger.Ledger
 	line       *schedule.Scheduler
 	parker     *park.Parker
+	booker     *auto.Booker
 	users      users.Directory
 	// asking has, for each owner with a call of Grant open, a channel that is closed after that.
 	asking sync.Map
@@ -80,13 +83,8 @@ type Node struct {
 // Open finds the cards, takes up the shares in the ledger, and starts watching. ctx bounds only the opening.
 func Open(ctx context.Context, options Options) (*Node, error) {
 	settings := options.Config
-	n := &Node{
-		options: options, boot: proc.BootID(),
-		policy: admit.PolicyOf(settings),
-	}
-	if options.Standalone {
-		n.policy.Standalone, n.policy.Quota = true, nil
-	}
+	n := &Node{options: options, boot: proc.BootID()}
+	n.adoptPolicy(settings, settings.SHA256)
 	install, err := layout.FindInstall()
 	if err != nil {
 		return nil, err
@@ -138,7 +136,8 @@ func (n *Node) start(ctx, running context.Context) (err error) {
 	if err != nil {
 		return err
 	}
-	n.store.Load(func() { n.cards.Notify(); n.line.Notify(); n.parker.Notify() }, live...)
+	n.booker = auto.New(auto.Options{Store: n.store, Line: n.line, Rooms: n.rooms, Sample: n.cards.Sample, Policy: n.policy, Log: options.Log})
+	n.store.Load(func() { n.cards.Notify(); n.line.Notify(); n.parker.Notify(); n.booker.Notify() }, live...)
 	n.cards.Run(running, n.store.Tenants, n.parker.Evict)
 	n.shares.Run(running)
 	go n.line.Run(running, schedule.Node{State: n.state, Sample: n.cards.Sample, Park: n.parker.ParkIdle, DropIfAbandoned: n.dropIfAbandoned})
@@ -151,6 +150,7 @@ func (n *Node) start(ctx, running context.Context) (err error) {
 	}
 	n.parker.Recover()
 	go n.parker.Run()
+	go n.booker.Run(running)
 	if policy := settings.Outsiders; policy.Report {
 		policy.Kill = policy.Kill && !settings.ReportOnly
 		go outsiders.Watch{Policy: policy, Cards: n.cards, Tenants: n.store.Tenants, Users: &n.users, Report: options.Events.Add}.Run(running)
@@ -173,12 +173,12 @@ func (n *Node) report(event client.Event) {
 
 // Bind makes a container that is created, but not yet started, a share's tenant.
 func (n *Node) Bind(ctx context.Context, caller Caller, id share.ID, container client.Binding) error {
-	if !caller.Admin {
-		return admit.Refuse(client.CodeForbidden, "only root may bind a share to a container")
-	}
 	owner := share.Owner{Kind: share.KindContainer, ID: fmt.Sprintf("%.256s", container.Container)}
 	user := ""
 	if t := n.store.Tenants().Get(id); t != nil {
+		if err := caller.MayChange(t); err != nil {
+			return err
+		}
 		owner, user = t.Share.Owner, t.Share.User
 	}
 	return n.recordRefusal(caller, owner, user, n.shares.Bind(ctx, id, container, proc.OwnCgroup))

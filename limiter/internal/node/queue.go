@@ -29,7 +29,7 @@ func (n *Node) recoverQueue(ctx context.Context) error {
 		n.cards.Sample(ctx)
 	}
 	for _, r := range records {
-		if w, err := schedule.NewRequest(r, n.rooms(), n.policy); err == nil {
+		if w, err := schedule.NewRequest(r, n.rooms(), n.policy()); err == nil {
 			n.line.Join(w)
 		} else {
 			_ = n.records.RemoveNote(r) // the config has changed, and its caller is told why when it calls again
@@ -54,7 +54,7 @@ func (n *Node) join(a *attempt, last *schedule.Waiter) (*schedule.Waiter, error)
 		}
 		defer n.line.Leave(last)
 	}
-	w, err := schedule.NewRequest(a.Queued, n.rooms(), n.policy)
+	w, err := schedule.NewRequest(a.Queued, n.rooms(), n.policy())
 	if err == nil {
 		n.line.Join(w)
 	}
@@ -88,6 +88,9 @@ func (n *Node) cancel(w *schedule.Waiter, why error) bool {
 func (n *Node) turn(ctx context.Context, a *attempt, w *schedule.Waiter) (d schedule.Decision, stays bool, err error) {
 	if a.resumed && !w.IsPod() {
 		return n.hold(ctx, w)
+	}
+	if !w.Ask.Request.Memory.Auto {
+		n.booker.Trim(ctx)
 	}
 	d, err = n.line.Try(ctx, w)
 	switch {

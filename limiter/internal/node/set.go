@@ -30,7 +30,10 @@ func (n *Node) Set(ctx context.Context, caller Caller, name string, change clien
 	if err := caller.MayChange(t); err != nil {
 		return share.Share{}, err
 	}
-	if err := n.policy.CheckPriority(t.Share.Owner, change.Request.Priority); err != nil && !caller.Admin {
+	if !caller.Admin && !caller.Member {
+		return share.Share{}, admit.Refuse(client.CodeForbidden, "only root and the group gpu-shared may change a share; join the group, and log in again")
+	}
+	if err := n.policy().CheckPriority(t.Share.Owner, change.Request.Priority); err != nil && !caller.Admin {
 		return share.Share{}, err
 	}
 	e, err := n.store.Edit(ctx, t.Share.ID)
@@ -39,7 +42,7 @@ func (n *Node) Set(ctx context.Context, caller Caller, name string, change clien
 	}
 	defer e.Close()
 	was := e.Share
-	next, err := admit.Change(e.Tenant, change.Request, n.rooms(), n.policy)
+	next, err := admit.Change(e.Tenant, change.Request, n.rooms(), n.policy())
 	if err == nil && e.Pages.Lost() {
 		err = admit.Refuse(client.CodeInvalid, "the pages of share %s are lost, so its library would not hear of a change; restart it", was.ID)
 	}
@@ -68,6 +71,7 @@ func (n *Node) resize(ctx context.Context, e *store.Edit, next *tenant.Tenant, f
 	w := schedule.NewGrowth(&next.Share, time.Now())
 	n.line.Join(w)
 	defer n.line.Leave(w)
+	n.booker.Trim(ctx)
 	if d, err := n.line.Try(ctx, w); err != nil || d.Start == nil {
 		return cmp.Or(err, admit.Refuse(client.CodeNoRoom, "%s", d.Why))
 	}
@@ -96,7 +100,7 @@ func (n *Node) resize(ctx context.Context, e *store.Edit, next *tenant.Tenant, f
 // setCaps gives the library the lower of two caps on each card.
 func setCaps(a, b *tenant.Tenant) {
 	for i, g := range a.Share.GPUs {
-		a.Pages.SetCap(i, min(g.Cap, b.Share.GPUs[i].Cap), min(a.Share.Most(g.UUID), b.Share.Most(g.UUID)))
+		a.Pages.SetCap(i, min(g.Cap, b.Share.GPUs[i].Cap), min(a.Share.Reach(i), b.Share.Reach(i)))
 	}
 }
 

@@ -18,7 +18,7 @@ func (n *Node) state() schedule.State {
 	tenants := n.store.Tenants()
 	state := schedule.State{
 		Now: time.Now(), Cards: n.partitions.Rooms(tenants, false), Soon: n.partitions.Rooms(tenants, true),
-		Totals: admit.Totals(tenants), HostMemory: n.parker.HostMemory - park.HostMemoryUsed(tenants), Policy: n.policy,
+		Totals: admit.Totals(tenants), HostMemory: n.parker.HostMemory - park.HostMemoryUsed(tenants), Policy: n.policy(),
 	}
 	for _, t := range tenants.All() {
 		s := schedule.Share{

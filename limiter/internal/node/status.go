@@ -25,14 +25,14 @@ func (n *Node) Status(ctx context.Context) client.Status {
 	status := client.Status{
 		Version: layout.Version, Driver: n.driver.Version, DriverRoot: n.driver.Root,
 		Shares: []client.ShareStatus{}, Queue: []client.Waiter{}, Users: []client.UserStatus{},
-		Config:  client.ConfigFile{Path: n.options.Config.Path, SHA256: n.options.Config.SHA256},
+		Config:  client.ConfigFile{Path: n.options.Config.Path, SHA256: n.settings.Load().sha256},
 		Parking: client.HostMemory{Used: park.HostMemoryUsed(tenants), Limit: n.options.Config.ParkingMemory},
 	}
 	rooms := n.partitions.Rooms(tenants, false)
-	queue, waking := n.line.Queue()
+	queue, kept := n.line.Queue()
 	for i, room := range rooms {
-		if waking != nil {
-			room.Waking = waking[i]
+		if kept != nil {
+			room.Waking = kept[i].Waking
 		}
 		c := n.cards[i]
 		view := c.View()
@@ -48,7 +48,7 @@ func (n *Node) Status(ctx context.Context) client.Status {
 			card.Unwatched = why.Error()
 		}
 		status.GPUs = append(status.GPUs, card)
-		status.LargestFit = max(status.LargestFit, min(room.Free(), n.policy.Most(room)))
+		status.LargestFit = max(status.LargestFit, min(room.Free(), n.policy().Most(room)))
 	}
 	for _, t := range tenants.All() {
 		status.Shares = append(status.Shares, n.shareStatus(t))
@@ -63,7 +63,7 @@ func (n *Node) Status(ctx context.Context) client.Status {
 		}
 	}
 	for _, name := range slices.Sorted(maps.Keys(totals)) {
-		user := n.policy.User(name, totals[name], rooms)
+		user := n.policy().User(name, totals[name], rooms)
 		user.Waiting = waiting[name]
 		status.Users = append(status.Users, user)
 	}
@@ -71,7 +71,7 @@ func (n *Node) Status(ctx context.Context) client.Status {
 }
 
 func (n *Node) shareStatus(t *tenant.Tenant) client.ShareStatus {
-	status := client.ShareStatus{Share: t.Share, State: t.State, Bound: t.Bound(), Layers: []client.Layer{}, Refusals: t.Pages.Refusals(), Parking: n.parker.Status(t)}
+	status := client.ShareStatus{Share: t.Share, State: t.State, WholeCards: t.WholeCards, Bound: t.Bound(), Layers: []client.Layer{}, Refusals: t.Pages.Refusals(), Parking: n.parker.Status(t)}
 	own := n.cards.Of(&t.Share)
 	status.Use = own.Use(&t.Share)
 	if t.Share.Partitioned() {

@@ -90,8 +90,8 @@ func (w Watch) handle(ctx context.Context, c *cards.Card, found client.Process, 
 			verb = fmt.Sprintf("could not kill (%v)", err)
 		}
 	}
-	message := fmt.Sprintf("%s pid %d (%q) of user %q, which holds %v on %v with no share. "+
-		"Run it with `gpu-shared exec --memory SIZE -- COMMAND`, as a member of the group gpu-shared", verb, p.PID, p.Command, user.Name, found.Memory, c.Card)
+	message := fmt.Sprintf("%s pid %d (%q) of user %q, which holds %v on %v with no share, because it went around gpu-shared's library. "+
+		"Run it with `gpu-shared exec -- COMMAND` or, if it is in a container, with the runtime gpu-shared", verb, p.PID, p.Command, user.Name, found.Memory, c.Card)
 	w.Report(client.Event{Kind: client.EventOutsider, User: user.Name, GPU: c.Card.UUID, Process: found, Message: message})
 	if w.Policy.Kill {
 		forks := proc.Forks(p.PID) // they would keep its memory on the card

@@ -1,9 +1,11 @@
 package pages
 
 import (
+	"encoding/binary"
 	"encoding/hex"
 	"errors"
 	"fmt"
+	"math"
 	"os"
 	"path/filepath"
 	"strings"
@@ -22,6 +24,8 @@ type Access struct {
 	UsageMode os.FileMode
 	// UID owns the usage page.
 	UID int
+	// Visitor, if not 0, is a user who may enter the folder, as a rootless engine must to mount the pages.
+	Visitor int
 	// Confine puts the folder on a tmpfs just large enough, so that the tenant
 	// cannot fill the host by growing its page. It needs root.
 	Confine bool
@@ -74,10 +78,25 @@ func Create(dir string, s *share.Share, access Access) (p *Pages, err error) {
 		os.Chown(usagePath, access.UID, -1),
 		os.Chmod(dir, access.DirMode),
 	)
+	if err == nil && access.Visitor != 0 {
+		err = letEnter(dir, access.Visitor)
+	}
 	if err != nil {
 		return nil, err
 	}
 	return Open(dir, len(s.GPUs))
+}
+
+// letEnter writes the access control list u::rwx,u:UID:x,g::-,m::x,o::-, as linux/posix_acl_xattr.h lays it out.
+func letEnter(dir string, uid int) error {
+	const version, owner, user, group, mask, other, nobody = 2, 0x1, 0x2, 0x4, 0x10, 0x20, math.MaxUint32
+	list, _ := binary.Append(nil, binary.LittleEndian, []uint32{ // it is plain data
+		version, owner | 7<<16, nobody, user | 1<<16, uint32(uid), group, nobody, mask | 1<<16, nobody, other, nobody,
+	})
+	if err := unix.Setxattr(dir, "system.posix_acl_access", list, 0); err != nil {
+		return fmt.Errorf("letting uid %d into %s, which takes access control lists: %w", uid, dir, err)
+	}
+	return nil
 }
 
 func newLimits(s *share.Share) ([]byte, error) {
@@ -85,6 +104,9 @@ func newLimits(s *share.Share) ([]byte, error) {
 	page := at[limitsPage](data, 0)
 	page.magic, page.version, page.gpuCount = limitsMagic, version, uint32(len(s.GPUs))
 	copy(page.shareID[:len(page.shareID)-1], s.ID)
+	if s.Auto {
+		page.auto.Store(1)
+	}
 	for i, gpu := range s.GPUs {
 		g := &page.gpus[i]
 		uuid, err := hex.DecodeString(strings.ReplaceAll(strings.TrimPrefix(gpu.UUID, "GPU"), "-", ""))
@@ -93,7 +115,9 @@ func newLimits(s *share.Share) ([]byte, error) {
 		}
 		copy(g.uuid[:], uuid)
 		g.cap.Store(uint64(gpu.Cap))
-		g.loanLimit.Store(uint64(gpu.Limit))
+		if s.Auto || gpu.Limit != 0 {
+g.loanLimit.Store(uint64(s.Reach(i)))
+}
 		g.contextCost.Store(uint64(DefaultContextCost))
 	}
 	return data, nil

@@ -31,7 +31,9 @@ type limitsPage struct {
 	version, gpuCount uint32
 	shareID           [16]byte
 	throttled, order  atomic.Uint32
-	_                 [11]uint64
+	auto, bookings    atomic.Uint32
+	numbers           [share.MaxGPUs]uint8
+	_                 [8]uint64
 	gpus              [share.MaxGPUs]limitsGPU
 	_                 [240]uint64
 }
@@ -41,7 +43,7 @@ type limitsGPU struct {
 	cap, strays, returning, contextCost, samples atomic.Uint64
 	loanLimit, lease, leaseUntil                 atomic.Uint64
 	loanRounds, trims                            atomic.Uint32
-	_                                            [2]uint64
+	bookable, refusedAt atomic.Uint64
 	queueTime, passes                            atomic.Uint32
 	notify, shortQueue, gateClosed, gateBeat     atomic.Uint32
 }

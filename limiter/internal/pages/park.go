@@ -44,6 +44,7 @@ const (
 	Checkpoints
 	Refused
 	UnseenCalls
+	NoThread
 )
 
 // Order gives the last that was given, by any daemon.

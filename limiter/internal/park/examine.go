@@ -27,6 +27,7 @@ var obstacles = map[pages.Obstacle]string{
 	pages.Checkpoints: "it makes checkpoints of its own",
 	pages.Refused:     "the driver has refused to move one of its processes",
 	pages.UnseenCalls: "it has looked up more CUDA functions than could wake it; upgrade gpu-shared",
+	pages.NoThread: "one of its processes lost the LD_LIBRARY_PATH that exec gave it, and has a library that cannot be parked",
 }
 
 // images gives what a tenant's processes held at the last sample.
@@ -76,7 +77,7 @@ func (p *Parker) examine(t *tenant.Tenant) ([]ledger.Image, error) {
 	}
 	var version int
 	_, _ = fmt.Sscanf(p.Driver, "%d", &version) // an odd version counts as old
-	if version < firstDriver || version < firstDriverForContainers && t.Share.Owner.Kind != share.KindExec {
+	if version < firstDriver || version < firstDriverForContainers && !t.Share.Owner.Kind.OnHost() {
 		return nil, fmt.Errorf("driver %s cannot move it; that takes %d, and %d for a container", p.Driver, firstDriver, firstDriverForContainers)
 	}
 	return images, p.hostRoom(t.Share.ID, images, p.Store.Tenants())

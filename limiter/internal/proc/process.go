@@ -169,7 +169,7 @@ type Inner struct {
 
 // Inner gives the process's name for itself.
 func (p *Process) Inner() Inner {
-	inner := Inner{PID: uint32(p.PID), Namespace: pidNamespace(strconv.Itoa(p.PID))}
+	inner := Inner{PID: uint32(p.PID), Namespace: namespace(strconv.Itoa(p.PID), "pid")}
 	if status, _ := read(p.PID, procfs.Proc.NewStatus); len(status.NSpids) > 0 {
 		inner.PID = uint32(status.NSpids[len(status.NSpids)-1])
 	}
@@ -188,18 +188,48 @@ func (p *Process) UID() (uid int, known bool) {
 	return int(status.UIDs[1]), err == nil && p.Alive()
 }
 
-func pidNamespace(pid string) uint64 {
+// MountNamespace gives the inode of a process's, or 0 if we may not look.
+func MountNamespace(pid int) uint64 {
+	return namespace(strconv.Itoa(pid), "mnt")
+}
+
+func namespace(pid, kind string) uint64 {
 	var stat unix.Stat_t
-	if unix.Stat("/proc/"+pid+"/ns/pid", &stat) != nil {
+	if unix.Stat("/proc/"+pid+"/ns/"+kind, &stat) != nil {
 		return 0
 	}
 	return stat.Ino
 }
 
+// OwnMounts gives the mount namespace of a rootless container's first process, if a user has made that for it.
+func OwnMounts(pid, uid int) (uint64, error) {
+	users, err := os.Open(fmt.Sprintf("/proc/%d/ns/user", pid))
+	if err != nil {
+		return 0, err
+	}
+	defer users.Close()
+	owner, err := unix.IoctlGetUint32(int(users.Fd()), unix.NS_GET_OWNER_UID)
+	if err != nil || int(owner) != uid {
+		return 0, fmt.Errorf("process %d is in no user namespace of uid %d; use an engine that runs as root, or rootless Podman", pid, uid)
+	}
+	stat, err := ReadStat(pid)
+	mounts := MountNamespace(pid)
+	if err != nil || mounts == 0 || mounts == MountNamespace(stat.Parent) || mounts == MountNamespace(os.Getpid()) {
+		return 0, fmt.Errorf("process %d has no mount namespace of its own; give the container one", pid)
+	}
+	return mounts, nil
+}
+
+// CommandLine gives a process's arguments, or none if it has ended.
+func CommandLine(pid int) []string {
+	args, _ := read(pid, procfs.Proc.CmdLine)
+	return args
+}
+
 // InHostNamespace reports whether our pids are the host's.
 func InHostNamespace() bool {
 	const procPIDInitIno = 0xEFFFFFFC // from linux/nsfs.h
-	return pidNamespace("self") == procPIDInitIno
+	return namespace("self", "pid") == procPIDInitIno
 }
 
 // BootID changes when the machine restarts, and with it the meaning of every ID.

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"slices"
 
+	"gpu-shared.io/gpu-shared/internal/config"
 	"gpu-shared.io/gpu-shared/limiter/client"
 	"gpu-shared.io/gpu-shared/limiter/internal/admit"
 	"gpu-shared.io/gpu-shared/limiter/internal/borrow"
@@ -49,11 +50,15 @@ func (p *planner) fitOwnCards(w *Waiter, cards []admit.Card) (gpus []share.GPU, 
 	if w.granted != nil {
 		return w.GPUs, nil
 	}
+	free := (*admit.Card).Free
+	if own := p.shares[w.ID]; own != nil && w.Class == Growth {
+		free = func(c *admit.Card) share.Bytes { return c.FreeFor(own.Share) }
+	}
 	for j, g := range p.more(w, w.GPUs) {
 		i, known := p.index[g.UUID]
 		switch {
 		case g.Cap == 0 && g.Compute == 0:
-		case !known || cards[i].MIG != nil || g.Cap > max(cards[i].Free(), 0) || !cards[i].Guarantees(g.Compute),
+		case !known || cards[i].MIG != nil || g.Cap > max(free(&cards[i]), 0) || !cards[i].Guarantees(g.Compute),
 			w.Class == Wake && w.Images[j] > cards[i].Capacity():
 			return nil, nil
 		case w.Class == Growth && p.kept[i].waiter != nil && !p.kept[i].spares(g):
@@ -150,7 +155,12 @@ func (p *planner) totalWith(w *Waiter, gpus []share.GPU) admit.Total {
 }
 
 func (p *planner) withinQuota(w *Waiter, gpus []share.GPU) bool {
-	return !w.hasQuota || p.Policy.OverQuota(w.user(), p.Totals[w.user()], p.totalWith(w, gpus), p.now) == nil
+	limited, known := p.hasQuota[w.user()]
+	if !known {
+		limited = p.Policy.Quota != nil && p.Policy.Quota(w.user()) != config.Quota{}
+		p.hasQuota[w.user()] = limited
+	}
+	return !limited || p.Policy.OverQuota(w.user(), p.Totals[w.user()], p.totalWith(w, gpus), p.now) == nil
 }
 
 // least gives the smallest share that a waiter could have.
@@ -163,7 +173,7 @@ func (w *Waiter) least() []share.GPU {
 
 // mayTakeQuota is false for a request that is over its user's quota, or behind one that is.
 func (p *planner) mayTakeQuota(w *Waiter) bool {
-	return (w.Class != Request || !p.overQuota[w.user()]) && p.withinQuota(w, w.least())
+	return (w.Class != Request || w.Ask.Request.Memory.Auto || !p.overQuota[w.user()]) && p.withinQuota(w, w.least())
 }
 
 // explain says in full why a waiter cannot start, if it wants to know.

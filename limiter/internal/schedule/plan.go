@@ -86,8 +86,15 @@ type Result struct {
 	Decisions []Decision
 	// KeptFor are the waiters whose kept room another was denied.
 	KeptFor []*Waiter
-	// Waking is what is kept on each card for tenants that are to wake.
-	Waking []share.Bytes
+	Kept    []Kept
+}
+
+// Kept is what a plan keeps on one card for those who wait.
+type Kept struct {
+	// Waking is for tenants that are to wake.
+	Waking share.Bytes
+	// Spare is the most that a later waiter may take, whatever is free.
+	Spare share.Bytes
 }
 
 // planner goes down the line. A card in now never has more free than the same card in soon.
@@ -102,6 +109,7 @@ type planner struct {
 	old       [][]*Share // by card: those that some waiter may take for services
 	// overQuota has the users for whose first request the quota is kept.
 	overQuota map[string]bool
+	hasQuota map[string]bool // by user, as far as it has been looked up
 
 	idle     []*Share     // the longest idle first
 	ifParked []admit.Card // soon, without all of idle; nil if that is to be worked out again
@@ -128,8 +136,12 @@ func Plan(state State, waiters []*Waiter) Result {
 	for i := range p.Decisions {
 		p.Decisions[i].Queued = place
 	}
-	for _, c := range p.soon {
-		p.Waking = append(p.Waking, c.Waking)
+	for i, c := range p.soon {
+		kept := Kept{Waking: c.Waking, Spare: c.Usable}
+		if p.kept[i].waiter != nil {
+			kept.Spare = max(p.kept[i].memory, 0)
+		}
+		p.Kept = append(p.Kept, kept)
 	}
 	return p.Result
 }
@@ -139,7 +151,7 @@ func newPlanner(state State) *planner {
 	p := &planner{
 		State: state, now: slices.Clone(state.Cards), soon: slices.Clone(state.Soon), count: len(state.Shares),
 		index: map[string]int{}, shares: map[share.ID]*Share{}, kept: make([]keptRoom, len(state.Cards)), overQuota: map[string]bool{},
-		old: make([][]*Share, len(state.Cards)),
+		hasQuota: map[string]bool{}, old: make([][]*Share, len(state.Cards)),
 	}
 	for i, c := range state.Cards {
 		p.index[c.UUID] = i

@@ -44,7 +44,7 @@ type Scheduler struct {
 
 	mu      sync.Mutex
 	waiters []*Waiter     // oldest first; guarded by mu
-	waking  []share.Bytes // of the last plan; guarded by mu
+	kept  []Kept // of the last plan; guarded by mu
 }
 
 // New gives a Scheduler that decides nothing until Run.
@@ -167,8 +167,8 @@ func (s *Scheduler) Find(match func(*Waiter) bool) *Waiter {
 	return nil
 }
 
-// Queue gives the requests that wait, in their order, and Result.Waking. Both are as last planned.
-func (s *Scheduler) Queue() (queue []Decision, waking []share.Bytes) {
+// Queue gives the requests that wait, in their order, and Result.Kept. Both are as last planned.
+func (s *Scheduler) Queue() (queue []Decision, kept []Kept) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	for _, w := range s.waiters {
@@ -177,7 +177,20 @@ func (s *Scheduler) Queue() (queue []Decision, waking []share.Bytes) {
 		}
 	}
 	slices.SortFunc(queue, func(a, b Decision) int { return a.Place - b.Place })
-	return queue, s.waking
+	return queue, s.kept
+}
+
+// Kept gives Result.Kept as last planned, or nil if only shares that are to grow are in the line.
+func (s *Scheduler) Kept() []Kept {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if !slices.ContainsFunc(s.waiters, func(w *Waiter) bool { return w.Class != Growth && !w.Ask.Request.Memory.Auto }) {
+		return nil
+	}
+	if s.kept == nil {
+		return []Kept{}
+	}
+	return s.kept
 }
 
 // Run plans after each change, until ctx ends. With nobody in the line, it sleeps.
@@ -220,7 +233,7 @@ func (s *Scheduler) step(node Node) (pause time.Duration, waiting int) {
 	default:
 	}
 	s.mu.Lock()
-	if s.waking, waiting = nil, len(s.waiters); waiting > 0 {
+	if s.kept, waiting = nil, len(s.waiters); waiting > 0 {
 		parks, pause = s.apply(node.State())
 	}
 	s.mu.Unlock()
@@ -243,7 +256,7 @@ func (s *Scheduler) apply(state State) (parks []Decision, pause time.Duration) {
 		w.absent = w.err != nil || !w.calling && w.granted == nil && state.Now.Sub(w.lastCall) > patience
 	}
 	plan := Plan(state, s.waiters)
-	s.waking, pause = plan.Waking, s.tick
+	s.kept, pause = plan.Kept, s.tick
 	for _, w := range plan.KeptFor {
 		w.first = true
 	}

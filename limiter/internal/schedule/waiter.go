@@ -5,7 +5,6 @@ import (
 	"slices"
 	"time"
 
-	"gpu-shared.io/gpu-shared/internal/config"
 	"gpu-shared.io/gpu-shared/limiter/client"
 	"gpu-shared.io/gpu-shared/limiter/internal/admit"
 	"gpu-shared.io/gpu-shared/limiter/internal/ledger"
@@ -20,7 +19,7 @@ const (
 	Wake    Class = iota // a parked tenant that has called
 	Placed               // another scheduler has chosen this node for it, and it cannot wait
 	Request              // a request or a pod
-	Growth               // a `set`
+	Growth               // a `set`, or an auto share that allocates
 )
 
 // Waiter is whatever needs room. Its ID is that of the share that it has, or is to have.
@@ -35,7 +34,6 @@ type Waiter struct {
 	Images []share.Bytes
 
 	reach    admit.Reach
-	hasQuota bool
 	standing
 }
 
@@ -63,7 +61,7 @@ type standing struct {
 
 // NewRequest refuses a complete request that could never be granted, however long it waited.
 func NewRequest(r ledger.Queued, cards []admit.Card, policy admit.Policy) (*Waiter, error) {
-	w := &Waiter{Queued: r, Class: Request, hasQuota: policy.Quota != nil && policy.Quota(r.Ask.Request.User) != config.Quota{}}
+	w := &Waiter{Queued: r, Class: Request}
 	switch kind, wait := r.Ask.Owner.Kind, r.Ask.Request.Wait; {
 	case len(r.Ask.Exact) > 0, admit.InPod(r.Ask) && kind != share.KindAllotment && kind != share.KindPod:
 		w.Class = Placed
@@ -94,7 +92,7 @@ func NewGrowth(next *share.Share, now time.Time) *Waiter {
 
 func forShare(s *share.Share, class Class, since time.Time) *Waiter {
 	ask := client.Ask{Owner: s.Owner, Request: share.Request{User: s.User, Priority: s.Priority}}
-	return &Waiter{Queued: ledger.Queued{ID: s.ID, Ask: ask, Since: since}, Class: class, GPUs: s.GPUs, hasQuota: true}
+	return &Waiter{Queued: ledger.Queued{ID: s.ID, Ask: ask, Since: since}, Class: class, GPUs: s.GPUs}
 }
 
 // IsPod reports whether it is a pod that keeps its place between kubelet's tries.

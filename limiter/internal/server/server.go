@@ -116,6 +116,9 @@ func Handler(backend Backend, journal *events.Journal) *http.ServeMux {
 		if notice.Kind != client.EventRefused && notice.Kind != client.EventWarning {
 			return nil, admit.Refuse(client.CodeInvalid, "a notice's kind must be refused or warning")
 		}
+		if !caller.Admin && !caller.Member {
+			return nil, admit.Refuse(client.CodeForbidden, "only root and the group gpu-shared may record events")
+		}
 		journal.AddAbout(notice.Kind, notice.Owner, "", text.Plain(fmt.Sprintf("%.2000s", notice.Message)))
 		return struct{}{}, nil
 	})

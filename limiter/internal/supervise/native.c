@@ -5,12 +5,14 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <poll.h>
+#include <sched.h>
 #include <signal.h>
-#include <stdbool.h>
 #include <string.h>
+#include <sys/mount.h>
 #include <sys/prctl.h>
 #include <sys/resource.h>
 #include <sys/syscall.h>
+#include <sys/wait.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -243,4 +245,20 @@ int fork_witness(int socket, char **successor)
 		execv("/proc/self/exe", successor);
 	}
 	_exit(0);
+}
+
+bool may_mount(void)
+{
+	int status;
+	/* It sends no SIGCHLD, which an ignoring parent would take for leave to reap it. */
+	long child = syscall(SYS_clone, 0, NULL, NULL, NULL, NULL);
+
+	if (child == 0) {
+		(void)prctl(PR_SET_DUMPABLE, 0);
+		_exit(unshare(CLONE_NEWNS) || mount("", "/", "", MS_REC | MS_SLAVE, ""));
+	}
+	while (child > 0 && waitpid((pid_t)child, &status, __WALL) < 0)
+		if (errno != EINTR)
+			return false;
+	return child > 0 && status == 0;
 }

@@ -166,3 +166,9 @@ func (w witness) ask(question C.struct_question) int {
 		_ = unix.Kill(w.pid, unix.SIGCONT)
 	}
 }
+
+// MayMount reports whether a command could have a mount namespace of its own. A child tries
+// it, because a seccomp filter such as systemd's kills the process that makes a forbidden call.
+func MayMount() bool {
+	return bool(C.may_mount())
+}

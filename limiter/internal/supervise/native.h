@@ -6,6 +6,7 @@
 #ifndef GPU_SHARED_NATIVE_H
 #define GPU_SHARED_NATIVE_H
 
+#include <stdbool.h>
 #include <stdint.h>
 
 /* A signal that this process caught. */
@@ -40,5 +41,7 @@ int fork_command(int socket, const char *path, char **argv, char **envp);
 
 /* When the socket closes, the witness runs this program with the arguments `successor`, or ends. */
 int fork_witness(int socket, char **successor);
+
+bool may_mount(void);
 
 #endif

@@ -50,15 +50,19 @@ func (t *Tenant) Leaving() bool {
 
 // Bound reports whether the share's processes are known.
 func (t *Tenant) Bound() bool {
-	return t.Share.Owner.Kind == share.KindExec || len(t.Bindings) > 0
+	return t.Share.Owner.Kind.OnHost() || len(t.Bindings) > 0
 }
 
 // Gone reports whether the tenant has no process left. An exec that releases its
 // own share names itself as but, and does not count.
 func (t *Tenant) Gone(but proc.ID) bool {
 	switch {
+	case t.Share.Owner.Kind == share.KindProcess:
+		return t.Caller.Gone()
 	case t.Share.Owner.Kind != share.KindExec:
-		return !slices.ContainsFunc(t.Bindings, func(b ledger.Binding) bool { return !b.Cgroup.Empty() })
+		return !slices.ContainsFunc(t.Bindings, func(b ledger.Binding) bool {
+			return b.Mounts != 0 && !b.Init.Gone() || b.Mounts == 0 && !b.Cgroup.Empty()
+		})
 	case t.Caller == but:
 		return true // it releases its share only once it has no descendant
 	case !t.Caller.Gone():
@@ -75,6 +79,9 @@ func (t *Tenant) Await(ctx context.Context) {
 			id, found = t.findOrphan()
 		}
 	}
+	if t.Share.Owner.Kind == share.KindProcess {
+		_ = t.Caller.Wait(ctx) // the caller checks again
+	}
 	for _, b := range t.Bindings {
 		_ = b.Init.Wait(ctx) // the caller checks again
 	}
@@ -82,6 +89,9 @@ func (t *Tenant) Await(ctx context.Context) {
 
 // BindingOf gives the container that a process is in, if it is one of the tenant's.
 func (t *Tenant) BindingOf(pid int) (ledger.Binding, bool) {
+	if t.rootless() {
+		return t.Bindings[0], t.inRootless(pid)
+	}
 	if dir, err := proc.CgroupDir(pid); err == nil {
 		for _, b := range t.Bindings {
 			if b.Cgroup.Covers(dir) {
@@ -92,6 +102,20 @@ func (t *Tenant) BindingOf(pid int) (ledger.Binding, bool) {
 	return ledger.Binding{}, false
 }
 
+func (t *Tenant) rootless() bool {
+	return len(t.Bindings) > 0 && t.Bindings[0].Mounts != 0
+}
+
+// inRootless goes by the mount namespace, which `podman exec` enters too. Its inode may be another's once the container has ended.
+func (t *Tenant) inRootless(pid int) bool {
+	b := t.Bindings[0]
+	if proc.MountNamespace(pid) == b.Mounts {
+		return !b.Init.Gone()
+	}
+	_, found := proc.Ancestor(pid, func(id proc.ID) bool { return id == b.Init })
+	return found
+}
+
 // Set is the node's tenants at one moment. It never changes, so the watchdog
 // reads it with no lock, and nothing that books a share can hold the watchdog up.
 type Set struct {
@@ -99,6 +123,8 @@ type Set struct {
 	byCard   map[string][]*Tenant
 	byCgroup map[string][]*Tenant
 	byExec   map[proc.ID]*Tenant
+	byProcess map[int][]*Tenant
+	rootless []*Tenant
 	all      []*Tenant
 }
 
@@ -109,6 +135,7 @@ func NewSet(tenants ...*Tenant) *Set {
 		byCard:   map[string][]*Tenant{},
 		byCgroup: map[string][]*Tenant{},
 		byExec:   map[proc.ID]*Tenant{},
+		byProcess: map[int][]*Tenant{},
 	}
 	for _, t := range tenants {
 		s.byID[t.Share.ID] = t
@@ -123,8 +150,13 @@ func NewSet(tenants ...*Tenant) *Set {
 		for _, b := range t.Bindings {
 			s.byCgroup[b.Cgroup.Dir] = append(s.byCgroup[b.Cgroup.Dir], t)
 		}
-		if t.Share.Owner.Kind == share.KindExec {
+		switch {
+		case t.Share.Owner.Kind == share.KindExec:
 			s.byExec[t.Caller] = t
+		case t.Share.Owner.Kind == share.KindProcess:
+			s.byProcess[t.Caller.PID] = append(s.byProcess[t.Caller.PID], t)
+		case t.rootless():
+			s.rootless = append(s.rootless, t)
 		}
 	}
 	return s
@@ -167,6 +199,16 @@ func (s *Set) OwnedBy(owner share.Owner) *Tenant {
 
 // Of gives the share of whichever process has the pid now, or "" if it has none.
 func (s *Set) Of(pid int) share.ID {
+	for _, t := range s.byProcess[pid] {
+		if stat, err := proc.ReadStat(pid); err == nil && stat.ID == t.Caller {
+			return t.Share.ID
+		}
+	}
+	for _, t := range s.rootless {
+		if t.inRootless(pid) {
+			return t.Share.ID
+		}
+	}
 	if len(s.byCgroup) > 0 {
 		for dir, err := proc.CgroupDir(pid); err == nil && dir != "/"; dir = filepath.Dir(dir) {
 			for _, t := range s.byCgroup[dir] {

@@ -20,6 +20,9 @@ const (
 	confirmations = 2
 	confirmAfter  = 5 * time.Millisecond
 
+	// bookingTime is how long an auto share has to book what no hook saw, while that is in nobody's way.
+	bookingTime = 1500 * time.Millisecond
+
 	tellTimeout = 5 * time.Millisecond
 	reportEvery = time.Minute
 )
@@ -38,7 +41,11 @@ func (w *Watcher) enforce() error {
 		if m.overrun.observe(u, now); u.memory <= u.limit {
 			continue
 		}
-		if kill, _ := m.overrun.judge(u, w.neighbours()); !kill {
+		around := w.neighbours()
+		if m.gpu >= 0 && m.tenant.Share.Auto && !m.tenant.OffCards() && !around.short && now.Sub(m.overrun.since) < bookingTime {
+			continue
+		}
+		if kill, _ := m.overrun.judge(u, around); !kill {
 			w.tolerate(m, u, now)
 		} else if now.After(m.quietUntil) {
 			over = append(over, m)
@@ -105,7 +112,7 @@ func (w *Watcher) tolerate(m *meter, u usage, now time.Time) {
 // stillIn checks again that a process is the tenant's, and is not on its way out.
 func (w *Watcher) stillIn(m *meter, p *member) bool {
 	// A process can be moved to another cgroup, but stays an exec's descendant for life.
-	if m.tenant.Share.Owner.Kind != share.KindExec {
+	if !m.tenant.Share.Owner.Kind.OnHost() {
 		if id := w.tenants.Of(p.id.PID); p.process.Alive() && id != p.share {
 			p.share = id
 			w.touch(id)
@@ -139,7 +146,11 @@ func (w *Watcher) stop(m *meter, samples []map[int]share.Bytes) {
 	}
 	w.logSamples(m, suspects, samples)
 	for _, victim := range victims(m.limit, suspects) {
-		w.killVictim(m, victim, u.memory, w.cause(m, "held", u.memory)+why)
+		cause := w.cause(m, "held", u.memory) + why
+		if !w.snapshot.members[victim.pid].hasSlot && m.gpu >= 0 && !m.tenant.NoLibrary && !m.pages.Lost() {
+			cause += ". The process went around the intercept library, which would have refused it the memory"
+		}
+		w.killVictim(m, victim, u.memory, cause)
 	}
 }
 
@@ -167,7 +178,10 @@ func (w *Watcher) cause(m *meter, verb string, use share.Bytes) string {
 	s := &m.tenant.Share
 	cause := fmt.Sprintf("%v (share %s) %s %v on %v", s.Owner, s.ID, verb, use, w.Card)
 	if m.gpu >= 0 && m.tenant.OffCards() {
-		return cause + " while it was parked, in a process that went around the intercept library"
+		return cause + " while it was parked"
+	}
+	if m.gpu >= 0 && s.Auto {
+		return fmt.Sprintf("%s, past the %v that the card and its user's quota had room for", cause, m.limit)
 	}
 	if m.limit == 0 {
 		return cause + ", which it was not granted"
@@ -214,7 +228,7 @@ func (w *Watcher) kill(m *meter, p *proc.Process, memory, use share.Bytes, cause
 	w.options.Report(event)
 	m.kills++
 	w.kills++
-	if inContainer { // an exec prints its share's events itself
+	if s.Owner.Kind != share.KindExec { // an exec prints its share's events itself
 		p.Tell("gpu-shared: "+event.Message, tellTimeout)
 	}
 	if binding.TerminationLog != "" {
@@ -239,7 +253,7 @@ func (w *Watcher) spare(m *meter, event client.Event, message string) {
 func (w *Watcher) killAround(m *meter, binding ledger.Binding) {
 	tenants, id := w.tenants, m.tenant.Share.ID
 	inside := func(pid int) bool { return tenants.Of(pid) == id }
-	if m.tenant.Share.Owner.Kind != share.KindExec {
+	if binding.Cgroup.Dir != "" {
 		inside = func(pid int) bool {
 			dir, err := proc.CgroupDir(pid)
 			return err == nil && binding.Cgroup.Covers(dir)

@@ -60,7 +60,7 @@ func (w *Watcher) lend(now time.Time) {
 
 	for i, m := range w.granted {
 		if t := &tenants[i]; t.Waits && (targets[i] < t.Lease || m.pages.Lease(m.gpu) == 0) {
-			m.pages.SetLease(m.gpu, min(targets[i], t.Lease))
+			m.pages.SetLease(m.gpu, max(min(targets[i], t.Lease), 1))
 			*t = w.standing(m, now)
 		}
 	}
@@ -70,7 +70,7 @@ func (w *Watcher) lend(now time.Time) {
 	pending := w.askForCaches(card, tenants, now)
 	for i, m := range w.granted {
 		if tenants[i].Waits {
-			m.pages.SetLease(m.gpu, targets[i])
+			m.pages.SetLease(m.gpu, max(targets[i], 1)) // with 0, an auto share would have whatever it books next
 		}
 		if m.limit > m.guarantee {
 			m.pages.RenewLease(m.gpu, now, card.Returning == 0 && !pending.beforeRefusal)

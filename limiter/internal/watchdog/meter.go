@@ -51,7 +51,11 @@ func (m *meter) follow(t *tenant.Tenant, uuid string) {
 	if m.guarantee = t.Share.Cap(uuid); t.OffCards() {
 		limit, m.guarantee = 0, 0
 	}
-	m.overrun.shrunk = m.overrun.shrunk || limit < m.limit
+	if !t.Share.Auto || t.OffCards() {
+		m.overrun.shrunk = m.overrun.shrunk || limit < m.limit
+	} else if limit > m.limit {
+		m.overrun = overrun{}
+	}
 	m.tenant, m.pages, m.gpu, m.limit = t, t.Pages, t.Share.Index(uuid), limit
 }
 

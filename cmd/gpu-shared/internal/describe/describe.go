@@ -5,6 +5,7 @@ import (
 	"cmp"
 	"fmt"
 	"math"
+	"slices"
 	"strconv"
 	"time"
 
@@ -59,6 +60,20 @@ func against[T any](total T, quota *T) string {
 		return fmt.Sprint(total)
 	}
 	return fmt.Sprintf("%v / %v", total, *quota)
+}
+
+// Cap gives a share's cap on its i-th card.
+func Cap(s client.ShareStatus, i int) string {
+	if s.Auto {
+		return fmt.Sprintf("%v (auto)", s.GPUs[i].Cap)
+	}
+	return s.GPUs[i].Cap.String()
+}
+
+// IsUnused reports whether a table may leave out a share's i-th card. An auto share has every card, and most use one.
+func IsUnused(s client.ShareStatus, i int) bool {
+	used := func(g share.GPU) bool { return g.Cap > 0 }
+	return s.Auto && !used(s.GPUs[i]) && s.Use[i].Memory == 0 && (i > 0 || slices.ContainsFunc(s.GPUs, used))
 }
 
 // State gives "" for a share that is simply running.

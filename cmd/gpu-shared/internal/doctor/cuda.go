@@ -20,6 +20,18 @@ static int call(struct trial *t, void *cuda, const char *name, void *a, size_t b
 	return t->code = function ? function(a, b) : -1;
 }
 
+static struct trial start_cuda(void)
+{
+	struct trial t = { .code = -1 };
+	void *cuda = dlopen("libcuda.so.1", RTLD_NOW);
+
+	if (!cuda)
+		t.failed = dlerror();
+	else
+		call(&t, cuda, "cuInit", NULL, 0);
+	return t;
+}
+
 // One call, since a context belongs to a thread. Every argument is passed in an integer register.
 static struct trial try_cuda(size_t small, size_t large)
 {
@@ -48,6 +60,13 @@ import (
 
 	"gpu-shared.io/gpu-shared/limiter/share"
 )
+
+func startCUDA() error {
+	if t := C.start_cuda(); t.code != 0 {
+		return fmt.Errorf("starting CUDA: %s gave %d", C.GoString(t.failed), t.code)
+	}
+	return nil
+}
 
 // Allocate checks that CUDA works in this process, and holds it to the trial's cap.
 func Allocate() error {

@@ -76,6 +76,7 @@ func Examine(ctx context.Context, paths limiter.Paths) (Report, error) {
 		{"limits", v.checkLimits},
 		{"mig", v.checkMIG},
 		{"nri", v.checkNRI},
+		{"host", v.checkHost},
 		{"engines", v.checkEngines},
 		{"labels", v.checkLabels},
 		{"allocation", v.checkAllocation},
@@ -130,7 +131,7 @@ func (v *visit) checkEngines(ctx context.Context) {
 		}
 	}
 	if len(engines) == 0 && !v.usesNRI {
-		v.note(Warn, "install Docker, containerd, Podman or CRI-O", "there is no container engine, so only `gpu-shared exec` can be used")
+		v.note(Warn, "install Docker, containerd, Podman or CRI-O", "there is no container engine, so only programs on the host can have shares")
 	}
 	// A node often has engines that nobody means to use with us.
 	unused := Fail

@@ -10,6 +10,7 @@ import (
 	"path/filepath"
 	"regexp"
 	"slices"
+	"strings"
 
 	"github.com/tidwall/gjson"
 	"github.com/tidwall/sjson"
@@ -53,7 +54,15 @@ type dockerSettings struct {
 
 // nvidiaIsOurs reports whether the runtime named nvidia is our wrapper, from this install or another.
 func (s dockerSettings) nvidiaIsOurs() bool {
-	return filepath.Base(s.Runtimes[nvidiaName].Path) == wrapperProgram
+	path := s.Runtimes[nvidiaName].Path
+	return filepath.Base(path) == wrapperProgram || strings.HasSuffix(path, nvidiaLink)
+}
+
+// nvidiaLink leads to our wrapper. The Dev Containers CLI gives a container GPUs only if the runtime nvidia has the toolkit's name in its path.
+const nvidiaLink = "/libexec/gpu-shared/nvidia-container-runtime"
+
+func (e *Engine) nvidiaWrapper() string {
+	return filepath.Join(e.bin, "..", nvidiaLink)
 }
 
 // parseDocker also gives the text in a form that can be edited.
@@ -90,14 +99,14 @@ func (d *docker) add(_ context.Context, text []byte, asDefault bool) ([]byte, er
 	asNVIDIA := s.nvidiaIsOurs() || !hasNVIDIA && d.lacksToolkit()
 	done := func(s dockerSettings) bool {
 		return s.Runtimes[runtimeName].Path == d.wrapper() && (!asDefault || s.Default == runtimeName) &&
-			(!asNVIDIA || s.Runtimes[nvidiaName].Path == d.wrapper())
+			(!asNVIDIA || s.Runtimes[nvidiaName].Path == d.nvidiaWrapper())
 	}
 	if err != nil || done(s) {
 		return text, err
 	}
 	plain, err = sjson.SetBytes(plain, dockerRuntime+".path", d.wrapper())
 	if asNVIDIA && err == nil {
-		plain, err = sjson.SetBytes(plain, dockerNVIDIA+".path", d.wrapper())
+		plain, err = sjson.SetBytes(plain, dockerNVIDIA+".path", d.nvidiaWrapper())
 	}
 	if asDefault && err == nil {
 		plain, err = sjson.SetBytes(plain, dockerDefault, runtimeName)

@@ -92,7 +92,7 @@ func Open(name, config string) (*Engine, error) {
 	case "crio":
 		e.dialect = newCRIO(e, config)
 	default:
-		return nil, fmt.Errorf("no engine is named %.64q; the engines are %s", name, strings.Join(Names, ", "))
+		return nil, fmt.Errorf("no engine is named %.64q; name host or one of %s", name, strings.Join(Names, ", "))
 	}
 	return e, nil
 }

@@ -144,6 +144,9 @@ func ListStandIns(ctx context.Context) error {
 	}) {
 		list = fmt.Appendln(list, e.wrapper(), plainRuntime())
 	}
+	if slices.ContainsFunc(containers, func(c dockerd.Record) bool { return c.State.Running && c.Host.Runtime == nvidiaName }) {
+		list = fmt.Appendln(list, e.nvidiaWrapper(), plainRuntime())
+	}
 	shim := filepath.Join(e.bin, shimProgram)
 	if plain, err := exec.LookPath("containerd-shim-runc-v2"); err == nil && (isRunning(shim) || containerdRecordsUs(ctx)) {
 		list = fmt.Appendln(list, shim, plain)

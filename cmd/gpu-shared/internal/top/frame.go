@@ -65,7 +65,7 @@ func (f frame) draw(before, now sample) []string {
 	for _, g := range s.GPUs {
 		var tenants []tenant
 		for _, s := range s.Shares {
-			if i := s.Index(g.UUID); i >= 0 {
+			if i := s.Index(g.UUID); i >= 0 && !describe.IsUnused(s, i) {
 				tenants = append(tenants, newTenant(s, earlier[s.ID], i, now.at.Sub(before.at)))
 			}
 		}
@@ -143,7 +143,11 @@ func (f *frame) card(g client.GPUStatus, tenants []tenant) {
 			tail = " (" + state + ")"
 		}
 		name := text.Pad(describe.Name(t.Owner, nameWidth), nameWidth) + " " + text.Pad(describe.Text(t.User, userWidth), userWidth)
-		f.row(name, t.use.Memory, t.part.Cap, tail)
+		whole := t.part.Cap
+		if t.Auto {
+			whole = cmp.Or(t.part.Ceiling, g.Usable) // its cap is always nearly full
+		}
+		f.row(name, t.use.Memory, whole, tail)
 		if t.part.Limit != 0 {
 			f.line(dim, "    has borrowed %v, and may reach %v", t.use.Borrowed, t.part.Limit)
 		}
