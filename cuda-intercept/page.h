@@ -57,8 +57,9 @@ struct loan {
 };
 
 /*
- * memory=auto: limiter/internal/auto has the rules. The cap follows the tenant, and loan.limit is the
- * most that it may become. For more, a process sets `want` in its account, touches the usage page, and waits.
+ * memory=auto: limiter/internal/auto has the rules. The cap follows the tenant, and loan.limit is
+ * the most that it may become. For more, a process sets `want` in its account, touches the usage
+ * page, and waits.
  */
 struct booking {
 	uint64_t bookable;   /* about the largest cap that it could have now */
@@ -107,7 +108,7 @@ struct limits_gpu {
 #define OBSTACLE_CHECKPOINTS 4  /* it makes its own */
 #define OBSTACLE_REFUSED 5      /* unknown, but the driver has refused it before */
 #define OBSTACLE_UNSEEN_CALLS 6 /* it has more of a newer driver's functions than we can follow */
-#define OBSTACLE_NO_THREAD 7 /* its build of the library cannot be parked */
+#define OBSTACLE_NO_THREAD 7    /* its build of the library cannot be parked */
 
 struct parking_report {
 	uint32_t state;

@@ -40,7 +40,7 @@ type eventSource interface {
 // execution is one run of `gpu-shared exec`.
 type execution struct {
 	paths      Paths
-	install layout.Install
+	install    layout.Install
 	log        *logrus.Logger
 	supervisor *supervise.Supervisor
 	ask        client.Ask

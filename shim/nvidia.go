@@ -15,9 +15,9 @@ import (
 	cdi "tags.cncf.io/container-device-interface/specs-go"
 
 	"gpu-shared.io/gpu-shared/internal/devices"
-	"gpu-shared.io/gpu-shared/limiter/client"
 	"gpu-shared.io/gpu-shared/internal/layout"
 	"gpu-shared.io/gpu-shared/internal/toolkit"
+	"gpu-shared.io/gpu-shared/limiter/client"
 )
 
 // This file knows the other ways in which a spec can ask for a GPU, or be given one.

@@ -50,7 +50,9 @@ static int connect_to_daemon(int64_t patience)
 	setsockopt(fd, SOL_SOCKET, SO_SNDTIMEO, &timeout, sizeof(timeout));
 	setsockopt(fd, SOL_SOCKET, SO_RCVTIMEO, &timeout, sizeof(timeout));
 	if (sees_host() ? connect(fd, (struct sockaddr *)&by_path, sizeof(by_path)) == 0
-	                : connect(fd, (struct sockaddr *)&abstract, sizeof(sa_family_t) + sizeof(ABSTRACT) - 1) == 0 && may_be_daemon(fd))
+	                : connect(fd, (struct sockaddr *)&abstract,
+	                          sizeof(sa_family_t) + sizeof(ABSTRACT) - 1) == 0 &&
+	                      may_be_daemon(fd))
 		return fd;
 	close(fd);
 	return -1;
@@ -64,7 +66,10 @@ static char ask(const void *question, size_t size, int64_t patience, struct repl
 		char room[CMSG_SPACE(sizeof(reply->pages))];
 	} control = {0};
 	struct iovec text = {reply->text, sizeof(reply->text) - 1};
-	struct msghdr message = {.msg_iov = &text, .msg_iovlen = 1, .msg_control = &control, .msg_controllen = sizeof(control)};
+	struct msghdr message = {.msg_iov = &text,
+	                         .msg_iovlen = 1,
+	                         .msg_control = &control,
+	                         .msg_controllen = sizeof(control)};
 	int fd = connect_to_daemon(patience);
 
 	*reply = (struct reply){.pages = {-1, -1}};
@@ -76,12 +81,14 @@ static char ask(const void *question, size_t size, int64_t patience, struct repl
 	ssize_t got = TEMP_FAILURE_RETRY(recvmsg(fd, &message, MSG_CMSG_CLOEXEC));
 
 	close(fd);
-	if (control.header.cmsg_type == SCM_RIGHTS && control.header.cmsg_len == CMSG_LEN(sizeof(reply->pages)))
+	if (control.header.cmsg_type == SCM_RIGHTS &&
+	    control.header.cmsg_len == CMSG_LEN(sizeof(reply->pages)))
 		memcpy(reply->pages, CMSG_DATA(&control.header), sizeof(reply->pages));
 	return (char)(got > 0 ? reply->text[0] : NOT_YET);
 }
 
-/* The usage page is opened again and again. Programs close descriptors that they do not know, so its own path is the better way. */
+/* The usage page is opened again and again. Programs close descriptors that they do not know, so
+ * its own path is the better way. */
 static bool map_pages(const struct reply *reply)
 {
 	char limits[32];
@@ -107,7 +114,8 @@ bool is_under_exec(void)
 {
 	struct rlimit locks;
 
-	return getrlimit(RLIMIT_LOCKS, &locks) == 0 && locks.rlim_cur >> 60 && locks.rlim_cur < INT64_MAX;
+	return getrlimit(RLIMIT_LOCKS, &locks) == 0 && locks.rlim_cur >> 60 &&
+	       locks.rlim_cur < INT64_MAX;
 }
 
 enum answer join(const uint8_t (*uuids)[16], unsigned count, int64_t patience)
@@ -127,15 +135,18 @@ enum answer join(const uint8_t (*uuids)[16], unsigned count, int64_t patience)
 			return NO_SHARE;
 		if (answer && answer != NOT_YET) {
 			say("this process gets no GPU: %s",
-			    answer == REFUSED ? reply.text + 1 : "its user has too many connections to the daemon.");
+			    answer == REFUSED ? reply.text + 1
+			                      : "its user has too many connections to the daemon.");
 			return REFUSED;
 		}
 		if (now() >= deadline || (!answer && !has_daemon && !must_join))
 			break;
 	}
 	if (must_join)
-		say("the daemon does not answer, so this process cannot learn the cap of its `gpu-shared exec`, and gets no GPU. Start the daemon.");
+		say("the daemon does not answer, so this process cannot learn the cap of its "
+		    "`gpu-shared exec`, and gets no GPU. Start the daemon.");
 	else if (count)
-		say("the daemon does not answer, so this process has the GPUs with no share and no cap.");
+		say("the daemon does not answer, so this process has the GPUs with no share and no "
+		    "cap.");
 	return must_join ? REFUSED : NO_SHARE;
 }

@@ -1,9 +1,10 @@
 /*
- * The libraries that `setup host` puts in the loader's cache have no share's folder. They ask the daemon.
+ * The libraries that `setup host` puts in the loader's cache have no share's folder. They ask the
+ * daemon.
  *
- * A process connects, writes the UUIDs of the GPUs that CUDA shows it, and shuts its side down. With no
- * UUID it only asks whether it is in a share already. The answer's first letter is one of those below.
- * Installed libraries outlive the daemon's upgrades, so this never changes.
+ * A process connects, writes the UUIDs of the GPUs that CUDA shows it, and shuts its side down.
+ * With no UUID it only asks whether it is in a share already. The answer's first letter is one of
+ * those below. Installed libraries outlive the daemon's upgrades, so this never changes.
  */
 #ifndef GPU_SHARED_JOIN_H
 #define GPU_SHARED_JOIN_H

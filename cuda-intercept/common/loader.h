@@ -2,7 +2,8 @@
  * Standing in for a library of the driver.
  *
  * We bear its soname and name the real one as a dependency, by its path in the
- * share's folder or as build.mk says. So the dynamic loader sends it every name that we do not define.
+ * share's folder or as build.mk says. So the dynamic loader sends it every name that we do not
+ * define.
  */
 #ifndef GPU_SHARED_LOADER_H
 #define GPU_SHARED_LOADER_H
@@ -26,8 +27,9 @@ struct binding {
 void loader_path(char path[PATH_MAX], const char *name);
 
 /*
- * Finds each function in the real library, whose name is `stem` and ".so". One that it lacks is bound to `missing`, and we stop exporting
- * its hook: programs probe for names to learn what a driver can do.
+ * Finds each function in the real library, whose name is `stem` and ".so". One that it lacks is
+ * bound to `missing`, and we stop exporting its hook: programs probe for names to learn what a
+ * driver can do.
  */
 void loader_bind(const char *stem, const struct binding *bindings, size_t count, function missing);
 

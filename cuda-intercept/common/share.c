@@ -102,7 +102,8 @@ bool share_map(const char *limits_path, const char *usage_path, uint64_t inode)
 	(void)snprintf(usage_file.path, sizeof(usage_file.path), "%s", usage_path);
 	usage_file.inode = inode;
 
-	const struct limits_page *limits = map_page(limits_path, false, PAGE_LIMITS_MAGIC, limits_size());
+	const struct limits_page *limits =
+	    map_page(limits_path, false, PAGE_LIMITS_MAGIC, limits_size());
 
 	if (limits)
 		use_pages(limits, map_page(usage_path, true, PAGE_USAGE_MAGIC, usage_size()));
@@ -113,8 +114,9 @@ bool share_make_bare(const uint8_t (*uuids)[16], unsigned count)
 {
 	count_gpus(count);
 
-	struct limits_page *limits = mmap(NULL, limits_size() + usage_size(), PROT_READ | PROT_WRITE,
-	                                  MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+	struct limits_page *limits =
+	    mmap(NULL, limits_size() + usage_size(), PROT_READ | PROT_WRITE,
+	         MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
 
 	if (limits == MAP_FAILED)
 		return false;
@@ -157,7 +159,8 @@ uint64_t inode_of(const char *path)
 const char *share_usage_path(void)
 {
 	/* The program may have closed our descriptor, and opened another file under its number. */
-	return !usage_file.inode || inode_of(usage_file.path) == usage_file.inode ? usage_file.path : "";
+	return !usage_file.inode || inode_of(usage_file.path) == usage_file.inode ? usage_file.path
+	                                                                          : "";
 }
 
 void share_notify(void)

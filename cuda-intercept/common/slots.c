@@ -95,7 +95,8 @@ static void claim_slot(unsigned index)
 		STORE(account->want, 0);
 		STORE(account->trimmed, 0);
 	}
-	slot->parking = (struct parking_report){.activity = slot->parking.activity + 1, .obstacle = JOINS ? OBSTACLE_NO_THREAD : 0};
+	slot->parking = (struct parking_report){.activity = slot->parking.activity + 1,
+	                                        .obstacle = JOINS ? OBSTACLE_NO_THREAD : 0};
 	while (used <= index && !SWAP_IF(share.usage->slots_used, &used, index + 1))
 		;
 	STORE(slot->pid_namespace, pid_namespace());

@@ -66,7 +66,9 @@ struct report usage_report(unsigned gpu, uint64_t card_total, uint64_t card_free
 		card_free = card_total;
 	slots_clear_dead();
 	report.used = least(usage_total(gpu), least(share_most(gpu), card_total));
-	report.total = least(share_is_auto() ? share_most(gpu) : most(share_cap(gpu), report.used), card_total);
-	report.free = least(minus(least(share_bookable(gpu), report.total), report.used), card_free);
+	report.total = least(share_is_auto() ? share_most(gpu) : most(share_cap(gpu), report.used),
+	                     card_total);
+	report.free =
+	    least(minus(least(share_bookable(gpu), report.total), report.used), card_free);
 	return report;
 }

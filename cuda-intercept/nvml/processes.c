@@ -95,7 +95,8 @@ static nvmlReturn_t show_own(nvmlDevice_t device, nvmlReturn_t result, struct re
 {
 	unsigned gpu;
 
-	if (result != NVML_SUCCESS || (result = find_gpu(device, &gpu)) != NVML_SUCCESS || share.is_bare)
+	if (result != NVML_SUCCESS || (result = find_gpu(device, &gpu)) != NVML_SUCCESS ||
+	    share.is_bare)
 		return result;
 
 	unsigned listed = *records.count;

@@ -393,7 +393,7 @@ const (
 	EventWarning   EventKind = "warning"   // a tenant started, but may not work as its user expects
 	EventStop      EventKind = "stop"      // someone stopped a share
 	EventOutsider  EventKind = "outsider"  // a process with no share was found, or killed
-	EventReload EventKind = "reload" // the daemon has read its config again
+	EventReload    EventKind = "reload"    // the daemon has read its config again
 	EventPark      EventKind = "park"      // a tenant has moved to host memory
 	EventWake      EventKind = "wake"      // it is back on its cards
 )

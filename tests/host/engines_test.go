@@ -52,13 +52,19 @@ func home(t *testing.T, user string) string {
 func TestApptainerAsAUserRunsIt(t *testing.T) {
 	lab.Slow(t)
 	m := newMachine(t, "t4,t4", "[quota]\nmemory = '4Gi'")
-	tool, image, dir := lab.Tool(t, "apptainer"), lab.NewImage(t), home(t, "alice")
+	tool, dir := lab.Tool(t, "apptainer"), home(t, "alice")
+	env := []string{"HOME=" + dir, "PATH=" + tool + "/bin:/usr/sbin:/usr/bin:/sbin:/bin"}
+	archive, _ := lab.NewImage(t).Archive()
+	lab.Check(t, os.Chmod(archive, 0o644))
+	lab.Output(t, plain("alice", m.Command(tool+"/bin/apptainer", "build", "--sandbox", dir+"/image", "docker-archive:"+archive), env...))
 	// The binds are for the simulator, whose libraries must find its server.
-	args := []string{tool + "/bin/apptainer", "--silent", "exec", "--nv", "--userns", "--bind", m.Sim.Root() + "/run/nvidia-persistenced:/run/nvidia-persistenced", image.Root, "probe"}
+	args := []string{tool + "/bin/apptainer", "--silent", "exec", "--nv", "--userns", "--bind", m.Sim.Root() + "/run/nvidia-persistenced:/run/nvidia-persistenced", dir + "/image", "probe"}
 	start := func(cmd *exec.Cmd) *probe.Probe {
+		t.Helper()
+		// The shell stays, since Apptainer loses its files if it is the last to leave a mount namespace.
+		cmd.Args = append([]string{"setpriv", "--reuid=alice", "--regid=alice", "--init-groups", "sh", "-c", `"$@"; exit`, "sh"}, cmd.Args...)
 		cmd = m.WithDevices(cmd)
-		cmd.Args = append(cmd.Args[:7:7], append([]string{"setpriv", "--reuid=alice", "--regid=alice", "--init-groups"}, cmd.Args[7:]...)...)
-		return probe.Start(t, plain("root", cmd, "HOME="+dir, "PATH="+tool+"/bin:/usr/sbin:/usr/bin:/sbin:/bin"))
+		return probe.Start(t, plain("root", cmd, env...))
 	}
 
 	p := start(m.Exec(lab.Keys("memory=2Gi devices=1"), args...))

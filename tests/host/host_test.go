@@ -21,7 +21,7 @@ func TestProgramsWithNoWrapperAreBookedAsTheirUsers(t *testing.T) {
 	}
 	alice.Alloc(3 * GiB)
 	alice.Refused(1 * GiB)
-	lab.CheckHas(t, alice.Stderr(), "quota")
+	lab.AwaitHas(t, alice.Stderr, "quota")
 	// She is not in the group, and is not believed.
 	mallory := m.start("mallory", "USER=bob", "GPU_SHARED_USER=bob").Context(0)
 	mallory.Alloc(3 * GiB)
@@ -59,7 +59,12 @@ func TestOnlyCUDAGetsAShareAndNVMLShowsTheWholeNode(t *testing.T) {
 	if s := m.checkShares("process alice").Shares[0]; len(s.GPUs) != 1 || s.GPUs[0].UUID != p.UUIDs()[0] {
 		t.Errorf("its share has %v", s.GPUs)
 	}
-	lab.CheckHas(t, lab.Output(t, plain("bob", m.Command(m.Sim.Root()+"/usr/bin/nvidia-smi", "--query-compute-apps=pid", "--format=csv"))), fmt.Sprint(p.PID()))
+	smi := func(env ...string) string {
+		return lab.Output(t, plain("bob", m.Command(m.Sim.Root()+"/usr/bin/nvidia-smi", "--query-gpu=memory.total,memory.used", "--format=csv"), env...))
+	}
+	if ours, bare := smi(), smi("LD_LIBRARY_PATH="+m.Sim.LibraryDir()); ours != bare {
+		t.Errorf("nvidia-smi shows\n%s\nand on the bare driver\n%s", ours, bare)
+	}
 	lab.Output(t, plain("bob", m.Command(m.probe(), "count")))
 	p.Close()
 	m.AwaitEmpty()
@@ -137,9 +142,9 @@ func (m machine) doctor() string {
 }
 
 func TestPartitionThatSomeoneElseMadeKeepsWorking(t *testing.T) {
-	m := newMachine(t, "a100", "")
+	m := newMachine(t, "h100", "")
 	lab.Output(t, m.CLI("mig", "enable", "0"))
-	uuid, err := m.Sim.Partition(0, "2g.10gb", 0)
+	uuid, err := m.Sim.Partition(0, "2g.20gb", 0)
 	lab.Check(t, err)
 	m.start("alice", "CUDA_VISIBLE_DEVICES="+uuid).Context(0).Alloc(8 * GiB)
 	m.checkShares()

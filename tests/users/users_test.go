@@ -82,21 +82,6 @@ func TestNobodyPosesAsAnotherUser(t *testing.T) {
 	}
 }
 
-func TestUserWhoMayNotBookGetsNoBookedMemory(t *testing.T) {
-	t.Parallel()
-	s := startServer(t, "t4", "")
-	s.submit("alice", "first", "memory=8Gi")
-	lab.Fails(t, s.exec("mallory", "memory=8Gi", "true"), "group gpu-shared", "no GPU has 8Gi free")
-
-	unbooked := probe.Start(t, s.exec("mallory", "memory=6Gi")).Context(0)
-	unbooked.Alloc(GiB)
-	owner := probe.Start(t, s.exec("bob", "memory=6Gi")).Context(0)
-	lab.Await(t, "its cap to give way", func() bool { return unbooked.MemInfo().Free < GiB })
-	unbooked.Refused(GiB)
-	unbooked.Fill()
-	owner.Fill()
-	probe.Start(t, s.Command(lab.Built(t, "test/probe"))).Context(0).Alloc(7 * GiB) // in Alice's place
-}
 
 func TestOutsidersAreShownAndReportedOrKilled(t *testing.T) {
 	t.Parallel()

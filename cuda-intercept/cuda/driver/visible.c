@@ -35,7 +35,10 @@ static bool from_host_numbers(struct list *list)
 
 	for (unsigned i = 0; i < list->count; i++) {
 		const uint8_t *numbers = share.limits->numbers;
-		const uint8_t *found = list->items[i] < UNNUMBERED - 1 ? memchr(numbers, (int)list->items[i] + 1, share.gpu_count) : NULL;
+		const uint8_t *found =
+		    list->items[i] < UNNUMBERED - 1
+			? memchr(numbers, (int)list->items[i] + 1, share.gpu_count)
+			: NULL;
 
 		if (!found)
 			return false;
@@ -64,7 +67,10 @@ static void spell(const struct list *places, char *text)
 
 		text = stpcpy(text, i ? ",GPU" : "GPU");
 		for (unsigned at = 0; at < 16; at++)
-			text += sprintf(text, at == 0 || (at >= 4 && at <= 10 && at % 2 == 0) ? "-%02x" : "%02x", uuid[at]);
+			text += sprintf(text,
+			                at == 0 || (at >= 4 && at <= 10 && at % 2 == 0) ? "-%02x"
+			                                                                : "%02x",
+			                uuid[at]);
 	}
 }
 
@@ -78,7 +84,8 @@ CUresult visible_init(unsigned flags)
 	char uuids[PAGE_MAX_GPUS * sizeof(",GPU-00000000-0000-0000-0000-000000000000")];
 
 	/* UUIDs are plain, and an empty list or -1 hides every GPU on purpose. */
-	if (started || !share.limits->numbers[0] || (given && !list.count) || (of_host && order && strcmp(order, "PCI_BUS_ID") == 0))
+	if (started || !share.limits->numbers[0] || (given && !list.count) ||
+	    (of_host && order && strcmp(order, "PCI_BUS_ID") == 0))
 		return driver.cuInit(flags);
 	keep_places(&list);
 	spell(&list, uuids);

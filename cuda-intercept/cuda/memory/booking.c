@@ -32,16 +32,20 @@ static bool await_booking(unsigned gpu, uint64_t bytes, bool for_driver)
 		slots_clear_dead();
 		if (cap_holds(gpu, bytes, for_driver))
 			return true;
-		if ((int32_t)((uint32_t)LOAD(share.limits->gpus[gpu].booking.refused_at) - first) > 0)
+		if ((int32_t)((uint32_t)LOAD(share.limits->gpus[gpu].booking.refused_at) - first) >
+		    0)
 			return false;
 		if (seen == first && now() - start > NOTICE_TIME)
-			SAY_ONCE("share %.15s needs more memory booked, and waits up to a minute for the gpu-shared daemon. Check that it runs.", share.limits->share_id);
+			SAY_ONCE("share %.15s needs more memory booked, and waits up to a minute "
+			         "for the gpu-shared daemon. Check that it runs.",
+			         share.limits->share_id);
 		if (now() - start > BOOKING_TIMEOUT) {
 			STORE(given_up_at, (uint64_t)seen + 1);
 			return false;
 		}
 		share_notify();
-		syscall(SYS_futex, rounds, FUTEX_WAIT, seen, &(struct timespec){.tv_nsec = 100 * MILLISECOND});
+		syscall(SYS_futex, rounds, FUTEX_WAIT, seen,
+		        &(struct timespec){.tv_nsec = 100 * MILLISECOND});
 	}
 }
 

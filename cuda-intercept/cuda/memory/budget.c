@@ -63,7 +63,8 @@ static uint64_t lease_with_loan(unsigned gpu)
 {
 	uint64_t lease = least(LOAD(loan_of(gpu)->lease), share_most(gpu));
 
-	return lease > share_cap(gpu) && !share_is_auto() && is_renewed(gpu) ? lease : lease_own(gpu);
+	return lease > share_cap(gpu) && !share_is_auto() && is_renewed(gpu) ? lease
+	                                                                     : lease_own(gpu);
 }
 
 static uint64_t ceiling_of(uint64_t size, bool for_driver)
@@ -250,7 +251,9 @@ bool budget_try(struct charge *charge, uint64_t bytes)
 
 bool budget_try_harder(struct charge *charge, uint64_t bytes)
 {
-	if (budget_try(charge, bytes) || (booking_extend(charge->gpu, bytes - charge->bytes, charge->for_driver) && budget_try(charge, bytes)))
+	if (budget_try(charge, bytes) ||
+	    (booking_extend(charge->gpu, bytes - charge->bytes, charge->for_driver) &&
+	     budget_try(charge, bytes)))
 		return true;
 	reclaim_idle(charge->gpu);
 	slots_clear_dead();

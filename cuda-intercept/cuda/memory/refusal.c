@@ -130,7 +130,10 @@ CUresult refuse(unsigned gpu, uint64_t bytes, const char *what)
 	APPEND(line, "%s of " MI " does not fit share %.15s on CUDA device %d. ", what, mib(bytes),
 	       share.limits->share_id, device_of(gpu));
 	if (share_is_auto())
-		APPEND(line, "It uses " MI " and can book about " MI " more. The rest is booked by others, kept for the queue, or past its limit or its user's quota; `gpu-shared status` shows which. ",
+		APPEND(line,
+		       "It uses " MI " and can book about " MI
+		       " more. The rest is booked by others, kept for the queue, or past its limit "
+		       "or its user's quota; `gpu-shared status` shows which. ",
 		       mib(usage_total(gpu)), mib(minus(share_bookable(gpu), usage_total(gpu))));
 	else if (borrows)
 		APPEND(line,

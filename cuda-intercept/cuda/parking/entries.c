@@ -199,7 +199,7 @@ static const struct binding bindings[] = {EVERY_HOOK(BIND) UNHOOKED(BIND) SPARES
 
 __attribute__((constructor)) static void bind_entries(void)
 {
-	loader_bind("driver/libcuda.so", bindings, NAMED, (function)driver_missing);
+	loader_bind("libcuda", bindings, NAMED, (function)driver_missing);
 	/* What lies in the driver's place may be this library, which must not call itself. */
 	if (targets[INDEX_cuInit].call == (function)driver_missing)
 		inflight_set_barrier(BARRIER_BROKEN);

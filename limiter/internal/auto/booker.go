@@ -145,7 +145,7 @@ func (b *Booker) publish(newcomers ...*tenant.Tenant) {
 			needed.GPUs = slices.Clone(needed.GPUs)
 			needed.GPUs[i].Cap -= b.headroom(t, i)
 			more, _ := r.more(&needed, i)
-			t.Pages.SetBookable(i, max(needed.GPUs[i].Cap+more, g.Cap))
+			t.Pages.SetBookable(i, max(needed.GPUs[i].Cap+more-rounding, g.Cap))
 		}
 	}
 }

@@ -20,6 +20,8 @@ const (
 	leastAhead, mostAhead = share.GiB, 4 * share.GiB
 	// restingAhead is what a tenant that has stopped growing keeps beyond its need.
 	restingAhead = 256 * share.MiB
+	// rounding is what the driver and Need may add to an allocation of all that is free.
+	rounding = 4 * share.MiB
 )
 
 // Need gives the least cap under which a library lets its tenant hold so much.

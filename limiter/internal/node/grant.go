@@ -168,7 +168,9 @@ func (n *Node) begin(ctx context.Context, a *attempt) (answered bool, err error)
 	if old == nil || old.State != client.StateBooked && old.State != client.StateRestarting {
 		return false, nil // any other ends by itself
 	}
-	err = n.book(ctx, a, old, func(rooms []admit.Card) ([]share.GPU, error) { return admit.Again(a.Ask, old.Tenant, rooms, n.policy()) })
+	err = n.book(ctx, a, old, func(rooms []admit.Card) ([]share.GPU, error) {
+		return admit.Again(a.Ask, old.Tenant, rooms, n.policy())
+	})
 	if !errors.Is(err, admit.ErrNeedsMore) {
 		return true, err
 	}

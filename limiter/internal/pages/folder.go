@@ -116,8 +116,8 @@ func newLimits(s *share.Share) ([]byte, error) {
 		copy(g.uuid[:], uuid)
 		g.cap.Store(uint64(gpu.Cap))
 		if s.Auto || gpu.Limit != 0 {
-g.loanLimit.Store(uint64(s.Reach(i)))
-}
+			g.loanLimit.Store(uint64(s.Reach(i)))
+		}
 		g.contextCost.Store(uint64(DefaultContextCost))
 	}
 	return data, nil

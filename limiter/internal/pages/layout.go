@@ -43,7 +43,7 @@ type limitsGPU struct {
 	cap, strays, returning, contextCost, samples atomic.Uint64
 	loanLimit, lease, leaseUntil                 atomic.Uint64
 	loanRounds, trims                            atomic.Uint32
-	bookable, refusedAt atomic.Uint64
+	bookable, refusedAt                          atomic.Uint64
 	queueTime, passes                            atomic.Uint32
 	notify, shortQueue, gateClosed, gateBeat     atomic.Uint32
 }

@@ -27,7 +27,7 @@ var obstacles = map[pages.Obstacle]string{
 	pages.Checkpoints: "it makes checkpoints of its own",
 	pages.Refused:     "the driver has refused to move one of its processes",
 	pages.UnseenCalls: "it has looked up more CUDA functions than could wake it; upgrade gpu-shared",
-	pages.NoThread: "one of its processes lost the LD_LIBRARY_PATH that exec gave it, and has a library that cannot be parked",
+	pages.NoThread:    "one of its processes lost the LD_LIBRARY_PATH that exec gave it, and has a library that cannot be parked",
 }
 
 // images gives what a tenant's processes held at the last sample.

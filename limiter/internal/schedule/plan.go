@@ -109,7 +109,7 @@ type planner struct {
 	old       [][]*Share // by card: those that some waiter may take for services
 	// overQuota has the users for whose first request the quota is kept.
 	overQuota map[string]bool
-	hasQuota map[string]bool // by user, as far as it has been looked up
+	hasQuota  map[string]bool // by user, as far as it has been looked up
 
 	idle     []*Share     // the longest idle first
 	ifParked []admit.Card // soon, without all of idle; nil if that is to be worked out again

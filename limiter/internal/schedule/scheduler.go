@@ -43,8 +43,8 @@ type Scheduler struct {
 	tick, quickTick time.Duration
 
 	mu      sync.Mutex
-	waiters []*Waiter     // oldest first; guarded by mu
-	kept  []Kept // of the last plan; guarded by mu
+	waiters []*Waiter // oldest first; guarded by mu
+	kept    []Kept    // of the last plan; guarded by mu
 }
 
 // New gives a Scheduler that decides nothing until Run.

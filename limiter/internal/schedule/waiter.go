@@ -33,7 +33,7 @@ type Waiter struct {
 	// Images is what a Wake held on each of GPUs.
 	Images []share.Bytes
 
-	reach    admit.Reach
+	reach admit.Reach
 	standing
 }
 

@@ -24,7 +24,7 @@ import (
 
 // cuda-intercept/common/join.h defines this exchange. A process says only which cards it sees; who it is comes from the kernel.
 const (
-	uuidSize                                     = 16
+	uuidSize                                      = 16
 	answerShare, answerNone, answerWait, answerNo = "S", "N", "W", "R"
 )
 

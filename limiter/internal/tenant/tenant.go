@@ -119,22 +119,22 @@ func (t *Tenant) inRootless(pid int) bool {
 // Set is the node's tenants at one moment. It never changes, so the watchdog
 // reads it with no lock, and nothing that books a share can hold the watchdog up.
 type Set struct {
-	byID     map[share.ID]*Tenant
-	byCard   map[string][]*Tenant
-	byCgroup map[string][]*Tenant
-	byExec   map[proc.ID]*Tenant
+	byID      map[share.ID]*Tenant
+	byCard    map[string][]*Tenant
+	byCgroup  map[string][]*Tenant
+	byExec    map[proc.ID]*Tenant
 	byProcess map[int][]*Tenant
-	rootless []*Tenant
-	all      []*Tenant
+	rootless  []*Tenant
+	all       []*Tenant
 }
 
 // NewSet indexes tenants.
 func NewSet(tenants ...*Tenant) *Set {
 	s := &Set{
-		byID:     map[share.ID]*Tenant{},
-		byCard:   map[string][]*Tenant{},
-		byCgroup: map[string][]*Tenant{},
-		byExec:   map[proc.ID]*Tenant{},
+		byID:      map[share.ID]*Tenant{},
+		byCard:    map[string][]*Tenant{},
+		byCgroup:  map[string][]*Tenant{},
+		byExec:    map[proc.ID]*Tenant{},
 		byProcess: map[int][]*Tenant{},
 	}
 	for _, t := range tenants {
