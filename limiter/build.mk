@@ -22,8 +22,8 @@ $(LIBEXEC)/refuse/%.so.1: $(INTERCEPT)/refuse/refuse.c $(INTERCEPT)/common/say.c
 $(LIBEXEC)/refuse/%.so: $(LIBEXEC)/refuse/%.so.1
 	cp $< $@
 
-TEST_BUILDS += build/test/signals
+TEST_BUILDS += build/test/signals build/test/no-mount
 
-build/test/signals: tests/e2e/testdata/signals.c
+build/test/signals build/test/no-mount: build/test/%: tests/e2e/testdata/%.c
 	@mkdir -p $(@D)
 	$(CC) $(CFLAGS) $(WARNINGS) -o $@ $<

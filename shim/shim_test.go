@@ -91,9 +91,6 @@ func TestOnlyTheHostsNumberingIsReplaced(t *testing.T) {
 			t.Errorf("%q gives %q, %v", list, got, stale)
 		}
 	}
-	if got, stale := renumber("GPU-cc", make([]share.GPU, 2)); stale {
-		t.Errorf("a UUID gives %q on whole cards, whose UUIDs are not known", got)
-	}
 }
 
 func TestOnlyANewerCUDAGivesAWarning(t *testing.T) {

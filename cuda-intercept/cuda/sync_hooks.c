@@ -23,5 +23,6 @@ SYNCHRONISE(cuStreamSynchronize_ptsz, (stream), CUstream stream)
 /* The copies by which programs usually fetch their results. They wait for the work before them. */
 SYNCHRONISE(cuMemcpy, (to, from, bytes), CUdeviceptr to, CUdeviceptr from, size_t bytes)
 SYNCHRONISE(cuMemcpy_ptds, (to, from, bytes), CUdeviceptr to, CUdeviceptr from, size_t bytes)
+SYNCHRONISE(cuMemcpyDtoH, (to, from, bytes), void *to, CUdeviceptr_v1 from, unsigned bytes)
 SYNCHRONISE(cuMemcpyDtoH_v2, (to, from, bytes), void *to, CUdeviceptr from, size_t bytes)
 SYNCHRONISE(cuMemcpyDtoH_v2_ptds, (to, from, bytes), void *to, CUdeviceptr from, size_t bytes)

@@ -110,18 +110,12 @@ func TestExecBooksWithTheDaemon(t *testing.T) {
 	node.AwaitEmpty()
 }
 
-func TestExecWarnsOfADaemonThatItMayNotUse(t *testing.T) {
+// systemd's SystemCallFilter kills a process for a call that it does not allow, such as mount.
+func TestExecRunsCappedUnderASeccompFilterThatKills(t *testing.T) {
 	t.Parallel()
 	node := lab.StartNode(t, "t4")
-	p := probe.Start(t, lab.AsUser(node.Exec(memory("2Gi")), nobody))
-	checkCap(t, p, 2*GiB)
-	if shares := node.Status().Shares; len(shares) != 0 {
-		t.Errorf("a user outside the group booked %+v", shares)
-	}
-	p.Close()
-	if !strings.Contains(p.Stderr(), "group") {
-		t.Errorf("no warning names the group")
-	}
+	cmd := node.Exec(memory("2Gi"))
+	checkCap(t, probe.Start(t, node.Command(lab.Built(t, "test/no-mount"), cmd.Args...)), 2*GiB)
 }
 
 func TestExecRefusesWhatItCannotHold(t *testing.T) {

@@ -73,7 +73,12 @@ func TestDockersGPUsFlagChoosesCardsAndKeepsTheCap(t *testing.T) {
 		checkCards(t, node, start(`"device=0,2"`), 0, 2)
 		checkCards(t, node, start("all"), 1)
 
-		// With no request the container is NVIDIA's to serve, which also shows that the hook can fail.
+		bare := probe.Start(t, docker.Run(lab.Container{Flags: []string{"--gpus", "all"}}))
+		checkCards(t, node, bare, 0, 1, 2)
+		bare.Context(0).Refused(14 * GiB)
+
+		// With no daemon either, the container is NVIDIA's to serve, which also shows that the hook can fail.
+		node.StopDaemon()
 		lab.Fails(t, docker.Run(lab.Container{Flags: []string{"--gpus", "all"}}), "would have undone")
 	})
 }
@@ -149,7 +154,7 @@ func TestDockersCountTakesAnyCardsWithRoom(t *testing.T) {
 	})
 }
 
-func TestCountWithNoRequestAndNoToolkitTakesTheFreestCardWhole(t *testing.T) {
+func TestCountWithNoRequestAndNoToolkitTakesTheFreestCard(t *testing.T) {
 	lab.Slow(t)
 	t.Parallel()
 	node := lab.NewNode(t, "t4,t4")
@@ -160,7 +165,56 @@ func TestCountWithNoRequestAndNoToolkitTakesTheFreestCardWhole(t *testing.T) {
 	probe.Start(t, docker.Run(lab.Container{Request: lab.Request{"memory": "100%", "devices": "0"}}))
 	checkCards(t, node, probe.Start(t, docker.Run(lab.Container{Flags: []string{"--gpus=1"}})), 1)
 	checkCards(t, node, probe.Start(t, docker.Run(lab.Container{Flags: []string{"--gpus=device=1"}, Env: []string{"CUDA_VISIBLE_DEVICES=1"}})), 1)
-	node.AwaitShares(1)
+	node.AwaitShares(3)
+}
+
+func TestContainerWithNoRequestKeepsToItsUsersQuota(t *testing.T) {
+	lab.Slow(t)
+	t.Parallel()
+	node := lab.NewNode(t, "t4,t4")
+	node.Configure("[defaults]\nwait = 'forever'\n[quota]\nmemory = '6Gi'")
+	node.StartDaemon()
+	runc := node.Runc()
+	p := probe.Start(t, runc.Bundle(lab.Container{}).Edit(nvidiaCDIDevice(t, node, "0", "1")).Run())
+	p.Context(0).Alloc(3 * GiB)
+	p.Context(1).Refused(3 * GiB)
+	named := probe.Start(t, runc.Bundle(lab.Container{Env: []string{"GPU_SHARED_USER=nobody"}}).Edit(nvidiaCDIDevice(t, node, "1")).Run())
+	named.Context(0).Alloc(5 * GiB)
+	checkCards(t, node, named, 1)
+	// Every CUDA image has this variable, which by itself gives no GPU.
+	lab.Output(t, runc.Run(lab.Container{Env: []string{"NVIDIA_VISIBLE_DEVICES=all"}, Args: []string{"test", "!", "-e", "/dev/nvidiactl"}}))
+	node.CheckKills()
+}
+
+func TestIsolationNoneBooksWholeCardsAndLeavesTheImagesDriver(t *testing.T) {
+	t.Parallel()
+	node := lab.StartNode(t, "t4,t4")
+	image := lab.NewImage(t)
+	image.Write("/usr/local/cuda/compat/libcuda.so.1", "the image's own")
+	runc, none := node.Runc(), lab.Request{"isolation": "none", "name": "bare"}
+	lab.CheckHas(t, lab.Output(t, runc.Run(lab.Container{Image: image, Request: none, Args: []string{"cat", "/usr/local/cuda/compat/libcuda.so.1"}})), "the image's own")
+	node.AwaitEmpty()
+	for _, cmd := range []*exec.Cmd{runc.Run(lab.Container{Request: none}), node.Exec(none)} {
+		p := probe.Start(t, cmd).Context(0)
+		if file := p.Must("symbol cuMemAlloc_v2")[0]; len(p.UUIDs()) != 1 || strings.Contains(file, "gpu-shared") || p.Fill() < 15*GiB {
+			t.Errorf("it has the driver %s, and the cards %v", file, p.UUIDs())
+		}
+	}
+	lab.Fails(t, node.Exec(memory("1Mi"), "true"), "no GPU has")
+	node.CheckKills()
+}
+
+func TestContainerIsToldThatTheNodeLacksItsUVMDevice(t *testing.T) {
+	t.Parallel()
+	node := lab.NewNode(t, "t4")
+	uvm := node.Sim.Root() + "/dev/nvidia-uvm"
+	lab.Check(t, os.Rename(uvm, uvm+"-later"))
+	node.StartDaemon()
+	runc := node.Runc()
+	p := lab.Start(t, runc.Run(lab.Container{Request: memory("1Gi"), Args: []string{"true"}}))
+	lab.AwaitHas(t, p.Stderr, "no /dev/nvidia-uvm", "nvidia-modprobe")
+	lab.Check(t, os.Rename(uvm+"-later", uvm))
+	lab.Output(t, runc.Run(lab.Container{Request: memory("1Gi"), Args: []string{"test", "-c", "/dev/nvidia-uvm"}}))
 }
 
 // Docker 29.2 turns --gpus '"device=0,2"' into such devices.
@@ -216,10 +270,13 @@ func TestCDIDeviceForAllCardsLeavesNoOtherCardsNodesAndNoMPS(t *testing.T) {
 			Args: []string{"sh", "-c", "ls -d /dev/nvidia[0-9] /dev/dri/* /dev/dri/by-path/* /tmp/nvidia-mps 2>/dev/null; true"},
 		}))
 	}
-	lab.CheckHas(t, list(nil), "/dev/nvidia0", "/dev/nvidia1", "renderD129", "by-path/pci", "nvidia-mps")
 	if got, want := list(memory("2Gi")), fmt.Sprint("/dev/nvidia", node.Sim.Cards()[0].Minor); got != want {
 		t.Errorf("the container has %q, want only %s", got, want)
 	}
+	node.AwaitEmpty()
+	lab.CheckHas(t, list(lab.Request{"isolation": "none"}), "/dev/nvidia0", "/dev/nvidia1", "nvidia-mps")
+	node.StopDaemon()
+	lab.CheckHas(t, list(nil), "/dev/nvidia0", "/dev/nvidia1", "renderD129", "by-path/pci", "nvidia-mps")
 }
 
 func TestImagesCUDAVisibleDevicesFromTheHostDoesNotHideItsCard(t *testing.T) {

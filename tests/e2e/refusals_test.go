@@ -54,7 +54,7 @@ func TestSlipNeverLeavesAContainerUncapped(t *testing.T) {
 		{refused(memory("1,5Gi")), []string{"1,5Gi", "comma"}},
 		{refused(lab.Request{"memroy": "4Gi"}), []string{"gpu-shared.io/memroy", "memory"}},
 		{refused(nil, "GPU_SHARED_MEM=4Gi"), []string{"GPU_SHARED_MEM", "GPU_SHARED_MEMORY"}},
-		{refused(lab.Request{"gpus": "1"}), []string{"memory"}},
+		{refused(lab.Request{"isolation": "none", "memory": "1Gi"}), []string{"memory"}},
 		{refused(lab.Request{"memory": "1Gi", "compute": "0.3"}), []string{"0.3", "30%"}},
 		{refused(lab.Request{"memory": "1Gi", "devices": "3"}), []string{"GPU", "3"}},
 		{refused(lab.Request{"memory": "1Gi", "gpus": "2"}), []string{"2", "GPU"}},

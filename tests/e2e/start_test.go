@@ -68,6 +68,7 @@ func BenchmarkContainerStart(b *testing.B) {
 			b.ReportMetric(median(ours), "gpu-shared-ms")
 			b.ReportMetric(median(plain), "runc-ms")
 			b.ReportMetric(median(added), "added-ms")
+			b.ReportMetric(median(ours)/median(plain), "x-runc")
 		})
 	}
 }

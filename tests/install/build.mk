@@ -7,7 +7,8 @@ DEBIAN_ROOT := $(TOOLS)/debian
 
 # Docker under systemd needs cgroups that it can write, which systemd-nspawn gives only in v2.
 test-install: test-builds packages $(DEBIAN_ROOT)/.made ## Install the packages in a fresh Debian under systemd; needs root
-	CI=true LAB_CGROUPS=v2 $(GO) test -count=1 -timeout 30m $(TESTFLAGS) ./tests/install -run Package -release
+	tests/lab/fetch pytorch
+	CI=true LAB_FRAMEWORKS=true LAB_CGROUPS=v2 $(GO) test -count=1 -timeout 30m $(TESTFLAGS) ./tests/install -run Package -release
 
 $(DEBIAN_ROOT)/.made: tests/install/make-debian
 	$< $(@D)

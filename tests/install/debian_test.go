@@ -54,12 +54,13 @@ WantedBy=multi-user.target
 )
 
 // boot starts systemd as pid 1. systemd-nspawn keeps it from the machine's own kernel settings.
-func (d *debian) boot() {
+func (d *debian) boot(flags ...string) {
 	d.t.Helper()
 	lib := d.root + "/usr/lib/x86_64-linux-gnu"
 	cmd := exec.Command(lib+"/ld-linux-x86-64.so.2", "--library-path", lib+":"+lib+"/systemd", d.root+"/usr/bin/systemd-nspawn",
 		"--boot", "--directory", d.root, "--register=no", "--keep-unit", "--private-network", "--link-journal=no", "--console=pipe",
 		"--capability=all", "--bind", d.storage+":/var/lib/docker", "--rlimit=RLIMIT_NOFILE=1024:4096")
+	cmd.Args = append(cmd.Args, flags...)
 	cmd.Env = []string{"SYSTEMD_SECCOMP=0", "SYSTEMD_NSPAWN_UNIFIED_HIERARCHY=1"}
 	d.nspawn = lab.Start(d.t, cmd)
 	lab.Await(d.t, "systemd to be up", func() bool {

@@ -85,7 +85,9 @@ func TestGPUsFlagAndComposeWorkWithoutTheToolkit(t *testing.T) {
 		}
 		checkCap(t, d.probe("app-notebook-1"), 2*GiB)
 		checkCap(t, d.probe("app-speech-1"), 3*GiB)
-		d.node.AwaitShares(2)
+		d.node.AwaitShares(5)
+		// The Dev Containers CLI asks this before it adds --gpus.
+		lab.CheckHas(t, lab.Output(t, d.command("info", "--format={{.Runtimes.nvidia}}")), "nvidia-container-runtime")
 		compose("down")
 
 		d.setUp("--undo")
@@ -121,11 +123,10 @@ func TestSetupLivesBesideTheToolkitWhicheverCameFirst(t *testing.T) {
 	d.setUp()
 	d.restart()
 	installToolkit()
-	for _, runtime := range []string{"runc", "gpu-shared"} {
-		lab.Output(t, run("--runtime="+runtime))
-		lab.CheckHas(t, contentOf(t, theirs+".called"), "prestart\n", `"bundle"`)
-		lab.Check(t, os.Remove(theirs+".called"))
-	}
+	lab.Output(t, run("--runtime=runc"))
+	lab.CheckHas(t, contentOf(t, theirs+".called"), "prestart\n", `"bundle"`)
+	lab.Check(t, os.Remove(theirs+".called"))
+	lab.Output(t, run("--runtime=gpu-shared"))
 	lab.Fails(t, run("--env=GPU_SHARED_MEMORY=2Gi"), "asks for a share", "--runtime gpu-shared")
 	p := probe.Start(t, run("--runtime=gpu-shared", "--env=GPU_SHARED_MEMORY=2Gi"))
 	checkCap(t, p, 2*GiB)

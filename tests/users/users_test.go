@@ -82,7 +82,6 @@ func TestNobodyPosesAsAnotherUser(t *testing.T) {
 	}
 }
 
-
 func TestOutsidersAreShownAndReportedOrKilled(t *testing.T) {
 	t.Parallel()
 	for action, message := range map[string]string{"ignore": "", "report": "found pid", "kill": "killed pid"} {

@@ -77,6 +77,7 @@
 	X(cuEventSynchronize, CUevent) \
 	X(cuMemcpy, CUdeviceptr, CUdeviceptr, size_t) \
 	X(cuMemcpy_ptds, CUdeviceptr, CUdeviceptr, size_t) \
+	X(cuMemcpyDtoH, void *, CUdeviceptr_v1, unsigned) \
 	X(cuMemcpyDtoH_v2, void *, CUdeviceptr, size_t) \
 	X(cuMemcpyDtoH_v2_ptds, void *, CUdeviceptr, size_t) \
 	X(cuStreamSynchronize, CUstream) \

@@ -96,7 +96,7 @@ func TestPagesOfBorrowingAndParkingOpenWhole(t *testing.T) {
 			p.SetCap(0, want.cap, want.limit)
 			p.SetContextCost(0, 104*mi)
 			p.RenewLease(0, time.Unix(want.leaseRenewed, 0), false)
-			p.SetThrottled(0, true, false)
+			p.SetThrottled(0, true, tenant == "borrower")
 			if got, _ := os.ReadFile(filepath.Join(dir, LimitsFile)); !bytes.Equal(got, storedPage(t, tenant, LimitsFile)) {
 				t.Error("writing the same limits again changed the page")
 			}

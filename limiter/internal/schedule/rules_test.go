@@ -49,6 +49,12 @@ func (w *world) left(c *card, counts func(*program) bool) (memory share.Bytes, c
 	return memory, compute
 }
 
+// isAtWork reports whether a program's auto share has booked memory. It may go on growing on a card that takes no new shares.
+func (w *world) isAtWork(p *program) bool {
+	t := w.tenant(p)
+	return t != nil && t.Share.Auto && t.State == client.StateRunning && t.Share.GPUs[0].Cap > 0
+}
+
 func all(*program) bool { return true }
 
 func stays(p *program) bool { return !p.ended && !p.leaving }
@@ -74,7 +80,7 @@ func (w *world) partOf(p *program, c *card) (part share.GPU, may bool) {
 func (w *world) cardsFor(p *program, counts func(*program) bool) (fitting []*card) {
 	for _, c := range w.cards {
 		memory, compute := w.left(c, counts)
-		if part, may := w.partOf(p, c); may && (!c.broken || part.Cap == 0) && part.Cap <= memory && part.Compute <= compute {
+		if part, may := w.partOf(p, c); may && (!c.broken || part.Cap == 0 || w.isAtWork(p)) && part.Cap <= max(memory, 0) && part.Compute <= compute {
 			fitting = append(fitting, c)
 		}
 	}
@@ -136,13 +142,13 @@ func (w *world) checkStart(p *program, d Decision) {
 		}
 		part, _ := w.partOf(p, c)
 		memory, compute := w.left(c, all)
-		if part.Cap > max(memory, 0) || part.Compute > compute || part.Cap > 0 && c.broken {
+		if part.Cap > max(memory, 0) || part.Compute > compute || part.Cap > 0 && c.broken && !w.isAtWork(p) {
 			w.broken(1, "%s gets %+v of a card that has %v and %v", p.ID, part, memory, compute)
 		}
-		if d.Class == Request {
+		if part.Cap > 0 && d.Class != Wake {
 			w.checkWakesGoFirst(p, c)
 		}
-		if d.Class == Request && len(d.Start) == 1 && len(w.waiting()) == 1 {
+		if part.Cap > 0 && d.Class == Request && len(d.Start) == 1 && len(w.waiting()) == 1 {
 			w.checkChoice(p, c)
 		}
 	}
@@ -162,7 +168,8 @@ func (w *world) checkWakesGoFirst(p *program, c *card) {
 			_, own := w.partOf(sleeper, c)
 			return own && (c.broken || max(image, sleeper.waiter.GPUs[0].Cap) > c.Usable-c.outsider || slices.ContainsFunc(w.on(c), func(other *program) bool { return other != sleeper && old(other) }))
 		})
-		if memory, _ := w.left(c, stays); hopeful && memory-p.Ask.Request.Memory.Bytes-part.Cap < max(image-sleeper.waiter.GPUs[0].Cap, 0) {
+		taken, _ := w.partOf(p, c)
+		if memory, _ := w.left(c, stays); hopeful && memory-taken.Cap-part.Cap < max(image-sleeper.waiter.GPUs[0].Cap, 0) {
 			w.broken(5, "%s takes room that %s needs to wake", p.ID, sleeper.ID)
 		}
 	}

@@ -44,6 +44,10 @@ func (w *world) anyProgram() *program {
 		p.Ask.Request.ParkAfter = time.Minute
 	}
 	switch w.random.IntN(12) {
+	case 3, 4:
+		r := &p.Ask.Request
+		r.Memory, r.MemoryLimit, r.Compute, r.GPUs, r.Wait = share.Memory{Auto: true}, share.Memory{}, 0, 1, nil
+		p.base, p.peak = w.between(0.5, 3), w.between(3, 12)
 	case 0:
 		p.Ask.Owner.Kind, p.Ask.Restarts, p.cycles = share.KindContainer, true, 30
 	case 1, 2:
@@ -94,7 +98,7 @@ func (w *world) anyFault() {
 // growSeveral is `set` on a few shares at the same moment.
 func (w *world) growSeveral() {
 	for _, p := range w.programs {
-		if t := w.tenant(p); t != nil && t.State == client.StateRunning && p.waiter == nil && w.random.IntN(2) == 0 {
+		if t := w.tenant(p); t != nil && t.State == client.StateRunning && !t.Share.Auto && p.waiter == nil && w.random.IntN(2) == 0 {
 			next, more, loan := t.In(t.State), pick(w, 0, gi, 3*gi), pick(w, 0, 4*gi)
 			for i := range next.Share.GPUs {
 				g := &next.Share.GPUs[i]
@@ -161,7 +165,7 @@ func TestSimulationReplaysExactlyAndDrawsEverything(t *testing.T) {
 			seen[what] += count
 		}
 	}
-	for _, what := range []string{"started", "refused", "finished", "parked", "woke", "grew", "killed", "out of memory", "stopped", "restarted"} {
+	for _, what := range []string{"started", "refused", "finished", "parked", "woke", "grew", "booked as it allocated", "gave back", "killed", "out of memory", "stopped", "restarted"} {
 		if seen[what] == 0 {
 			t.Errorf("nobody %s: %v", what, seen)
 		}

@@ -356,6 +356,8 @@ func (w *world) heard(p *program, d Decision) {
 	case err != nil && d.Waits:
 		w.pause(p, 5*time.Second)
 	case d.Class == Wake:
+	case d.Class == Growth && w.tenant(p).Share.Auto && (d.Start == nil || err != nil):
+		w.end(p, "out of memory")
 	case w.tenant(p) == nil:
 		w.leave(p)
 		w.forget(p)
@@ -368,7 +370,7 @@ func (w *world) book(p *program, d Decision) error {
 	switch d.Class {
 	case Growth:
 		return w.edit(p, func(e *store.Edit) error {
-			w.note("grew", p)
+			w.note(map[bool]string{false: "grew", true: "booked as it allocated"}[e.Share.Auto], p)
 			next := e.In(e.State)
 			next.Share.GPUs = d.Start
 			return e.Resize(next)
@@ -383,7 +385,7 @@ func (w *world) book(p *program, d Decision) error {
 	r := p.Ask.Request
 	e, _ := w.store.Add(nil, func(*tenant.Set) (*tenant.Tenant, error) {
 		return &tenant.Tenant{Record: ledger.Record{
-			Share: share.Share{ID: p.ID, Owner: p.Ask.Owner, User: r.User, Priority: r.Priority, GPUs: d.Start, Created: time.Now()}, Restarts: p.Ask.Restarts,
+			Share: share.Share{ID: p.ID, Owner: p.Ask.Owner, User: r.User, Priority: r.Priority, GPUs: d.Start, Auto: r.Memory.Auto, Created: time.Now()}, Restarts: p.Ask.Restarts,
 		}}, nil
 	})
 	defer e.Close()
@@ -534,6 +536,18 @@ func (w *world) lend() {
 	}
 }
 
+// giveBack lowers an auto share's cap to what it holds.
+func (w *world) giveBack(p *program) {
+	if t := w.tenant(p); t.Share.Auto && t.Share.GPUs[0].Cap > p.held {
+		w.note("gave back", p)
+		_ = w.edit(p, func(e *store.Edit) error {
+			next := e.In(e.State)
+			next.Share.GPUs[0].Cap = p.held
+			return e.Save(next)
+		})
+	}
+}
+
 // needs gives what a program is to hold next: one that wakes needs its image first.
 func (w *world) needs(p *program) share.Bytes {
 	if t := w.tenant(p); t.State == client.StateWaking {
@@ -564,7 +578,15 @@ func (w *world) allocate(p *program, lease share.Bytes, moreIsComing bool) bool 
 	case fits:
 		then := p.then
 		p.held, p.then = need, nil
+		w.giveBack(p)
 		then()
+	case t.Share.Auto && need > t.Share.GPUs[0].Cap:
+		if p.waiter == nil {
+			next := t.In(t.State)
+			next.Share.GPUs[0].Cap = need
+			w.wait(p, NewGrowth(&next.Share, time.Now()))
+		}
+		return false
 	case need > t.Share.GPUs[0].Cap && !moreIsComing:
 		w.end(p, "out of memory")
 	default:

@@ -38,17 +38,17 @@ func TestNameNVIDIAIsTakenOnlyWhereNobodyHasIt(t *testing.T) {
 		text, want string
 		toolkit    bool
 	}{
-		"no toolkit":       {text: `{}`, want: `{"runtimes":{"gpu-shared":{"path":"OURS"},"nvidia":{"path":"OURS"}}}`},
+		"no toolkit":       {text: `{}`, want: `{"runtimes":{"gpu-shared":{"path":"OURS"},"nvidia":{"path":"LINK"}}}`},
 		"a toolkit":        {text: `{}`, want: `{"runtimes":{"gpu-shared":{"path":"OURS"}}}`, toolkit: true},
 		"the operator's":   {text: `{"runtimes":{"nvidia":{"path":"x"}}}`, want: `{"runtimes":{"nvidia":{"path":"x"},"gpu-shared":{"path":"OURS"}}}`},
-		"an older install": {text: `{"runtimes":{"nvidia":{"path":"/opt/gpu-shared-runtime"}}}`, want: `{"runtimes":{"nvidia":{"path":"OURS"},"gpu-shared":{"path":"OURS"}}}`},
+		"an older install": {text: `{"runtimes":{"nvidia":{"path":"/opt/gpu-shared-runtime"}}}`, want: `{"runtimes":{"nvidia":{"path":"LINK"},"gpu-shared":{"path":"OURS"}}}`},
 	} {
 		d := runningDocker(t)
 		if c.toolkit {
 			put(t, filepath.Join(d.bin, toolkit.Hook), "")
 		}
 		got, err := d.add(t.Context(), []byte(c.text), false)
-		if err != nil || squeezed(got) != strings.ReplaceAll(c.want, "OURS", d.wrapper()) {
+		if err != nil || squeezed(got) != strings.NewReplacer("OURS", d.wrapper(), "LINK", d.nvidiaWrapper()).Replace(c.want) {
 			t.Errorf("%s: got %s, %v", name, got, err)
 		}
 	}
