@@ -66,24 +66,28 @@ func editSpec(ctx context.Context, original []byte, id string, detached bool) (e
 	}
 	c := newContainer(&spec, id)
 	c.detached = detached
-	before, err := json.Marshal(&spec)
-	if err != nil {
-		return nil, nil, err
-	}
 	changed, undo, err := c.edit(ctx)
 	if !changed {
 		return original, undo, err
 	}
-	after, err := json.Marshal(&spec)
-	if err == nil {
-		edited, err = jsonmerge.Merge(original, before, after)
-	}
-	if err != nil {
+	if edited, err = merge(original, &spec); err != nil {
 		undo()
 		c.refused(ctx, err)
 		return nil, nil, fmt.Errorf("editing the container's spec: %w", err)
 	}
 	return edited, undo, nil
+}
+
+// merge gives original with what has changed in spec. It decodes original again, which spares the containers that do not change.
+func merge(original []byte, spec *specs.Spec) ([]byte, error) {
+	var old specs.Spec
+	errOld := json.Unmarshal(original, &old)
+	before, errBefore := json.Marshal(&old)
+	after, errAfter := json.Marshal(spec)
+	if err := errors.Join(errOld, errBefore, errAfter); err != nil {
+		return nil, err
+	}
+	return jsonmerge.Merge(original, before, after)
 }
 
 // edit books the container's share, and puts it in the spec.

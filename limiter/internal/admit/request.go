@@ -142,11 +142,14 @@ func Complete(ask client.Ask, cards int, policy Policy) (share.Request, error) {
 
 // Unguaranteed gives a complete request as it is granted to a user who may not book in advance. Its size becomes the most that it may book.
 func Unguaranteed(ask client.Ask, r share.Request, cards int) (share.Request, error) {
+	if r.Memory.Auto {
+		ask.Request.MemoryLimit = share.Memory{} // it is only a ceiling
+	}
 	needs := needing(share.NeedsDaemon, ask.Request)
 	if r.Isolation == share.IsolationMIG || r.Isolation == share.IsolationNone {
 		needs = "isolation=" + string(r.Isolation)
 	}
-	if needs != "" && (!r.Memory.Auto || needs != "memory-limit") {
+	if needs != "" {
 		return r, Refuse(client.CodeForbidden, "%s is only for root and the group gpu-shared; leave it out, or join the group and log in again", needs)
 	}
 	if r.Compute, r.Wait = 0, nil; r.Memory.Auto {

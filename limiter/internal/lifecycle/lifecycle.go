@@ -209,7 +209,7 @@ func (l *Shares) advance(e *store.Edit, why string) {
 	switch {
 	case e.Live():
 		l.move(e, e.In(client.StateDraining), why)
-	case e.State == client.StateDraining && e.Restarts && l.Store.Tenants().OwnedBy(e.Share.Owner) == e.Tenant:
+	case e.State == client.StateDraining && e.Restarts && l.Store.Tenants().OwnedBy(e.UID, e.Share.Owner) == e.Tenant:
 		l.move(e, e.In(client.StateRestarting), why)
 	default:
 		l.End(e, why)

@@ -183,8 +183,8 @@ func (n *Node) lastShare(ctx context.Context, a *attempt) (*store.Edit, error) {
 	draining, stop := context.WithTimeout(ctx, lifecycle.DrainTimeout)
 	defer stop()
 	for a.namesOwner() {
-		last := n.store.Tenants().OwnedBy(a.Ask.Owner)
-		if last == nil || last.UID != a.UID {
+		last := n.store.Tenants().OwnedBy(a.UID, a.Ask.Owner)
+		if last == nil {
 			break
 		}
 		t, unchanged, done := n.store.Watch(draining, last.Share.ID)

@@ -187,10 +187,10 @@ func (s *Set) Get(id share.ID) *Tenant {
 	return s.byID[id]
 }
 
-// OwnedBy gives the newest tenant whose owner has that kind and id, or nil.
-func (s *Set) OwnedBy(owner share.Owner) *Tenant {
+// OwnedBy gives the newest tenant that a user has asked for under an owner's kind and id, or nil.
+func (s *Set) OwnedBy(uid int, owner share.Owner) *Tenant {
 	for _, t := range slices.Backward(s.all) {
-		if t.Share.Owner.Kind == owner.Kind && t.Share.Owner.ID == owner.ID {
+		if t.UID == uid && t.Share.Owner.Kind == owner.Kind && t.Share.Owner.ID == owner.ID {
 			return t
 		}
 	}

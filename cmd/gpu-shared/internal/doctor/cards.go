@@ -3,16 +3,12 @@ package doctor
 import (
 	"context"
 	"fmt"
-	"io"
 	"maps"
 	"os"
 	"os/exec"
 	"path/filepath"
 	"regexp"
 	"slices"
-
-	"github.com/NVIDIA/nvidia-container-toolkit/pkg/lookup"
-	"github.com/sirupsen/logrus"
 
 	"gpu-shared.io/gpu-shared/cmd/gpu-shared/internal/describe"
 	"gpu-shared.io/gpu-shared/internal/devices"
@@ -44,13 +40,11 @@ func (v *visit) checkDriver(ctx context.Context) {
 
 // checkDriverParts names the libraries that distributions package apart from the driver's core.
 func (v *visit) checkDriverParts() {
-	quiet := logrus.New()
-	quiet.SetOutput(io.Discard)
-	cuda, err := lookup.NewLibraryLocator(lookup.WithRoot(v.paths.DriverRoot), lookup.WithLogger(quiet)).Locate("libcuda.so.1")
-	if err != nil || len(cuda) == 0 {
+	cuda, err := v.paths.FindDriver("libcuda.so.1")
+	if err != nil {
 		return // the trial allocation reports it
 	}
-	files, _ := filepath.Glob(filepath.Join(filepath.Dir(cuda[0]), "lib*")) // a bad pattern matches nothing
+	files, _ := filepath.Glob(filepath.Join(filepath.Dir(cuda), "lib*")) // a bad pattern matches nothing
 	// A headless node often has neither, so this is no warning.
 	for _, missing := range toolkit.MissingParts("video,graphics", files) {
 		v.note(Pass, "", "optional: %s", missing)
