@@ -35,10 +35,14 @@ type Config struct {
 	// ReportOnly makes the watchdog record overruns and kill nothing.
 	ReportOnly bool
 	Defaults   share.Request
-	Max        share.Request
+	// Max applies to each user, but for what the tables of the user and the user's groups set. See MaxOf.
+	Max                share.Request
+	UserMax, GroupMax map[string]share.Request `json:",omitempty"`
 	// Quota applies to each user, but for what that user's entry in Quotas sets. See QuotaOf.
 	Quota  Quota
 	Quotas map[string]Quota
+	// GroupQuotas are for the totals of the groups' members.
+	GroupQuotas map[string]Quota `json:",omitempty"`
 	// Outsiders says what to do about GPU processes that have no share.
 	Outsiders Outsiders
 	// ParkingMemory is the most host memory that parked tenants may hold. 0 turns parking off.
@@ -159,22 +163,22 @@ func parse(data []byte) (Config, error) {
 		Pack:           r.choice("placement", f.Placement, "spread", "pack") == "pack",
 		ReportOnly:     r.choice("watchdog.action", f.Watchdog.Action, "kill", "report") == "report",
 		Defaults:       r.request("defaults", f.Defaults, share.InDefaults),
-		Max:            r.request("max", f.Max, share.InMax),
 		Card:           r.card("", f.cardFile),
 		Cards:          r.cards(f.GPU),
 		MetricsAddress: r.address(f.Metrics.Address),
 		Schedulers:     r.enforced(f.Schedulers.Enforce),
 		Quota:          r.quota("quota.", f.Quota.quotaFile),
-		Quotas:         r.quotas(f.Quota.User),
+		Quotas:         r.quotas("user", f.Quota.User),
+		GroupQuotas:    r.quotas("group", f.Quota.Group),
 		Outsiders:      r.outsiders(f.Outsiders),
 	}
-	if c.Max.Memory.Auto {
-		r.fail("max.memory: \"auto\" is no limit; write a size like 12Gi, or leave it out")
-	}
+	r.maxima(&c, f.Max)
 	c.SpreadPods = f.Placement != nil && !c.Pack
 	c.Kubernetes = r.kubernetes(f.Kubernetes, c.Cards)
-	if asText(f.MIG.Enable) != "" {
-		c.EnableMIG = r.as("devices", "mig.enable", f.MIG.Enable).Devices
+	if list := asText(f.MIG.Enable); list != "" {
+		if c.EnableMIG, err = share.ParseDevices(list); err != nil {
+			r.fail("mig.enable: %w", err)
+		}
 	}
 	if size := f.Parking.HostMemory; size != nil && !isZero(asText(size)) {
 		c.ParkingMemory = r.size("parking.host-memory", size).Bytes

@@ -26,10 +26,18 @@ type Quota struct {
 
 // QuotaOf gives a user's quota, in which a nil field means no limit.
 func (c Config) QuotaOf(user string) Quota {
-	own := c.Quotas[strings.ToLower(user)]
+	return c.Quotas[strings.ToLower(user)].or(c.Quota)
+}
+
+// QuotaOfGroup is QuotaOf for the total of a group's members.
+func (c Config) QuotaOfGroup(group string) Quota {
+	return c.GroupQuotas[group].or(Quota{})
+}
+
+func (q Quota) or(general Quota) Quota {
 	return Quota{
-		limit(own.Memory, c.Quota.Memory, noMemoryLimit), limit(own.MemoryLimit, c.Quota.MemoryLimit, noMemoryLimit),
-		limit(own.Compute, c.Quota.Compute, noLimit), limit(own.Shares, c.Quota.Shares, noLimit),
+		limit(q.Memory, general.Memory, noMemoryLimit), limit(q.MemoryLimit, general.MemoryLimit, noMemoryLimit),
+		limit(q.Compute, general.Compute, noLimit), limit(q.Shares, general.Shares, noLimit),
 	}
 }
 
@@ -55,14 +63,28 @@ type quotaFile struct {
 type quotasFile struct {
 	quotaFile
 	User map[string]quotaFile `toml:"user"`
+	Group map[string]quotaFile `toml:"group"`
 }
 
-func (r *reader) quotas(tables map[string]quotaFile) map[string]Quota {
-	users := map[string]Quota{}
+func (r *reader) quotas(kind string, tables map[string]quotaFile) map[string]Quota {
+	all := map[string]Quota{}
 	for _, name := range slices.Sorted(maps.Keys(tables)) {
-		users[strings.ToLower(name)] = r.quota(fmt.Sprintf("quota.user.%.64s.", text.Plain(name)), tables[name])
+		all[keyOf(kind, name)] = r.quota(fmt.Sprintf("quota.%s.%.64s.", kind, text.Plain(name)), tables[name])
 	}
-	return users
+	return all
+}
+
+// keyOf keeps the case of a group's name, by which the daemon must look it up.
+func keyOf(kind, name string) string {
+	if kind == "user" {
+		return strings.ToLower(name)
+	}
+	return name
+}
+
+// Groups gives those that have a table of their own.
+func (c Config) Groups() []string {
+	return slices.Compact(slices.Sorted(slices.Values(slices.Concat(slices.Collect(maps.Keys(c.GroupQuotas)), slices.Collect(maps.Keys(c.GroupMax))))))
 }
 
 func unlimited(value any) bool {

@@ -27,6 +27,8 @@ type Client struct {
 	socket string
 	// OnWait, if set, is given a line for the user when Grant joins the queue, and when its place or its reason changes.
 	OnWait func(message string)
+	// OnQueue, if set, is given the request's id each time that Grant hears of its place in the queue.
+	OnQueue func(share.ID)
 }
 
 // New gives a client of the daemon that uses stateDir. It connects at each call.
@@ -55,7 +57,9 @@ func (c *Client) Grant(ctx context.Context, ask Ask) (Grant, error) {
 			if w := refusal.Waiter; queued == nil || away || w.Place != queued.Place || w.Reason != queued.Reason {
 				tell(refusal.Message)
 			}
-			queued, away = refusal.Waiter, false
+			if queued, away = refusal.Waiter, false; c.OnQueue != nil {
+				c.OnQueue(queued.ID)
+			}
 			continue
 		// Once in the queue, there is no room only for this connection.
 		case err == nil || queued == nil || answered && refusal.Code != CodeNotReady && refusal.Code != CodeNoRoom:
@@ -88,10 +92,10 @@ func (c *Client) Command(ctx context.Context, args []string) (Output, error) {
 	return call[Output](ctx, c, "POST", "/v1/commands", &args)
 }
 
-// Set changes the share that has this id or name, or a unique prefix of its id
+// Set changes the share, or the waiting request, that has this id or name, or a unique prefix of its id
 // or of its owner's.
-func (c *Client) Set(ctx context.Context, name string, change Change) (share.Share, error) {
-	return call[share.Share](ctx, c, "PATCH", sharePath(name), change)
+func (c *Client) Set(ctx context.Context, name string, change Change) (Changed, error) {
+	return call[Changed](ctx, c, "PATCH", sharePath(name), change)
 }
 
 // Release ends a share if its tenant has gone. The daemon keeps a share that is
@@ -111,6 +115,21 @@ func (c *Client) Finish(ctx context.Context, id share.ID, status int) error {
 // out of the queue. name is its name, or a unique prefix of its id or of its container's.
 func (c *Client) Stop(ctx context.Context, name string) (Stopped, error) {
 	return call[Stopped](ctx, c, "POST", sharePath(name)+"/stop", nil)
+}
+
+// StopAll is Stop for a selection. None of its requests starts in the room that the others free.
+func (c *Client) StopAll(ctx context.Context, which Selection) ([]Stopped, error) {
+	return call[[]Stopped](ctx, c, "POST", "/v1/stops", which)
+}
+
+// Cordon keeps new shares off the card that has this index or UUID, until Uncordon.
+func (c *Client) Cordon(ctx context.Context, gpu string, cordon Cordon) (GPUStatus, error) {
+	return call[GPUStatus](ctx, c, "PUT", "/v1/gpus/%20"+url.PathEscape(gpu)+"/cordon", cordon)
+}
+
+// Uncordon lets a card take new shares again.
+func (c *Client) Uncordon(ctx context.Context, gpu string) (GPUStatus, error) {
+	return call[GPUStatus](ctx, c, "DELETE", "/v1/gpus/%20"+url.PathEscape(gpu)+"/cordon", nil)
 }
 
 // Park moves a tenant that has park-after to host memory, whether or not it is idle. name is as for Stop.

@@ -106,11 +106,22 @@ type Output struct {
 	Status int    `json:"status"`
 }
 
-// Change alters a share while its tenant runs.
+// Change alters a share while its tenant runs, or a request while it waits.
 type Change struct {
 	Request share.Request `json:"request"`
 	// Force allows a cap below what the tenant uses.
 	Force bool `json:"force,omitempty"`
+}
+
+// Changed is a share after a Change. Of a request that waits it has only the ID and the Owner, and then Waiter is set.
+type Changed struct {
+	share.Share
+	Waiter *Waiter `json:"waiter,omitempty"`
+}
+
+// Cordon keeps new shares off a card.
+type Cordon struct {
+	Reason string `json:"reason,omitempty"`
 }
 
 // MIGMode is the mode that a card is to have.
@@ -138,6 +149,8 @@ type Status struct {
 	Queue []Waiter `json:"queue"`
 	// Users are those that have a share or wait for one, by name.
 	Users []UserStatus `json:"users"`
+	// Groups are those of their groups that have a quota, each with its name in User.
+	Groups []UserStatus `json:"groups,omitempty"`
 	// LargestFit is the most memory that a request for one GPU can get now.
 	LargestFit share.Bytes `json:"largestFit"`
 	// Parking is absent while it is off and no tenant is parked.
@@ -161,6 +174,8 @@ type Waiter struct {
 	Since   time.Time     `json:"since"`
 	// Until is when it gives up, if ever.
 	Until time.Time `json:"until,omitzero"`
+	// LatestStart is when time limits will have made its room, if that is known.
+	LatestStart time.Time `json:"latestStart,omitzero"`
 	// Place counts from 1.
 	Place  int        `json:"place"`
 	Reason WaitReason `json:"reason"`
@@ -197,6 +212,13 @@ type UserStatus struct {
 	SharesQuota      *int           `json:"sharesQuota,omitempty"`
 }
 
+// Selection is the shares and waiting requests that have one of Names, if any is given, and are User's, if that is.
+// A name may be a pattern, as in a shell.
+type Selection struct {
+	Names []string `json:"names,omitempty"`
+	User  string   `json:"user,omitempty"`
+}
+
 // Stopped is a share that was stopped, or a request that was taken out of the queue.
 type Stopped struct {
 	ID     share.ID    `json:"id"`
@@ -204,6 +226,8 @@ type Stopped struct {
 	Queued bool        `json:"queued,omitempty"`
 	// Killed means that SIGTERM was not enough.
 	Killed bool `json:"killed,omitempty"`
+	// Error is why one of a Selection was not stopped.
+	Error *Error `json:"error,omitempty"`
 }
 
 // ConfigFile names one version of a config file.
@@ -221,6 +245,11 @@ type GPUStatus struct {
 	Healthy bool   `json:"healthy"`
 	// Problem says why the card takes no new shares.
 	Problem string `json:"problem,omitempty"`
+	// Cordoned means that an admin has taken it out for new shares.
+	Cordoned bool `json:"cordoned,omitempty"`
+	// Distances says how far it is from each card, by index: 1 over NVLink, and more for each kind of
+	// bridge on the way. It is absent on a node with fewer than three cards.
+	Distances []int `json:"distances,omitempty"`
 	// Unwatched says why the watchdog gets no figures by process from the card.
 	Unwatched string `json:"unwatched,omitempty"`
 	// Exclusive means that the card's compute mode allows one context at a time.
@@ -330,6 +359,8 @@ type ShareStatus struct {
 	Use []Use `json:"use"`
 	// Refusals counts the allocations that the library refused, on the tenant's word.
 	Refusals uint64 `json:"refusals"`
+	// SecondsLeft is what remains of its time limit, if it has one.
+	SecondsLeft *float64 `json:"secondsLeft,omitempty"`
 	// Parking is nil for a share without park-after.
 	Parking *ParkingStatus `json:"parking,omitempty"`
 }
@@ -396,6 +427,10 @@ const (
 	EventReload    EventKind = "reload"    // the daemon has read its config again
 	EventPark      EventKind = "park"      // a tenant has moved to host memory
 	EventWake      EventKind = "wake"      // it is back on its cards
+	EventTimeLimit EventKind = "time-limit" // a share has reached its time limit, and is being stopped
+	EventLeftQueue EventKind = "left-queue" // a request has left the queue with no share
+	EventCordon    EventKind = "cordon"
+	EventUncordon  EventKind = "uncordon"
 )
 
 // Event is something that an operator may have to explain.

@@ -32,7 +32,7 @@ type Room struct {
 func New(settings config.Config, cards []client.GPUStatus) *Room {
 	r := &Room{policy: admit.PolicyOf(settings), totals: map[string]admit.Total{}}
 	for _, g := range cards {
-		c := admit.Card{Index: g.Index, UUID: g.UUID, Problem: g.Problem, Usable: g.Usable, Others: g.Usable - g.Free}
+		c := admit.Card{Index: g.Index, UUID: g.UUID, Model: g.Name, Distances: g.Distances, Problem: g.Problem, Usable: g.Usable, Others: g.Usable - g.Free}
 		if g.MIG != nil && g.MIG.Enabled {
 			c.MIG = layoutOf(g.MIG)
 			c.Partitions = c.MIG.Options(noneTaken)
@@ -129,7 +129,7 @@ func (r *Room) Place(ask client.Ask) ([]share.GPU, error) {
 		smallest := slices.MinFunc(cards, func(a, b admit.Card) int { return cmp.Compare(a.Usable, b.Usable) })
 		counted = slices.Repeat([]share.GPU{admit.Part(smallest, want)}, want.GPUs)
 	}
-	if total := r.totals[ask.Namespace]; r.policy.OverQuota(ask.Namespace, total, total.With(counted), r.cards) != nil {
+	if r.policy.OverQuota(ask.Namespace, r.totals, r.totals[ask.Namespace].With(counted), r.cards) != nil {
 		return nil, ErrQuota
 	}
 	if gpus != nil {

@@ -15,6 +15,7 @@ type Trait uint
 const (
 	InExec     Trait = 1 << iota // a flag of `exec`
 	InSet                        // a flag of `set`: it can change while the tenant runs
+	InQueue                      // a flag of `set` for a request that waits
 	InDefaults                   // a key of the config's [defaults]
 	InMax                        // a key of the config's [max]
 	InClaim                      // a parameter of a resource claim
@@ -28,20 +29,20 @@ const (
 
 // keys is the table of request keys, each bound to its field of r.
 func (r *Request) keys() []Key {
-	const usual = InExec | InDefaults
+	const usual, changes = InExec | InDefaults, InSet | InQueue
 	return []Key{
-		row("memory", &r.Memory, parseCap, usual|InSet|InMax|confines,
+		row("memory", &r.Memory, parseCap, usual|changes|InMax|confines,
 			"cap on each GPU, as a `SIZE` like 4Gi or a percentage like 25%; or auto, which books as it allocates"),
-		row("memory-limit", &r.MemoryLimit, ParseMemory, usual|InSet|InMax|InClaim|Modifier|NeedsDaemon|NeedsLibrary|confines,
+		row("memory-limit", &r.MemoryLimit, ParseMemory, usual|changes|InMax|InClaim|Modifier|NeedsDaemon|NeedsLibrary|confines,
 			"`SIZE` that it may reach by borrowing idle memory, at the risk of being killed; --memory is then its guarantee"),
-		row("compute", &r.Compute, parsePercent, usual|InSet|InMax|NeedsDaemon|NeedsLibrary|confines,
+		row("compute", &r.Compute, parsePercent, usual|changes|InMax|NeedsDaemon|NeedsLibrary|confines,
 			"`PERCENT` of GPU time that is guaranteed when others compete"),
-		row("compute-limit", &r.ComputeLimit, parsePercent, usual|InSet|InClaim|NeedsLibrary|confines,
+		row("compute-limit", &r.ComputeLimit, parsePercent, usual|changes|InClaim|NeedsLibrary|confines,
 			"`PERCENT` of GPU time that is never exceeded"),
-		row("gpus", &r.GPUs, parseCount, usual|InMax|confines,
+		row("gpus", &r.GPUs, parseCount, usual|InQueue|InMax|confines,
 			"`NUMBER` of distinct GPUs, each with the cap"),
-		row("devices", &r.Devices, ParseDevices, usual|confines,
-			"`LIST` of GPUs to choose from, by index or UUID"),
+		row("devices", &r.Devices, parseChoice, usual|InQueue|confines,
+			"`LIST` of GPUs to choose from, by index, UUID or model, like a100"),
 		row("isolation", &r.Isolation, oneOf(IsolationAuto, IsolationMIG, IsolationSoft, IsolationNone), usual|confines,
 			"`KIND` of isolation: mig (a hardware partition), soft (our library), auto, or none (whole cards with the bare driver)"),
 		row("on-overrun", &r.OnOverrun, oneOf(KillProcess, KillContainer), usual|InClaim|ClaimDefault|confines,
@@ -52,13 +53,15 @@ func (r *Request) keys() []Key {
 			"`NAME` that status, top, events and history show, and that set and stop take"),
 		row("user", &r.User, parseUser, InExec,
 			"`LOGIN` whose quota pays; only root may name another than itself"),
-		row("wait", &r.Wait, parseWait, usual|Modifier|NeedsDaemon,
+		row("wait", &r.Wait, parseWait, usual|InQueue|Modifier|NeedsDaemon,
 			"wait in the queue for up to `TIME`, like 30m or forever, if there is no room"),
 		row("priority", &r.Priority, oneOf(PriorityLow, PriorityNormal, PriorityHigh),
-			usual|InSet|InMax|InClaim|ClaimDefault|Modifier|NeedsDaemon|NeedsLibrary,
+			usual|changes|InMax|InClaim|ClaimDefault|Modifier|NeedsDaemon|NeedsLibrary,
 			"`LEVEL` that decides who goes first, on the GPU and in the queue: low, normal or high"),
 		row("park-after", &r.ParkAfter, parseParkAfter, usual|InClaim|ClaimDefault|Modifier|NeedsDaemon|NeedsLibrary,
 			"idle `TIME`, like 5m, after which it may be moved to host memory when its room is needed (experimental)"),
+		row("time-limit", &r.TimeLimit, parseTimeLimit, usual|changes|InMax|Modifier,
+			"longest `TIME` that it may run, like 90m, 2d or none; it then gets SIGTERM, and SIGKILL after 10 s"),
 	}
 }
 

@@ -71,7 +71,7 @@ type Request struct {
 	Compute      Percent
 	ComputeLimit Percent
 	GPUs         int
-	Devices      []string // NVML indexes, UUIDs or their prefixes, or just "all"
+	Devices      []string // NVML indexes, UUIDs or their prefixes, models, or just "all"
 	Isolation    Isolation
 	OnOverrun    Overrun
 	Containers   []string
@@ -83,6 +83,8 @@ type Request struct {
 	MemoryLimit Memory
 	// ParkAfter is how long the tenant must be idle before it may be moved to host memory. It may be Forever.
 	ParkAfter time.Duration
+	// TimeLimit is the longest that the tenant may run, not counting the time for which it is parked. It may be Forever.
+	TimeLimit time.Duration
 }
 
 // Set gives one key a value, both as users write them. The error does not say
@@ -232,10 +234,12 @@ func oneOf[T ~string](choices ...T) func(string) (T, error) {
 	}
 }
 
-const maxUUID, maxContainerName = 40, 63
+const maxUUID, maxModel, maxContainerName = 40, 96, 63
 
 var (
 	uuidPattern      = regexp.MustCompile(`^gpu-[0-9a-f][0-9a-f-]*$`)
+	modelPattern     = regexp.MustCompile(`^[a-z0-9][a-z0-9 ._()-]*$`)
+	notModel         = regexp.MustCompile(`^(gpu|mig)-|^(all|none|void|[^a-z]*)$`)
 	containerPattern = regexp.MustCompile(`^[a-z0-9]([a-z0-9-]*[a-z0-9])?$`)
 )
 
@@ -245,18 +249,39 @@ func ParseDevices(s string) ([]string, error) {
 	if err != nil {
 		return nil, err
 	}
+	return parseGPUs(s, parseDevice)
+}
+
+// parseChoice is ParseDevices for a list that may hold models too.
+func parseChoice(s string) ([]string, error) {
+	return parseGPUs(s, func(item string) (string, error) {
+		device, err := parseDevice(item)
+		if err == nil {
+			return device, nil
+		}
+		model := strings.Join(strings.Fields(item), " ")
+		if len(model) > maxModel || !modelPattern.MatchString(model) || notModel.MatchString(model) {
+			return "", fmt.Errorf("%.64q is not a GPU's index, UUID or model; `nvidia-smi -L` lists them", item)
+		}
+		return model, nil
+	})
+}
+
+func parseGPUs(s string, parse func(string) (string, error)) ([]string, error) {
 	if strings.EqualFold(s, "all") {
 		return []string{"all"}, nil
 	}
-	return parseList(s, func(item string) (string, error) {
-		if index, err := strconv.ParseUint(item, 10, 16); err == nil {
-			return strconv.FormatUint(index, 10), nil
-		}
-		if len(item) <= maxUUID && uuidPattern.MatchString(item) {
-			return "GPU" + item[len("gpu"):], nil
-		}
-		return "", fmt.Errorf("%.64q is not a GPU's index or UUID; `nvidia-smi -L` lists both", item)
-	})
+	return parseList(s, parse)
+}
+
+func parseDevice(item string) (string, error) {
+	if index, err := strconv.ParseUint(item, 10, 16); err == nil {
+		return strconv.FormatUint(index, 10), nil
+	}
+	if len(item) <= maxUUID && uuidPattern.MatchString(item) {
+		return "GPU" + item[len("gpu"):], nil
+	}
+	return "", fmt.Errorf("%.64q is not a GPU's index or UUID; `nvidia-smi -L` lists both", item)
 }
 
 func parseContainers(s string) ([]string, error) {

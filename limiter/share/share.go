@@ -97,7 +97,21 @@ type Share struct {
 	Priority Priority `json:"priority,omitempty"`
 	// ParkAfterSeconds is how long the tenant must be idle before it may be parked, or 0 if it may not be.
 	ParkAfterSeconds float64 `json:"parkAfterSeconds,omitempty"`
+	// TimeLimitSeconds is the longest that the tenant may run, or 0 if there is no limit.
+	TimeLimitSeconds float64 `json:"timeLimitSeconds,omitempty"`
 	Pod              Pod     `json:"pod,omitzero"`
+}
+
+// TimeLimit gives TimeLimitSeconds, or Forever.
+func (s *Share) TimeLimit() time.Duration {
+	return cmp.Or(time.Duration(s.TimeLimitSeconds*float64(time.Second)), Forever)
+}
+
+// SetTimeLimit takes a request's.
+func (s *Share) SetTimeLimit(limit time.Duration) {
+	if s.TimeLimitSeconds = limit.Seconds(); limit == Forever {
+		s.TimeLimitSeconds = 0
+	}
 }
 
 // Pod is where Kubernetes runs a tenant. Container is empty if several may draw on the share.
@@ -135,6 +149,9 @@ func (s *Share) Terms() string {
 	}
 	if s.ParkAfterSeconds != 0 {
 		terms += fmt.Sprint(", park-after ", time.Duration(s.ParkAfterSeconds*float64(time.Second)))
+	}
+	if s.TimeLimitSeconds != 0 {
+		terms += ", time-limit " + FormatTime(s.TimeLimit())
 	}
 	return terms
 }

@@ -8,7 +8,6 @@ import (
 	"regexp"
 	"strconv"
 	"strings"
-	"time"
 )
 
 // Bytes is an amount of GPU memory.
@@ -157,27 +156,3 @@ func (m Memory) exact() string {
 	return fmt.Sprintf("%dB", int64(m.Bytes))
 }
 
-// Forever is a wait with no end.
-const Forever time.Duration = math.MaxInt64
-
-func parseWait(s string) (*time.Duration, error) {
-	if strings.EqualFold(s, "forever") {
-		return new(Forever), nil
-	}
-	wait, err := time.ParseDuration(strings.ToLower(strings.ReplaceAll(s, " ", "")))
-	if err != nil || wait < 0 {
-		return nil, errors.New("write a time with the unit s, m or h, like 30m or 1h30m; or 0; or forever")
-	}
-	return &wait, nil
-}
-
-func parseParkAfter(s string) (time.Duration, error) {
-	if strings.EqualFold(s, "never") {
-		return Forever, nil
-	}
-	idle, err := parseWait(s)
-	if err != nil || *idle < time.Second {
-		return 0, errors.New("write a time of 1s or more with the unit s, m or h, like 5m; or never")
-	}
-	return *idle, nil
-}

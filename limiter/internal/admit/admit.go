@@ -3,6 +3,7 @@
 package admit
 
 import (
+	"cmp"
 	"fmt"
 
 	"gpu-shared.io/gpu-shared/internal/config"
@@ -19,8 +20,12 @@ type Card struct {
 	UUID  string
 	// Label names the card in a message.
 	Label string
-	// Problem is why the card takes no shares, if it doesn't.
+	// Model is its name in NVML, and Distances is as in client.GPUStatus.
+	Model     string
+	Distances []int
+	// Problem is why the card takes no shares, if it doesn't. Cordoned means that a cordon is the only reason.
 	Problem string
+	Cordoned bool
 	// Reserve is set aside for processes with no share, and is not in Usable.
 	Reserve share.Bytes
 	Usable  share.Bytes
@@ -62,9 +67,9 @@ func (c *Card) Free() share.Bytes {
 }
 
 // FreeFor is Free for a share that has booked some of the card already. One that books as it
-// allocates is at work there, and goes on where no new share may start.
+// allocates is at work there, and goes on where no new share may start. Any goes on under a cordon.
 func (c *Card) FreeFor(s *share.Share) share.Bytes {
-	if s.Auto && s.Cap(c.UUID) > 0 && c.MIG == nil {
+	if (s.Auto || c.Cordoned) && s.Cap(c.UUID) > 0 && c.MIG == nil {
 		return c.Balance()
 	}
 	return c.Free()
@@ -94,11 +99,15 @@ func (c *Card) Guarantees(compute share.Percent) bool {
 type Policy struct {
 	// Pack is for every request, and PackPods for those of Kubernetes.
 	Pack, PackPods bool
-	Max            share.Request
+	// Max is the node's, and a user's after For. MaxOf may be nil.
+	Max   share.Request
+	MaxOf func(user string, groups []string) share.Request
 	// Defaults fill in what a request leaves out.
 	Defaults share.Request
-	// Quota gives a user's. It may be nil.
-	Quota func(user string) config.Quota
+	// Quota and GroupQuota may be nil.
+	Quota, GroupQuota func(name string) config.Quota
+	// Groups gives those of a user's groups that the config names. It must not block, and may be nil.
+	Groups func(user string) []string
 	// Classes are the priorities of pods, by the name of their PriorityClass.
 	Classes map[string]share.Priority
 	// Standalone is for a node that lives inside one exec, and knows of no other share.
@@ -107,7 +116,33 @@ type Policy struct {
 
 // PolicyOf reads a daemon's from its config.
 func PolicyOf(c config.Config) Policy {
-	return Policy{Pack: c.Pack, PackPods: !c.SpreadPods, Max: c.Max, Defaults: c.Defaults, Quota: c.QuotaOf, Classes: c.Kubernetes.Priorities}
+	p := Policy{
+		Pack: c.Pack, PackPods: !c.SpreadPods, Max: c.Max, Defaults: c.Defaults,
+		Quota: c.QuotaOf, GroupQuota: c.QuotaOfGroup, Classes: c.Kubernetes.Priorities,
+	}
+	if len(c.UserMax)+len(c.GroupMax) > 0 {
+		p.MaxOf = c.MaxOf
+	}
+	return p
+}
+
+// For gives the policy with one user's maxima. A second call changes nothing.
+func (p Policy) For(user string) Policy {
+	if p.MaxOf != nil {
+		p.Max, p.MaxOf = p.MaxOf(user, p.groupsOf(user)), nil
+	}
+	return p
+}
+
+func (p Policy) forAsk(ask client.Ask) Policy {
+	return p.For(cmp.Or(ask.Namespace, ask.Request.User))
+}
+
+func (p *Policy) groupsOf(user string) []string {
+	if p.Groups == nil {
+		return nil
+	}
+	return p.Groups(user)
 }
 
 func (p Policy) packs(ask client.Ask) bool {

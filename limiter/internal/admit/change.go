@@ -15,9 +15,16 @@ import (
 
 // Change gives a running tenant as a request would have it. It does not look at the room on the cards.
 func Change(t *tenant.Tenant, r share.Request, cards []Card, policy Policy) (*tenant.Tenant, error) {
+	policy = policy.For(t.Share.User)
+	onlyTime := slices.Equal(r.Given(), []string{"time-limit"})
 	switch owner := t.Share.Owner; {
 	case r.IsZero() || !r.Without(share.InSet).IsZero():
 		return nil, invalid("only these keys of a running share can change: %s; give one of them", strings.Join(share.Names(share.InSet), ", "))
+	case t.InPod && r.TimeLimit != 0:
+		return nil, noTimeLimit(owner)
+	case t.TimedOut:
+		return nil, invalid("%v has reached its time limit, and is being stopped", owner)
+	case onlyTime && t.Live(): // any tenant can be stopped
 	case t.WholeCards:
 		return nil, invalid("%v has whole cards, with isolation=none; restart it with another request", owner)
 	case r.Memory.Auto || t.Share.Auto && cmp.Or(r.Memory, r.MemoryLimit) != share.Memory{}:
@@ -38,6 +45,10 @@ func Change(t *tenant.Tenant, r share.Request, cards []Card, policy Policy) (*te
 		return nil, invalid("%v is still being created; try again once it runs", owner)
 	}
 	next := t.In(t.State)
+	next.Share.SetTimeLimit(cmp.Or(r.TimeLimit, t.Share.TimeLimit()))
+	if next.Warned = t.Warned && r.TimeLimit == 0; onlyTime {
+		return next, nil
+	}
 	for i, g := range t.Share.GPUs {
 		c, err := Find(cards, g.UUID)
 		if err != nil {
@@ -63,8 +74,11 @@ func GrowthRefusal(was *share.Share, next []share.GPU, cards []Card, policy Poli
 	why := "one of its GPUs is gone"
 	for i, g := range next {
 		c, err := Find(cards, g.UUID)
-		if old := was.GPUs[i]; err == nil && (g.Cap > max(old.Cap, c.Free()) || g.Compute > old.Compute && !c.Guarantees(g.Compute)) {
-			why = shortfall(c, g, policy)
+		if old := was.GPUs[i]; err == nil && (g.Cap > max(old.Cap, c.FreeFor(was)) || g.Compute > old.Compute && !c.Guarantees(g.Compute)) {
+			if c.Cordoned {
+				c.Problem = ""
+			}
+			why = shortfall(c, g, policy.For(was.User))
 		}
 	}
 	return fmt.Sprintf("%v cannot grow that much: without it, %s. Ask for less, or see who holds the rest with `gpu-shared status`", was.Owner, why)
@@ -78,7 +92,7 @@ func Again(ask client.Ask, last *tenant.Tenant, cards []Card, policy Policy) ([]
 	cards = slices.Clone(cards)
 	for i := range cards {
 		if c := &cards[i]; last.Share.Index(c.UUID) < 0 {
-			c.Problem = "its last share was not there"
+			c.Problem, c.Cordoned = "its last share was not there", true
 		} else {
 			was := last.Share.GPUs[0].Partition
 			c.Partitions = slices.DeleteFunc(slices.Clone(c.Partitions), func(o mig.Option) bool { return o.Profile.Name != was.Profile || o.Start != was.Start })

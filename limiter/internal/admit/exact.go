@@ -26,14 +26,14 @@ func exact(ask client.Ask, cards []Card, policy Policy) ([]share.GPU, error) {
 			g, err := exactPartition(owner, g, cards[j])
 			return []share.GPU{g}, err
 		}
-		if ask.Request.Memory.Auto {
+		if ask.Request.Memory.Auto && (!cards[j].Cordoned || owner.Kind == share.KindProcess) {
 			parts[i].Ceiling = ceiling(cards[j], ask.Request, policy)
 			continue // it books no memory yet
 		}
-		if g.Cap < share.MiB || g.Compute < 0 {
+		if g.Cap < share.MiB && !ask.Request.Memory.Auto || g.Compute < 0 {
 			return nil, invalid("%v needs a cap of 1Mi or more on each GPU, and no compute below 0", owner)
 		}
-		if parts[i] = withLimit(g, cards[j], ask.Request.MemoryLimit); !policy.Fits(cards[j], g) {
+		if parts[i] = withLimit(g, cards[j], ask.Request.MemoryLimit); cards[j].Cordoned || !policy.Fits(cards[j], g) {
 			return nil, &client.Error{Code: client.CodeNoRoom, Message: fmt.Sprintf(
 				"%v was given %v on a card where it does not fit: %s. See who holds it with `gpu-shared status`.",
 				owner, g.Cap, shortfall(cards[j], g, policy),

@@ -38,6 +38,7 @@ func withLimit(g share.GPU, c Card, limit share.Memory) share.GPU {
 // that it asks for, or an error. The request must name its memory, unless it is
 // exact. A partition that has no UUID is yet to be made.
 func Place(ask client.Ask, cards []Card, policy Policy) ([]share.GPU, error) {
+	policy = policy.forAsk(ask)
 	if len(ask.Exact) > 0 {
 		return exact(ask, cards, policy)
 	}
@@ -59,24 +60,34 @@ func Place(ask client.Ask, cards []Card, policy Policy) ([]share.GPU, error) {
 
 // Choose gives count of the candidates, or nil.
 func Choose(ask client.Ask, count int, candidates []Card, policy Policy) []share.GPU {
+	policy = policy.forAsk(ask)
 	if notForPartition(ask, count) == "" {
 		if g, ok := partition(ask.Request, candidates, policy); ok {
 			return []share.GPU{g}
 		}
 	}
 	fitting := slices.DeleteFunc(slices.Clone(candidates), func(c Card) bool { return !policy.Fits(c, Part(c, ask.Request)) })
+	// A program with no wrapper has every card that CUDA shows it, and can book nothing on one that is cordoned.
+	if ask.Owner.Kind != share.KindProcess || !slices.ContainsFunc(fitting, func(c Card) bool { return !c.Cordoned }) {
+		fitting = slices.DeleteFunc(fitting, func(c Card) bool { return c.Cordoned })
+	}
 	if len(fitting) < count || ask.Request.Isolation == share.IsolationMIG {
 		return nil
 	}
+	// What a borrower would have to give back, and may be killed for, counts first.
+	harm := func(c *Card) share.Bytes { return max(Part(*c, ask.Request).Cap+c.Borrowed-c.Free(), 0) }
 	slices.SortStableFunc(fitting, func(a, b Card) int {
-		// What a borrower would have to give back, and may be killed for, counts first.
-		harm := func(c *Card) share.Bytes { return max(Part(*c, ask.Request).Cap+c.Borrowed-c.Free(), 0) }
 		if policy.packs(ask) {
 			return cmp.Or(cmp.Compare(harm(&a), harm(&b)), cmp.Compare(a.Free(), b.Free()))
 		}
 		return cmp.Or(cmp.Compare(harm(&a), harm(&b)), cmp.Compare(b.idleness(), a.idleness()), cmp.Compare(a.Usable, b.Usable), cmp.Compare(b.Free(), a.Free()))
 	})
 	chosen := fitting[:count]
+	if wantsOneModel(ask, count) {
+		if chosen = closest(fitting, count, harm); chosen == nil {
+			return nil
+		}
+	}
 	slices.SortFunc(chosen, func(a, b Card) int { return cmp.Compare(a.Index, b.Index) })
 	gpus := make([]share.GPU, count)
 	for i, c := range chosen {
@@ -99,11 +110,11 @@ func narrow(ask client.Ask, cards []Card) ([]Card, int, error) {
 		}
 		var named []int
 		for _, name := range list {
-			card, err := Find(cards, name)
+			indexes, err := findAll(cards, name)
 			if err != nil {
 				return nil, 0, err
 			}
-			named = append(named, card.Index)
+			named = append(named, indexes...)
 		}
 		candidates = slices.DeleteFunc(candidates, func(c Card) bool { return !slices.Contains(named, c.Index) })
 	}
@@ -123,6 +134,17 @@ func narrow(ask client.Ask, cards []Card) ([]Card, int, error) {
 	}
 	if most := min(len(candidates), share.MaxGPUs); count > most {
 		return nil, 0, invalid("%v asks for %d GPUs, but has %d to choose from; ask for fewer, or allow more devices", ask.Owner, count, most)
+	}
+	if wantsOneModel(ask, count) {
+		groups := byModel(candidates)
+		alike := slices.DeleteFunc(slices.Clone(candidates), func(c Card) bool { return len(groups[c.Model]) < count })
+		// A card that could not be examined may be of any model.
+		if len(alike) == 0 && len(groups[""]) == 0 {
+			return nil, 0, invalid("%v asks for %d GPUs, which must be of one model, and may choose from %s; ask for fewer, or mix models by naming exactly %[2]d indexes in devices",
+				ask.Owner, count, listModels(candidates))
+		} else if len(alike) > 0 {
+			candidates = alike
+		}
 	}
 	return candidates, count, nil
 }
@@ -159,7 +181,7 @@ func Numbers(s *share.Share, minors []int, cards []Card) (numbers []int) {
 	seen := slices.DeleteFunc(slices.Clone(cards), func(c Card) bool { return c.UUID != "" && !slices.Contains(minors, c.Minor) })
 	for i, c := range seen {
 		// CUDA passes over a card that has failed, or is in MIG mode with no partition.
-		if c.MIG != nil || c.Problem != "" || i > 0 && c.Bus <= seen[i-1].Bus {
+		if c.MIG != nil || c.Problem != "" && !c.Cordoned || i > 0 && c.Bus <= seen[i-1].Bus {
 			return nil
 		}
 		if s.Index(c.UUID) >= 0 {

@@ -2,7 +2,9 @@ package admit
 
 import (
 	"fmt"
+	"slices"
 
+	"gpu-shared.io/gpu-shared/internal/config"
 	"gpu-shared.io/gpu-shared/limiter/client"
 	"gpu-shared.io/gpu-shared/limiter/internal/tenant"
 	"gpu-shared.io/gpu-shared/limiter/share"
@@ -44,13 +46,55 @@ func Totals(tenants *tenant.Set) map[string]Total {
 	return totals
 }
 
-// User gives a user's total beside the quota on these cards.
-func (p Policy) User(user string, total Total, cards []Card) client.UserStatus {
-	status := client.UserStatus{User: user, Memory: total.Memory, MemoryLimit: total.MemoryLimit, Compute: total.Compute, Shares: total.Shares}
-	if p.Quota == nil {
-		return status
+// Payer is whose quota a share counts against: its user, or a group of that user's.
+type Payer struct {
+	Name  string
+	Group bool
+}
+
+func (p Payer) String() string {
+	if p.Group {
+		return fmt.Sprintf("group %.64q", p.Name)
 	}
-	quota := p.Quota(user)
+	return fmt.Sprintf("user %.64q", p.Name)
+}
+
+func (p *Policy) quotaOf(payer Payer) config.Quota {
+	of := p.Quota
+	if payer.Group {
+		of = p.GroupQuota
+	}
+	if of == nil {
+		return config.Quota{}
+	}
+	return of(payer.Name)
+}
+
+// Payers gives those that have a quota, among a user and the user's groups.
+func (p *Policy) Payers(user string) []Payer {
+	all := []Payer{{Name: user}}
+	for _, group := range p.groupsOf(user) {
+		all = append(all, Payer{group, true})
+	}
+	return slices.DeleteFunc(all, func(payer Payer) bool { return p.quotaOf(payer) == config.Quota{} })
+}
+
+// Status gives a payer's total, from those of the users, beside its quota on these cards.
+func (p *Policy) Status(payer Payer, totals map[string]Total, cards []Card) client.UserStatus {
+	status := client.UserStatus{User: payer.Name}
+	add := func(t Total) {
+		status.Memory, status.MemoryLimit = status.Memory+t.Memory, status.MemoryLimit+t.MemoryLimit
+		status.Compute, status.Shares = status.Compute+t.Compute, status.Shares+t.Shares
+	}
+	if payer.Group {
+		for user, total := range totals {
+			if slices.Contains(p.groupsOf(user), payer.Name) {
+				add(total)
+			}
+		}
+	} else {
+		add(totals[payer.Name])
+	}
 	size := func(quota *share.Memory) *share.Bytes {
 		if quota == nil {
 			return nil
@@ -61,28 +105,39 @@ func (p Policy) User(user string, total Total, cards []Card) client.UserStatus {
 		}
 		return new(quota.Of(usable))
 	}
+	quota := p.quotaOf(payer)
 	status.MemoryQuota, status.MemoryLimitQuota = size(quota.Memory), size(quota.MemoryLimit)
 	status.ComputeQuota, status.SharesQuota = quota.Compute, quota.Shares
 	return status
 }
 
-// OverQuota gives nil, or a function that names the quota which a user would pass by going from one total to another.
+// Excess is a quota that would be passed.
+type Excess struct {
+	Payer       Payer
+	what        string
+	next, quota any
+}
+
+func (e *Excess) String() string {
+	return fmt.Sprintf("%v would have %v %s, and has a quota of %v", e.Payer, e.next, e.what, e.quota)
+}
+
+// OverQuota gives nil, or the quota which a user would pass by going from its total in totals to next.
 // What does not grow passes, even where the quota has been lowered meanwhile.
-func (p Policy) OverQuota(user string, was, next Total, cards []Card) (say func() string) {
-	over := func(what string, next, quota any) func() string {
-		return func() string {
-			return fmt.Sprintf("user %.64q would have %v %s, and has a quota of %v", user, next, what, quota)
+func (p *Policy) OverQuota(user string, totals map[string]Total, next Total, cards []Card) *Excess {
+	was := totals[user]
+	memory, limit, compute, shares := next.Memory-was.Memory, next.MemoryLimit-was.MemoryLimit, next.Compute-was.Compute, next.Shares-was.Shares
+	for _, payer := range p.Payers(user) {
+		switch u := p.Status(payer, totals, cards); {
+		case u.MemoryQuota != nil && memory > max(*u.MemoryQuota-u.Memory, 0):
+			return &Excess{payer, "of GPU memory", u.Memory + memory, *u.MemoryQuota}
+		case u.MemoryLimitQuota != nil && limit > max(*u.MemoryLimitQuota-u.MemoryLimit, 0):
+			return &Excess{payer, "of memory-limit", u.MemoryLimit + limit, *u.MemoryLimitQuota}
+		case u.ComputeQuota != nil && compute > max(*u.ComputeQuota-u.Compute, 0)+Rounding:
+			return &Excess{payer, "of compute", u.Compute + compute, *u.ComputeQuota}
+		case u.SharesQuota != nil && shares > max(*u.SharesQuota-u.Shares, 0):
+			return &Excess{payer, "shares", u.Shares + shares, *u.SharesQuota}
 		}
-	}
-	switch u := p.User(user, next, cards); {
-	case u.MemoryQuota != nil && next.Memory > max(*u.MemoryQuota, was.Memory):
-		return over("of GPU memory", next.Memory, *u.MemoryQuota)
-	case u.MemoryLimitQuota != nil && next.MemoryLimit > max(*u.MemoryLimitQuota, was.MemoryLimit):
-		return over("of memory-limit", next.MemoryLimit, *u.MemoryLimitQuota)
-	case u.ComputeQuota != nil && next.Compute > max(*u.ComputeQuota, was.Compute)+Rounding:
-		return over("of compute", next.Compute, *u.ComputeQuota)
-	case u.SharesQuota != nil && next.Shares > max(*u.SharesQuota, was.Shares):
-		return over("shares", next.Shares, *u.SharesQuota)
 	}
 	return nil
 }

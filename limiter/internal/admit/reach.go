@@ -15,12 +15,15 @@ type Reach struct {
 	Cards []int
 	Parts []share.GPU
 	Count int
+	// OneModel means that those must be of one model.
+	OneModel bool
 	// Least is the smallest share that it could have.
 	Least []share.GPU
 }
 
 // ReachOf refuses a complete request that could never be granted, however long it waited.
 func ReachOf(ask client.Ask, cards []Card, policy Policy) (r Reach, err error) {
+	policy = policy.forAsk(ask)
 	placed, err := Place(ask, cards, policy)
 	if err != nil && client.CodeOf(err) != client.CodeNoRoom {
 		return r, err
@@ -38,10 +41,11 @@ func ReachOf(ask client.Ask, cards []Card, policy Policy) (r Reach, err error) {
 		}
 	}
 	r.Least = slices.SortedFunc(slices.Values(r.Parts), func(a, b share.GPU) int { return cmp.Compare(a.Cap, b.Cap) })
+	r.OneModel = wantsOneModel(ask, count)
 	r.Count, r.Least = count, r.Least[:min(count, len(r.Least))]
 	// A pod outlives the daemon's restart with a larger quota, so it may wait for that.
-	if over := policy.OverQuota(ask.Request.User, Total{}, Total{}.With(r.Least), cards); over != nil && !InPod(ask) {
-		return r, invalid("%v is over a quota by itself: %s. Ask for less, or have the quota raised in the node's config", ask.Owner, over())
+	if over := policy.OverQuota(ask.Request.User, nil, Total{}.With(r.Least), cards); over != nil && !InPod(ask) {
+		return r, invalid("%v is over a quota by itself: %s. Ask for less, or have the quota raised in the node's config", ask.Owner, over)
 	}
 	return r, nil
 }
@@ -65,6 +69,6 @@ func (p *Policy) Serves(c *Card, r *share.Request, part share.GPU) bool {
 	if c.MIG == nil {
 		return part.Cap <= max(c.Free(), 0) && c.Guarantees(part.Compute)
 	}
-	_, fits := partition(*r, []Card{*c}, *p)
+	_, fits := partition(*r, []Card{*c}, p.For(r.User))
 	return fits
 }

@@ -27,6 +27,9 @@ func refusal(ask client.Ask, count int, candidates []Card, policy Policy) error 
 	if count > 1 {
 		subject = fmt.Sprintf("fewer than %d GPUs have", count)
 	}
+	if wantsOneModel(ask, count) && len(byModel(candidates)) > 1 {
+		subject = fmt.Sprintf("fewer than %d GPUs of one model have", count)
+	}
 	if r.Compute != 0 {
 		wanted += fmt.Sprintf(" of memory and %v of its time", r.Compute)
 	}
@@ -61,6 +64,7 @@ func obstacle(ask client.Ask, count int, c Card, policy Policy) (reason string, 
 
 // Explain says of each card why Place chose it for a request, or passed it over.
 func Explain(ask client.Ask, cards []Card, policy Policy, chosen []share.GPU) []string {
+	policy = policy.forAsk(ask)
 	candidates, count, _ := narrow(ask, cards)
 	reasons := make([]string, len(cards))
 	for i, c := range cards {

@@ -3,6 +3,7 @@ package admit
 import (
 	"cmp"
 	"slices"
+	"time"
 
 	"gpu-shared.io/gpu-shared/internal/config"
 	"gpu-shared.io/gpu-shared/limiter/client"
@@ -15,6 +16,7 @@ const MaxShares = 1024
 
 // Review is Complete, with the checks that need the cards, and those of a pod's user and priority.
 func Review(ask client.Ask, cards []Card, policy Policy) (share.Request, error) {
+	policy = policy.forAsk(ask)
 	asked, ofClass := ask.Request, share.Priority("")
 	if InPod(ask) {
 		ofClass = policy.Classes[ask.PriorityClass]
@@ -37,6 +39,8 @@ func Review(ask client.Ask, cards []Card, policy Policy) (share.Request, error) 
 	switch {
 	case err != nil || !InPod(ask):
 		return r, err
+	case asked.TimeLimit != 0 && asked.TimeLimit != share.Forever:
+		return r, noTimeLimit(ask.Owner)
 	case ask.Namespace != "" && r.User != "" && r.User != ask.Namespace:
 		return r, invalid("%v names the user %q, but a pod's user is its namespace; leave user out", ask.Owner, r.User)
 	case r.Priority == ofClass:
@@ -48,8 +52,13 @@ func Review(ask client.Ask, cards []Card, policy Policy) (share.Request, error) 
 	return r, policy.CheckPriority(ask.Owner, r.Priority)
 }
 
+func noTimeLimit(owner share.Owner) error {
+	return invalid("%v is in a pod, which kubelet would start again after a time-limit; leave that out, and set the pod's activeDeadlineSeconds", owner)
+}
+
 // CheckSize refuses a request for more GPUs, or for more of each candidate, than the config allows.
 func (p Policy) CheckSize(ask client.Ask, candidates []Card) error {
+	p = p.forAsk(ask)
 	most := p.Max.Memory
 	if most != (share.Memory{}) && len(candidates) > 0 && !slices.ContainsFunc(candidates, func(c Card) bool { return Part(c, ask.Request).Cap <= most.Of(c.Usable) }) {
 		return invalid("%v asks for %v on a GPU, and this node allows %v (max.memory in its config); ask for less", ask.Owner, ask.Request.Memory, most)
@@ -113,7 +122,12 @@ func Complete(ask client.Ask, cards int, policy Policy) (share.Request, error) {
 		r.ParkAfter = 0
 	}
 	if InPod(ask) {
-		r.Wait = nil
+		r.Wait, r.TimeLimit = nil, 0
+	} else if ask.Request.TimeLimit == 0 {
+		r.TimeLimit = min(cmp.Or(policy.Defaults.TimeLimit, share.Forever), cmp.Or(policy.Max.TimeLimit, share.Forever))
+	}
+	if r.TimeLimit == share.Forever && ask.Request.TimeLimit == 0 {
+		r.TimeLimit = 0
 	}
 	needsDaemon := needing(share.NeedsDaemon, ask.Request)
 	needsLibrary := needing(share.NeedsLibrary, ask.Request.Or(r.Without(share.Modifier)))
@@ -200,8 +214,17 @@ func (p Policy) CheckLimit(owner share.Owner, guarantee, limit, asked share.Memo
 // CheckPriority refuses a priority that only root may have.
 func (p Policy) CheckPriority(owner share.Owner, priority share.Priority) error {
 	if most := p.Max.Priority; most != "" && priority != "" && priority.Rank() > most.Rank() {
-		return invalid("%v asks for the priority %s, and this node allows users other than root %s at most (max.priority in its config); ask for that",
+		return invalid("%v asks for the priority %s, and this node allows its user %s at most (max.priority in its config); ask for that",
 			owner, priority, most)
+	}
+	return nil
+}
+
+// CheckTimeLimit refuses one that is longer than the config allows.
+func (p Policy) CheckTimeLimit(owner share.Owner, limit time.Duration) error {
+	if most := p.Max.TimeLimit; most != 0 && limit > most {
+		return invalid("%v asks for the time-limit %s, and this node allows %s (max.time-limit in its config); ask for that or less",
+			owner, share.FormatTime(limit), share.FormatTime(most))
 	}
 	return nil
 }

@@ -52,12 +52,14 @@ func (r room) more(s *share.Share, i int) (more, borrowed share.Bytes) {
 	} else {
 		more = c.FreeFor(s)
 	}
-	user := r.policy.User(s.User, r.totals[s.User], r.cards)
-	if user.MemoryQuota != nil {
-		more = min(more, *user.MemoryQuota-user.Memory)
-	}
-	if user.MemoryLimitQuota != nil {
-		more = min(more, *user.MemoryLimitQuota-user.MemoryLimit)
+	for _, payer := range r.policy.Payers(s.User) {
+		has := r.policy.Status(payer, r.totals, r.cards)
+		if has.MemoryQuota != nil {
+			more = min(more, *has.MemoryQuota-has.Memory)
+		}
+		if has.MemoryLimitQuota != nil {
+			more = min(more, *has.MemoryLimitQuota-has.MemoryLimit)
+		}
 	}
 	more = max(min(more, s.Reach(i)-s.GPUs[i].Cap), 0)
 	return more, max(more-max(c.FreeFor(s)-c.Borrowed, 0), 0)

@@ -114,7 +114,10 @@ func (j *Journal) last() uint64 {
 	return j.events[len(j.events)-1].Seq
 }
 
-var noticeKinds = []client.EventKind{client.EventRefused, client.EventWarning, client.EventStop, client.EventOutsider, client.EventPark, client.EventWake}
+var noticeKinds = []client.EventKind{
+	client.EventRefused, client.EventWarning, client.EventStop, client.EventOutsider, client.EventPark, client.EventWake,
+	client.EventTimeLimit, client.EventLeftQueue, client.EventSet,
+}
 
 // keep makes room among the refusals and the like first, once those are half of all.
 // Any user can cause them, and they must not push out the record of a kill.

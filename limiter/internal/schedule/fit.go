@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"slices"
 
-	"gpu-shared.io/gpu-shared/internal/config"
 	"gpu-shared.io/gpu-shared/limiter/client"
 	"gpu-shared.io/gpu-shared/limiter/internal/admit"
 	"gpu-shared.io/gpu-shared/limiter/internal/borrow"
@@ -30,19 +29,19 @@ func (p *planner) fit(w *Waiter, cards []admit.Card) (gpus []share.GPU, keptFrom
 		if !p.Policy.Serves(c, &w.Ask.Request, part) || !p.withinQuota(w, []share.GPU{part}) {
 			continue
 		}
-		if kept := p.kept[i]; kept.waiter == nil || c.MIG == nil && kept.spares(part) {
+		if kept := p.kept[i]; kept.waiter == nil || c.MIG == nil && (kept.spares(part) || p.endsBy(w, kept.until)) {
 			allowed = append(allowed, *c)
 		} else {
 			keptFrom = append(keptFrom, kept.waiter)
 		}
 	}
-	switch {
-	case len(allowed) >= w.reach.Count:
-		return admit.Choose(w.Ask, w.reach.Count, allowed, p.Policy), nil
-	case len(allowed)+len(keptFrom) >= w.reach.Count:
-		return nil, keptFrom
+	if len(allowed) >= w.reach.Count {
+		gpus = admit.Choose(w.Ask, w.reach.Count, allowed, p.Policy)
 	}
-	return nil, nil
+	if gpus != nil || len(allowed)+len(keptFrom) < w.reach.Count {
+		return gpus, nil
+	}
+	return nil, keptFrom
 }
 
 // fitOwnCards is fit for a share that exists. What does not grow needs no room, even on a card that is overfull.
@@ -50,9 +49,12 @@ func (p *planner) fitOwnCards(w *Waiter, cards []admit.Card) (gpus []share.GPU, 
 	if w.granted != nil {
 		return w.GPUs, nil
 	}
-	free := (*admit.Card).Free
-	if own := p.shares[w.ID]; own != nil && w.Class == Growth {
-		free = func(c *admit.Card) share.Bytes { return c.FreeFor(own.Share) }
+	own := p.shares[w.ID]
+	free := func(c *admit.Card) share.Bytes {
+		if own != nil && (w.Class == Growth || c.Cordoned) {
+			return c.FreeFor(own.Share)
+		}
+		return c.Free()
 	}
 	for j, g := range p.more(w, w.GPUs) {
 		i, known := p.index[g.UUID]
@@ -154,13 +156,25 @@ func (p *planner) totalWith(w *Waiter, gpus []share.GPU) admit.Total {
 	return total.Grown(own.GPUs, gpus)
 }
 
-func (p *planner) withinQuota(w *Waiter, gpus []share.GPU) bool {
-	limited, known := p.hasQuota[w.user()]
+func (p *planner) payersOf(w *Waiter) []admit.Payer {
+	payers, known := p.payers[w.user()]
 	if !known {
-		limited = p.Policy.Quota != nil && p.Policy.Quota(w.user()) != config.Quota{}
-		p.hasQuota[w.user()] = limited
+		payers = p.Policy.Payers(w.user())
+		p.payers[w.user()] = payers
 	}
-	return !limited || p.Policy.OverQuota(w.user(), p.Totals[w.user()], p.totalWith(w, gpus), p.now) == nil
+	return payers
+}
+
+// excess gives the quota that a waiter would pass by booking gpus, or nil.
+func (p *planner) excess(w *Waiter, gpus []share.GPU) *admit.Excess {
+	if len(p.payersOf(w)) == 0 {
+		return nil
+	}
+	return p.Policy.OverQuota(w.user(), p.Totals, p.totalWith(w, gpus), p.now)
+}
+
+func (p *planner) withinQuota(w *Waiter, gpus []share.GPU) bool {
+	return p.excess(w, gpus) == nil
 }
 
 // least gives the smallest share that a waiter could have.
@@ -171,9 +185,13 @@ func (w *Waiter) least() []share.GPU {
 	return w.reach.Least
 }
 
-// mayTakeQuota is false for a request that is over its user's quota, or behind one that is.
+// mayTakeQuota is false for a request that is over a quota, or behind one that is over the same.
 func (p *planner) mayTakeQuota(w *Waiter) bool {
-	return (w.Class != Request || w.Ask.Request.Memory.Auto || !p.overQuota[w.user()]) && p.withinQuota(w, w.least())
+	return (w.Class != Request || w.Ask.Request.Memory.Auto || !p.quotaIsKept(w)) && p.withinQuota(w, w.least())
+}
+
+func (p *planner) quotaIsKept(w *Waiter) bool {
+	return slices.ContainsFunc(p.payersOf(w), func(payer admit.Payer) bool { return p.keptQuotas[payer] })
 }
 
 // explain says in full why a waiter cannot start, if it wants to know.
@@ -188,9 +206,9 @@ func (p *planner) explain(d *Decision) {
 	}
 	switch {
 	case d.Reason == client.WaitQuota:
-		why := fmt.Sprintf("the quota of user %.64q is needed for an earlier request, or is too small on the cards that have room", w.user())
-		if over := p.Policy.OverQuota(w.user(), p.Totals[w.user()], p.totalWith(w, w.least()), p.now); over != nil {
-			why = over()
+		why := fmt.Sprintf("the quota of user %.64q, or of a group of that user's, is needed for an earlier request, or is too small on the cards that have room", w.user())
+		if over := p.excess(w, w.least()); over != nil {
+			why = over.String()
 		}
 		d.Why = fmt.Sprintf("%v would be over a quota: %s. Ask for less, or end another of the user's shares.", owner, why)
 	case d.Reason == client.WaitTurn:

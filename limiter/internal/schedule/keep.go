@@ -14,13 +14,15 @@ import (
 const serviceAge = 2 * time.Hour
 
 // keptRoom is a card's being kept for the first request that waits for it. Later ones may take only
-// what that one would leave over, whichever of the card's tenants end first and let it start. That
-// is backfilling, with no need to know how long anything runs.
+// what that one would leave over, whichever of the card's tenants end first and let it start.
+// They may also take any of it if their time limits end them before its latest start.
 type keptRoom struct {
 	waiter *Waiter
 	// What later ones may take.
 	memory  share.Bytes
 	compute share.Percent
+	// until is when time limits will have made room for the waiter, or zero if that is not known.
+	until time.Time
 }
 
 func (k keptRoom) spares(g share.GPU) bool {
@@ -31,7 +33,7 @@ func (k keptRoom) spares(g share.GPU) bool {
 // outlive that wait too, so jobs of any length hold it up only so often.
 func (p *planner) lasts(s *Share, w *Waiter) bool {
 	// A pod of higher priority may have the others evicted.
-	if s.Ending || s.ID == w.ID || w.Ask.PodPriority > 0 {
+	if s.Ending || !s.Ends.IsZero() || s.ID == w.ID || w.Ask.PodPriority > 0 {
 		return false
 	}
 	return s.Service || p.Now.Sub(s.Created) > serviceAge+max(s.Created.Sub(w.Since), 0)
@@ -40,7 +42,8 @@ func (p *planner) lasts(s *Share, w *Waiter) bool {
 // prospect says whether a part of a card can ever be had, and names a service that must end first.
 func (p *planner) prospect(w *Waiter, card int, part share.GPU, image share.Bytes) (possible bool, service *Share) {
 	c := &p.soon[card]
-	if c.Problem != "" || c.MIG == nil && max(part.Cap, image) > c.Capacity() {
+	closed := c.Problem != "" && (!c.Cordoned || w.GPUs == nil)
+	if closed || c.MIG == nil && max(part.Cap, image) > c.Capacity() {
 		return false, nil
 	}
 	memory, compute, unused := c.Capacity()-part.Cap, 100-part.Compute, c.Capacity()-image
@@ -65,7 +68,7 @@ func (p *planner) keepRoom(d *Decision) {
 		return
 	}
 	cards, parts, count := p.wanted(w)
-	possible, promising := 0, make([]int, 0, share.MaxGPUs)
+	possible, promising := make([]int, 0, share.MaxGPUs), make([]int, 0, share.MaxGPUs)
 	var behind *Share
 	for j := range cards {
 		var image share.Bytes
@@ -73,24 +76,46 @@ func (p *planner) keepRoom(d *Decision) {
 			image = w.Images[j]
 		}
 		if ok, service := p.prospect(w, cards[j], parts[j], image); service != nil {
-			possible, behind = possible+1, service
+			possible, behind = append(possible, j), service
 		} else if ok {
-			possible, promising = possible+1, append(promising, j)
+			possible, promising = append(possible, j), append(promising, j)
 		}
 	}
-	switch {
-	case possible < count:
+	switch promising = p.alike(w, promising); {
+	case len(p.alike(w, possible)) < count:
 		d.Reason = client.WaitCard
 	case len(promising) < count:
 		d.Reason, d.Behind = client.WaitService, behind.Owner
 	case w.Class == Wake:
 		p.keepForWake(d)
 	default:
-		for _, j := range promising {
-			if p.kept[cards[j]].waiter == nil {
-				p.kept[cards[j]] = p.keptFor(w, cards[j], parts[j])
-			}
-		}
+		p.keepCards(d, slices.DeleteFunc(promising, func(j int) bool { return p.kept[cards[j]].waiter != nil }))
+	}
+}
+
+// alike keeps those places in a waiter's reach whose cards have enough of their model among them.
+func (p *planner) alike(w *Waiter, places []int) []int {
+	if !w.reach.OneModel {
+		return places
+	}
+	counts := map[string]int{}
+	for _, j := range places {
+		counts[p.soon[w.reach.Cards[j]].Model]++
+	}
+	return slices.DeleteFunc(places, func(j int) bool { return counts[p.soon[w.reach.Cards[j]].Model] < w.reach.Count })
+}
+
+// keepCards keeps some of the cards in a request's reach, which nobody before it keeps.
+func (p *planner) keepCards(d *Decision, places []int) {
+	w := d.Waiter
+	until := p.roomBy(w, places)
+	for _, j := range places {
+		kept := p.keptFor(w, w.reach.Cards[j], w.reach.Parts[j])
+		kept.until = until
+		p.kept[w.reach.Cards[j]] = kept
+	}
+	if !until.IsZero() {
+		d.LatestStart = until.Add(Grace)
 	}
 }
 
@@ -145,24 +170,26 @@ func (p *planner) keepImage(w *Waiter) {
 	p.settle()
 }
 
-// keepQuota has a user's later requests wait behind one that is over the quota, if the quota can be expected to come free.
+// keepQuota has later requests wait behind one that is over their quota, if that can be expected to come free.
 func (p *planner) keepQuota(w *Waiter) {
-	if !w.Waits || p.overQuota[w.user()] {
+	if !w.Waits || p.quotaIsKept(w) {
 		return
 	}
-	var lasting admit.Total
+	lasting := map[string]admit.Total{}
 	for i := range p.Shares {
-		if s := &p.Shares[i]; s.User == w.user() && p.lasts(s, w) {
-			lasting = lasting.With(s.GPUs)
+		if s := &p.Shares[i]; p.lasts(s, w) {
+			lasting[s.User] = lasting[s.User].With(s.GPUs)
 		}
 	}
-	possible := 0
+	var possible []int
 	for j, card := range w.reach.Cards {
 		if ok, service := p.prospect(w, card, w.reach.Parts[j], 0); ok && service == nil {
-			possible++
+			possible = append(possible, j)
 		}
 	}
-	p.overQuota[w.user()] = possible >= w.reach.Count && p.Policy.OverQuota(w.user(), lasting, lasting.With(w.least()), p.now) == nil
+	if len(p.alike(w, possible)) >= w.reach.Count && p.Policy.OverQuota(w.user(), lasting, lasting[w.user()].With(w.least()), p.now) == nil {
+		p.keptQuotas[p.excess(w, w.least()).Payer] = true
+	}
 }
 
 // leftOver gives the least by which the sum of some of caps passes lacking, or 0 if none is known to.

@@ -13,7 +13,10 @@
 //  5. Room is kept for a waiter only while it can be expected to gather: not behind a service. A
 //     waking tenant waits for all that it held, and goes before every request.
 //  6. Otherwise, whoever can start does start, and everyone starts in the end.
-//  7. Among cards that are equally idle, a request takes the smallest that holds it.
+//  7. Among cards that are equally idle, a request takes the smallest that holds it. Several
+//     cards are of one model, and a cordoned card takes no new share.
+//  8. A request takes room that is kept for another only if that one can spare it, or if its time
+//     limit ends it before that one's latest start.
 //
 // A container that restarts needs no plan: its last share has kept the room.
 package schedule
@@ -50,6 +53,8 @@ type Share struct {
 	Parked, Ending bool
 	// Service means that its engine starts it again whenever it ends.
 	Service bool
+	// Ends is when it reaches its time limit, or zero if it has none or may be parked.
+	Ends time.Time
 	// Uses is what it holds on each of its cards, with the margin that is never lent.
 	Uses []share.Bytes
 	Parking
@@ -75,6 +80,8 @@ type Decision struct {
 	Reason client.WaitReason
 	// Behind is the service that is in its way, if Reason says so.
 	Behind share.Owner
+	// LatestStart is set if time limits will have made its room by then. Only one of higher priority can delay it.
+	LatestStart time.Time
 	// Why says it in full, for a waiter that is curious.
 	Why string
 	// Place counts from 1, among the Queued requests that wait.
@@ -95,6 +102,8 @@ type Kept struct {
 	Waking share.Bytes
 	// Spare is the most that a later waiter may take, whatever is free.
 	Spare share.Bytes
+	// Until is when a waiter counts on time limits to have made its room, if one does.
+	Until time.Time
 }
 
 // planner goes down the line. A card in now never has more free than the same card in soon.
@@ -107,9 +116,10 @@ type planner struct {
 	count     int // of shares
 	kept      []keptRoom
 	old       [][]*Share // by card: those that some waiter may take for services
-	// overQuota has the users for whose first request the quota is kept.
-	overQuota map[string]bool
-	hasQuota  map[string]bool // by user, as far as it has been looked up
+	endings [][]ending // by card
+	// keptQuotas are kept for the first request that is over them.
+	keptQuotas map[admit.Payer]bool
+	payers     map[string][]admit.Payer // by user, as far as they have been looked up
 
 	idle     []*Share     // the longest idle first
 	ifParked []admit.Card // soon, without all of idle; nil if that is to be worked out again
@@ -139,7 +149,7 @@ func Plan(state State, waiters []*Waiter) Result {
 	for i, c := range p.soon {
 		kept := Kept{Waking: c.Waking, Spare: c.Usable}
 		if p.kept[i].waiter != nil {
-			kept.Spare = max(p.kept[i].memory, 0)
+			kept.Spare, kept.Until = max(p.kept[i].memory, 0), p.kept[i].until
 		}
 		p.Kept = append(p.Kept, kept)
 	}
@@ -150,8 +160,9 @@ func newPlanner(state State) *planner {
 	state.Totals = maps.Clone(state.Totals)
 	p := &planner{
 		State: state, now: slices.Clone(state.Cards), soon: slices.Clone(state.Soon), count: len(state.Shares),
-		index: map[string]int{}, shares: map[share.ID]*Share{}, kept: make([]keptRoom, len(state.Cards)), overQuota: map[string]bool{},
-		hasQuota: map[string]bool{}, old: make([][]*Share, len(state.Cards)),
+		index: map[string]int{}, shares: map[share.ID]*Share{}, kept: make([]keptRoom, len(state.Cards)),
+		keptQuotas: map[admit.Payer]bool{}, payers: map[string][]admit.Payer{},
+		old: make([][]*Share, len(state.Cards)), endings: make([][]ending, len(state.Cards)),
 	}
 	for i, c := range state.Cards {
 		p.index[c.UUID] = i
@@ -168,6 +179,7 @@ func newPlanner(state State) *planner {
 				p.old[card] = append(p.old[card], s)
 			}
 		})
+		p.noteEnding(s.GPUs, s.Ends)
 		if s.Leaving {
 			p.remove(p.soon, s)
 		} else if !s.IdleSince.IsZero() {
@@ -296,6 +308,7 @@ func (p *planner) book(w *Waiter, gpus []share.GPU, views ...[]admit.Card) {
 	p.Totals[w.user()] = p.totalWith(w, gpus)
 	if p.shares[w.ID] == nil {
 		p.count++
+		p.noteEnding(gpus, p.endOf(w))
 	}
 	more := p.more(w, gpus)
 	p.onCards(more, func(card, j int) {

@@ -74,12 +74,30 @@ func (s *Scheduler) insert(w *Waiter) {
 	s.waiters = slices.Insert(s.waiters, i, w)
 }
 
-// Leave takes a waiter out of the line. What it was granted is free again, unless the store has it by now.
-func (s *Scheduler) Leave(w *Waiter) {
+// Leave takes a waiter out of the line, and reports whether it was there. What it was granted is free again, unless the store has it by now.
+func (s *Scheduler) Leave(w *Waiter) bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
+	length := len(s.waiters)
 	s.waiters = slices.DeleteFunc(s.waiters, func(other *Waiter) bool { return other == w })
 	s.Notify()
+	return len(s.waiters) < length
+}
+
+// Replace gives a waiter's place to next, and has its call end with an error. It reports false if the waiter no longer waits.
+func (s *Scheduler) Replace(w, next *Waiter, why error) bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	i := slices.Index(s.waiters, w)
+	if i < 0 || w.granted != nil || w.err != nil {
+		return false
+	}
+	next.decided, next.lastCall, next.first, next.passed = make(chan struct{}, 1), time.Now(), w.first, w.passed
+	next.decision = Decision{Waiter: next, Reason: w.decision.Reason, Place: w.decision.Place, Queued: w.decision.Queued}
+	s.waiters[i], w.err = next, why
+	retry.Wake(w.decided)
+	s.Notify()
+	return true
 }
 
 // Return gives back what a waiter was granted, and keeps its place.
@@ -90,17 +108,20 @@ func (s *Scheduler) Return(w *Waiter) {
 	s.Notify()
 }
 
-// Cancel has a waiter's call end with an error. It reports false if the waiter has been granted its room.
-func (s *Scheduler) Cancel(w *Waiter, why error) bool {
+// Cancel has the calls of some waiters end with an error, all before the next plan. It gives those that have been granted their room.
+func (s *Scheduler) Cancel(why func(*Waiter) error, waiters ...*Waiter) (granted []*Waiter) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if w.granted != nil {
-		return false
+	for _, w := range waiters {
+		if w.granted != nil {
+			granted = append(granted, w)
+		} else {
+			w.err = why(w)
+			retry.Wake(w.decided)
+		}
 	}
-	w.err = why
-	retry.Wake(w.decided)
 	s.Notify()
-	return true
+	return granted
 }
 
 // Try is a call that returns once a new plan has decided. A waiter that does not wait is held while its room is on its way.
@@ -165,6 +186,13 @@ func (s *Scheduler) Find(match func(*Waiter) bool) *Waiter {
 		return s.waiters[i]
 	}
 	return nil
+}
+
+// Requests gives all that may wait, those too that are yet to be planned or have just been granted.
+func (s *Scheduler) Requests() []*Waiter {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return slices.DeleteFunc(slices.Clone(s.waiters), func(w *Waiter) bool { return w.Class != Request || !w.Waits || w.err != nil })
 }
 
 // Queue gives the requests that wait, in their order, and Result.Kept. Both are as last planned.
@@ -263,6 +291,7 @@ func (s *Scheduler) apply(state State) (parks []Decision, pause time.Duration) {
 	for _, d := range plan.Decisions {
 		w := d.Waiter
 		w.decision, w.planned = d, true
+		w.promised = !d.LatestStart.IsZero() || w.promised && d.Coming
 		switch {
 		case d.Start != nil && w.calling:
 			s.grant(w, d.Start)

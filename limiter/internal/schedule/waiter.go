@@ -46,6 +46,8 @@ type standing struct {
 	// first puts it first among those of its priority. Order by use alone would let the
 	// users who hold less take, for ever, the room that had been gathering for it.
 	first bool
+	// promised puts it before even those, once it has been given a latest start.
+	promised bool
 	// passed counts the later requests that have started while it was the oldest.
 	passed int
 	// curious means that a call waits to hear in full why it cannot start.
@@ -114,7 +116,7 @@ func (w *Waiter) user() string {
 
 // rank is lower for those that go first: by class, by a pod's priority, and by the request's.
 func (w *Waiter) rank() int64 {
-	return int64(w.Class)<<40 - int64(w.Ask.PodPriority)<<4 - 2*int64(w.Ask.Request.Priority.Rank())
+	return int64(w.Class)<<40 - int64(w.Ask.PodPriority)<<4 - 4*int64(w.Ask.Request.Priority.Rank())
 }
 
 // inOrder sorts waiters, which come oldest first: by rank, then by which user holds least, then by
@@ -134,7 +136,9 @@ func inOrder(waiters []*Waiter, totals map[string]admit.Total) []Decision {
 	turns := make([]turn, len(waiters))
 	for i, w := range waiters {
 		turns[i] = turn{rank: w.rank(), age: i}
-		if w.first {
+		if w.promised {
+			turns[i].rank -= 2
+		} else if w.first {
 			turns[i].rank--
 		}
 	}
@@ -142,7 +146,7 @@ func inOrder(waiters []*Waiter, totals map[string]admit.Total) []Decision {
 	ahead := map[string]share.Bytes{}
 	for i, t := range turns {
 		w := waiters[t.age]
-		if w.Class == Request && !w.first {
+		if w.Class == Request && !w.first && !w.promised {
 			turns[i].held = totals[w.user()].Memory + ahead[w.user()]
 		}
 		ahead[w.user()] += admit.Total{}.With(w.reach.Least).Memory

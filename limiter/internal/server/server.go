@@ -100,6 +100,15 @@ func Handler(backend Backend, journal *events.Journal) *http.ServeMux {
 	nodeRoute(mux, backend, "POST /v1/shares/{name}/stop", func(n *node.Node, r *http.Request, caller node.Caller, _ noBody) (any, error) {
 		return n.Stop(r.Context(), caller, r.PathValue("name"))
 	})
+	nodeRoute(mux, backend, "POST /v1/stops", func(n *node.Node, r *http.Request, caller node.Caller, which client.Selection) (any, error) {
+		return n.StopAll(r.Context(), caller, which)
+	})
+	nodeRoute(mux, backend, "PUT /v1/gpus/{name}/cordon", func(n *node.Node, r *http.Request, caller node.Caller, cordon client.Cordon) (any, error) {
+		return n.Cordon(r.Context(), caller, r.PathValue("name"), &cordon)
+	})
+	nodeRoute(mux, backend, "DELETE /v1/gpus/{name}/cordon", func(n *node.Node, r *http.Request, caller node.Caller, _ noBody) (any, error) {
+		return n.Cordon(r.Context(), caller, r.PathValue("name"), nil)
+	})
 	nodeRoute(mux, backend, "POST /v1/shares/{name}/park", func(n *node.Node, r *http.Request, caller node.Caller, _ noBody) (any, error) {
 		return n.Park(r.Context(), caller, r.PathValue("name"))
 	})
