@@ -31,6 +31,9 @@ const (
 	statusNotFound  = 127
 )
 
+// statusTimeLimit is that of timeout(1).
+const statusTimeLimit = 124
+
 // eventSource is the daemon, or a standalone exec's own stand-in for it.
 type eventSource interface {
 	Events(ctx context.Context, after uint64) ([]client.Event, error)
@@ -44,23 +47,29 @@ type execution struct {
 	log        *logrus.Logger
 	supervisor *supervise.Supervisor
 	ask        client.Ask
+	accepted   func(share.ID)
+	// timedOut means that the share has reached its time limit.
+	timedOut bool
 	// namespace means that the command can have a mount namespace of its own.
 	namespace bool
 }
 
 // Exec runs a command under a share, and gives the status to exit with. It takes over
 // this process's signals and children. If a signal ends the command, it ends this process too.
-func Exec(ctx context.Context, paths Paths, request share.Request, args []string, log *logrus.Logger) (int, error) {
+// accepted is given the share's id whenever the request is found to be in the queue, and when it is granted.
+func Exec(ctx context.Context, paths Paths, request share.Request, args []string, accepted func(share.ID), log *logrus.Logger) (int, error) {
 	supervisor, err := supervise.New(log)
 	if err != nil {
 		return StatusFailed, err
 	}
 	owner := share.Owner{Kind: share.KindExec, ID: strconv.Itoa(os.Getpid()), Name: filepath.Base(args[0])}
 	ask := client.Ask{Owner: owner, Request: request, Command: text.Command(args)}
-	e := execution{paths: paths, log: log, supervisor: supervisor, ask: ask}
+	e := execution{paths: paths, log: log, supervisor: supervisor, ask: ask, accepted: accepted}
 	status, err := e.run(ctx, args)
 	supervisor.Close()
-	supervisor.DieAsCommand()
+	if !e.timedOut {
+		supervisor.DieAsCommand()
+	}
 	return status, err
 }
 
@@ -85,7 +94,7 @@ func (e *execution) run(ctx context.Context, args []string) (int, error) {
 
 	daemon := client.New(e.paths.StateDir)
 	var from eventSource = daemon
-	grant, err := book(ctx, e.paths.StateDir, e.ask)
+	grant, err := book(ctx, e.paths.StateDir, e.ask, e.accepted)
 	if errors.Is(err, errNoDaemon) && nested {
 		err = errors.New("this already runs under `gpu-shared exec`, and only the daemon can give it a share of its own; run the command as it is")
 	} else if errors.Is(err, errNoDaemon) {
@@ -105,11 +114,12 @@ func (e *execution) run(ctx context.Context, args []string) (int, error) {
 		return StatusFailed, err
 	}
 	e.log.WithField("share", grant.Share.ID).Debug("granted " + grant.Share.Terms())
+	e.accepted(grant.Share.ID)
 	if grant.Warning != "" {
 		fmt.Fprintln(os.Stderr, "gpu-shared: warning:", grant.Warning)
 	}
 
-	printLast := printEvents(ctx, from, grant.Share.ID)
+	printLast := e.printEvents(ctx, from, grant.Share.ID)
 	status, err := e.start(grant, supervise.Command{Path: path, Args: args})
 
 	// A daemon that is away finds out by itself that the share has ended.
@@ -117,7 +127,9 @@ func (e *execution) run(ctx context.Context, args []string) (int, error) {
 	defer interrupted()
 	ending, cancel := context.WithTimeout(ending, courtesyWait)
 	defer cancel()
-	printLast(ending)
+	if printLast(ending); e.timedOut {
+		status = statusTimeLimit
+	}
 	if from == daemon { // a standalone share goes with its folder
 		_ = daemon.Finish(ending, grant.Share.ID, status)
 	}
@@ -151,11 +163,12 @@ func cannotRun(name string, err error) (int, error) {
 
 // printEvents writes a share's events to stderr as they happen. The function
 // that it gives writes the last of them, and stops.
-func printEvents(ctx context.Context, from eventSource, id share.ID) (printLast func(context.Context)) {
+func (e *execution) printEvents(ctx context.Context, from eventSource, id share.ID) (printLast func(context.Context)) {
 	var seen uint64
 	show := func(event client.Event) {
 		if seen = event.Seq; event.Share == id {
 			fmt.Fprintln(os.Stderr, "gpu-shared:", event.Message)
+			e.timedOut = e.timedOut || event.Kind == client.EventTimeLimit
 		}
 	}
 	following, stop := context.WithCancel(ctx)

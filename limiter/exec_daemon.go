@@ -13,6 +13,7 @@ import (
 	"gpu-shared.io/gpu-shared/internal/layout"
 	"gpu-shared.io/gpu-shared/internal/retry"
 	"gpu-shared.io/gpu-shared/limiter/client"
+	"gpu-shared.io/gpu-shared/limiter/share"
 )
 
 const (
@@ -36,7 +37,7 @@ func daemonIsSetUp(stateDir string) bool {
 }
 
 // book asks the daemon for a share. It waits for one that is set up, but does not answer now.
-func book(ctx context.Context, stateDir string, ask client.Ask) (grant client.Grant, err error) {
+func book(ctx context.Context, stateDir string, ask client.Ask, onQueue func(share.ID)) (grant client.Grant, err error) {
 	daemon, socket := client.New(stateDir), layout.Socket(stateDir)
 	waiting, cancel := context.WithTimeout(ctx, daemonWait)
 	defer cancel()
@@ -46,6 +47,7 @@ func book(ctx context.Context, stateDir string, ask client.Ask) (grant client.Gr
 	defer notice.Stop()
 
 	queued := false
+	daemon.OnQueue = onQueue
 	daemon.OnWait = func(message string) {
 		queued = true
 		fmt.Fprintln(os.Stderr, "gpu-shared:", message)

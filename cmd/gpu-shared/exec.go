@@ -16,10 +16,13 @@ var execCommand = &cli.Command{
 	ArgsUsage: "-- COMMAND [ARG...]",
 	Description: "The cap covers COMMAND and all its descendants, and exec ends when they have. With no --memory,\n" +
 		"it books as it allocates. With a size it also runs with no daemon, unbooked. A flag beats its GPU_SHARED_ variable.\n" +
-		"The status is COMMAND's; or 75 if --wait runs out, 125 if exec itself fails, 126 if COMMAND cannot run,\n" +
-		"127 if it is not found.",
+		"The status is COMMAND's; or 75 if --wait runs out, 124 at its --time-limit, 125 if exec itself fails,\n" +
+		"126 if COMMAND cannot run, 127 if it is not found.",
 	Flags: append(
 		keyFlags(share.InExec),
+		&cli.BoolFlag{Name: "detach", Usage: "print the share's id and return, once the request is granted or in the queue; COMMAND outlives the terminal"},
+		&cli.StringFlag{Name: "output", Usage: "with --detach, append the output to `FILE`", DefaultText: "gpu-shared-ID.out"},
+		&cli.BoolFlag{Name: detachedFlag, Hidden: true},
 		&cli.BoolFlag{Name: limiter.AdoptFlag, Hidden: true},
 		&cli.BoolFlag{Name: limiter.ListCardsFlag, Hidden: true},
 	),
@@ -42,7 +45,19 @@ var execCommand = &cli.Command{
 		if !c.Args().Present() {
 			return cli.Exit("exec needs a command, as in `gpu-shared exec --memory 4Gi -- python train.py`", limiter.StatusFailed)
 		}
-		status, err := limiter.Exec(c.Context, paths(c), fromFlags.Or(fromEnv), c.Args().Slice(), log)
+		var parent *submitter
+		switch {
+		case c.Bool(detachedFlag):
+			parent = openSubmitter()
+		case c.Bool("detach"):
+			return detach(c)
+		case c.IsSet("output"):
+			return cli.Exit("--output is for --detach; add that, or redirect the output in the shell", limiter.StatusFailed)
+		}
+		status, err := limiter.Exec(c.Context, paths(c), fromFlags.Or(fromEnv), c.Args().Slice(), parent.accept, log)
+		if err != nil && parent.refuse(err) {
+			return cli.Exit("", status)
+		}
 		if err != nil {
 			return cli.Exit(err, status)
 		}

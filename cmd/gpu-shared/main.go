@@ -5,7 +5,9 @@ import (
 	"cmp"
 	"encoding/json"
 	"errors"
+	"flag"
 	"fmt"
+	"io"
 	"os"
 	"strings"
 
@@ -54,6 +56,8 @@ func newApp() *cli.App {
 			stopCommand,
 			parkCommand,
 			resumeCommand,
+			cordonCommand,
+			uncordonCommand,
 			migCommand,
 			doctorCommand,
 			setupCommand,
@@ -90,6 +94,32 @@ func noArguments(c *cli.Context) error {
 		return usageError(c, fmt.Errorf("unexpected argument %q", c.Args().First()), true)
 	}
 	return nil
+}
+
+// arguments gives a command's, and reads the flags between them, where urfave/cli stops.
+func arguments(c *cli.Context) (args []string, err error) {
+	set := flag.NewFlagSet(c.Command.Name, flag.ContinueOnError)
+	set.SetOutput(io.Discard)
+	for _, f := range c.Command.Flags {
+		err = errors.Join(err, f.Apply(set))
+	}
+	for rest := c.Args().Slice(); len(rest) > 0 && err == nil; rest = set.Args() {
+		args, err = append(args, rest[0]), set.Parse(rest[1:])
+	}
+	set.Visit(func(f *flag.Flag) { err = errors.Join(err, c.Set(f.Name, f.Value.String())) })
+	if err != nil {
+		return nil, usageError(c, err, true)
+	}
+	return args, nil
+}
+
+// oneArgument is arguments for a command that has been given at least one, and takes no more.
+func oneArgument(c *cli.Context) (string, error) {
+	args, err := arguments(c)
+	if len(args) > 1 {
+		err = usageError(c, fmt.Errorf("unexpected argument %q", args[1]), true)
+	}
+	return c.Args().First(), err
 }
 
 // paths reads the global flags. A variable that is set but empty counts as unset.

@@ -2,9 +2,7 @@ package main
 
 import (
 	"errors"
-	"flag"
 	"fmt"
-	"io"
 
 	"github.com/urfave/cli/v2"
 
@@ -14,49 +12,37 @@ import (
 
 var setCommand = &cli.Command{
 	Name:      "set",
-	Usage:     "change the memory cap, GPU time or priority of a running container or command",
+	Usage:     "change the memory cap, GPU time, priority or time limit of a running share, or a request that waits",
 	ArgsUsage: "SHARE",
 	Description: "SHARE is the share's id from `gpu-shared status`, its name, the container's id, or a unique prefix of an id.\n" +
-		"The change lasts until the tenant stops.",
-	Flags: append(keyFlags(share.InSet),
-		&cli.BoolFlag{Name: "force", Usage: "allow a cap below what the tenant uses; the watchdog then kills processes until it fits"}),
+		"The change lasts until the tenant stops. A waiting request keeps its place; --gpus, --devices and --wait are only for one.",
+	Flags: append(keyFlags(share.InQueue),
+		&cli.BoolFlag{Name: "force", Usage: "allow a cap below what the tenant uses; the watchdog then kills processes until it fits. Also allow a time limit that has passed"}),
 	Action: func(c *cli.Context) error {
 		if !c.Args().Present() {
 			return errors.New("set needs a share, as in `gpu-shared set train --memory 6Gi`")
 		}
-		if err := parseTrailingFlags(c); err != nil {
-			return usageError(c, err, true)
+		name, err := oneArgument(c)
+		if err != nil {
+			return err
 		}
-		request, err := flagRequest(c, share.InSet)
+		request, err := flagRequest(c, share.InQueue)
 		if err != nil {
 			return err
 		}
 		if request.IsZero() {
 			return errors.New("set needs something to change, as in `gpu-shared set train --memory 6Gi`")
 		}
-		s, err := daemon(c).Set(c.Context, c.Args().First(), client.Change{Request: request, Force: c.Bool("force")})
+		s, err := daemon(c).Set(c.Context, name, client.Change{Request: request, Force: c.Bool("force")})
 		if err != nil {
 			return err
+		}
+		if s.Waiter != nil {
+			fmt.Fprintf(c.App.Writer, "%v (%s) now asks for %s.\n", s.Owner, s.ID, s.Waiter.Request.Terms())
+			return nil
 		}
 		fmt.Fprintf(c.App.Writer, "%v (share %s) now has %s.\n", s.Owner, s.ID, s.Terms())
 		fmt.Fprintf(c.App.Writer, "This lasts until the %s stops; to keep it, change the request.\n", s.Owner.Kind.Word())
 		return nil
 	},
-}
-
-// parseTrailingFlags reads the flags after the first argument, where urfave/cli stops.
-func parseTrailingFlags(c *cli.Context) error {
-	set := flag.NewFlagSet(c.Command.Name, flag.ContinueOnError)
-	set.SetOutput(io.Discard)
-	for _, f := range c.Command.Flags {
-		if err := f.Apply(set); err != nil {
-			return err
-		}
-	}
-	err := set.Parse(c.Args().Tail())
-	if err == nil && set.NArg() > 0 {
-		err = fmt.Errorf("unexpected argument %q", set.Arg(0))
-	}
-	set.Visit(func(f *flag.Flag) { err = errors.Join(err, c.Set(f.Name, f.Value.String())) })
-	return err
 }

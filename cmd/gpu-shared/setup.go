@@ -89,10 +89,11 @@ func namesHost(c *cli.Context) bool {
 func enginesToSetUp(c *cli.Context) ([]*setup.Engine, error) {
 	names := setup.Names
 	if c.Args().Present() {
-		if err := parseTrailingFlags(c); err != nil {
-			return nil, usageError(c, err, true)
+		name, err := oneArgument(c)
+		if err != nil {
+			return nil, err
 		}
-		names = []string{c.Args().First()}
+		names = []string{name}
 	}
 	switch {
 	case namesHost(c) && (c.IsSet("engine-config") || c.Bool("default-runtime")):

@@ -22,7 +22,7 @@ func TestStatusCutsLongNamesAndKeepsItsColumns(t *testing.T) {
 	for _, unit := range []string{"a", "訓", "😀", "\x1b[2J", "\xff"} {
 		status.Shares = append(status.Shares, shareNamed(strings.Repeat(unit, 1024/len(unit)), client.StateRunning))
 	}
-	lines := slices.Collect(strings.Lines(shareTable(status)))
+	lines := slices.Collect(strings.Lines(new(screen).shares(status)))
 	heading, _, _ := strings.Cut(lines[0], "CAP")
 	for _, line := range lines[1:] {
 		if before, _, _ := strings.Cut(line, "4Gi"); text.Width(before) != len(heading) || len(heading) > 80 || strings.Contains(line, "\x1b") {
@@ -35,7 +35,7 @@ func TestStatusShowsAStateOnlyWhereAShareIsNotRunning(t *testing.T) {
 	for state, want := range map[client.State]string{
 		client.StateRunning: "library", "": "library", client.StateBooked: "(not started)", client.StateDraining: "(draining)", "unheard-of": "(unheard-of)",
 	} {
-		if got := shareTable(client.Status{Shares: []client.ShareStatus{shareNamed("a", state)}}); !strings.HasSuffix(got, "  "+want+"\n") {
+		if got := new(screen).shares(client.Status{Shares: []client.ShareStatus{shareNamed("a", state)}}); !strings.HasSuffix(got, "  "+want+"\n") {
 			t.Errorf("a share that is %q does not end with %s:\n%s", state, want, got)
 		}
 	}

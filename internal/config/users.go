@@ -62,7 +62,7 @@ type quotaFile struct {
 
 type quotasFile struct {
 	quotaFile
-	User map[string]quotaFile `toml:"user"`
+	User  map[string]quotaFile `toml:"user"`
 	Group map[string]quotaFile `toml:"group"`
 }
 
@@ -80,11 +80,6 @@ func keyOf(kind, name string) string {
 		return strings.ToLower(name)
 	}
 	return name
-}
-
-// Groups gives those that have a table of their own.
-func (c Config) Groups() []string {
-	return slices.Compact(slices.Sorted(slices.Values(slices.Concat(slices.Collect(maps.Keys(c.GroupQuotas)), slices.Collect(maps.Keys(c.GroupMax))))))
 }
 
 func unlimited(value any) bool {

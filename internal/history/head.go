@@ -1,12 +1,13 @@
 package history
 
 import (
+	"bytes"
 	"encoding/json"
 
 	"gpu-shared.io/gpu-shared/limiter/share"
 )
 
-// DecodeHead sets r's fields from User to End, which are all that totals need.
+// DecodeHead sets r's fields from User to Ended but for ExitStatus, and Cards if Model is Mixed. Totals need no more.
 // It reads a line as Writer makes it far faster than encoding/json can, and leaves any other to that.
 func DecodeHead(line []byte, r *Record) {
 	s := scanner{line: line}
@@ -15,7 +16,11 @@ func DecodeHead(line []byte, r *Record) {
 	r.GPUs, r.Cap, r.Peak = int(s.number(`,"gpus":`)), share.Bytes(s.number(`,"cap":`)), share.Bytes(s.number(`,"peak":`))
 	r.ByteSeconds, r.Kills = s.number(`,"byteSeconds":`), uint64(s.number(`,"kills":`))
 	r.End = End(s.text(`,"end":"`, string(r.End)))
-	if r.End == "" {
+	r.Model = s.text(`,"model":"`, r.Model)
+	s.number(`,"exitStatus":`)
+	ended, _, _ := bytes.Cut(s.after(`,"ended":"`), []byte(`"`))
+	if r.Ended.UnmarshalText(ended) != nil || r.End == "" || r.Model == Mixed {
+		*r = Record{}
 		_ = json.Unmarshal(line, r) // a field that a later release has changed stays empty
 	}
 }

@@ -26,14 +26,15 @@ type End string
 
 // The ways in which a share ends.
 const (
-	Exited  End = "exited"
-	Killed  End = "killed"  // by the watchdog
-	Stopped End = "stopped" // by `gpu-shared stop`
-	Unknown End = "unknown" // while the daemon was away, or with the machine
+	Exited    End = "exited"
+	Killed    End = "killed"  // by the watchdog
+	Stopped   End = "stopped" // by `gpu-shared stop`
+	TimeLimit End = "time-limit"
+	Unknown   End = "unknown" // while the daemon was away, or with the machine
 )
 
 // Record is one ended share. Name, Command and Image are users' text. A later release may add fields.
-// DecodeHead relies on the order of the fields up to End for its speed.
+// DecodeHead relies on the order of the fields up to Ended for its speed.
 type Record struct {
 	User string `json:"user"`
 	// Seconds is how long the share lasted, and WaitSeconds how long it was in the queue before.
@@ -49,6 +50,8 @@ type Record struct {
 	// Kills is how many of its processes the watchdog killed.
 	Kills uint64 `json:"kills,omitempty"`
 	End   End    `json:"end"`
+	// Model is that of its cards, or Mixed. Older records have neither that nor Cards.
+	Model string `json:"model,omitempty"`
 	// ExitStatus is known only for an exec.
 	ExitStatus *int       `json:"exitStatus,omitempty"`
 	Ended      time.Time  `json:"ended"`
@@ -57,6 +60,7 @@ type Record struct {
 	Name       string     `json:"name"`
 	Command    string     `json:"command,omitempty"`
 	Image      string     `json:"image,omitempty"`
+	Cards      []Card     `json:"cards,omitempty"`
 	// Limit is its memory-limit, if it had one, and Borrowed the most that it held beyond its cap.
 	Limit    share.Bytes `json:"limit,omitempty"`
 	Borrowed share.Bytes `json:"borrowed,omitempty"`
@@ -68,6 +72,28 @@ type Record struct {
 	HostMemory    share.Bytes `json:"hostMemory,omitempty"`
 	// Enough is a cap that would have been enough, if the job used far less than it asked for.
 	Enough share.Bytes `json:"enough,omitempty"`
+}
+
+// Mixed is the Model of a share whose cards are of several.
+const Mixed = "mixed"
+
+// Card is what a share had of one GPU. Index is -1 if the node no longer had that when the share ended.
+type Card struct {
+	Index       int     `json:"index"`
+	UUID        string  `json:"uuid"`
+	Model       string  `json:"model"`
+	GPUSeconds  float64 `json:"gpuSeconds"`
+	ByteSeconds float64 `json:"byteSeconds"`
+}
+
+// AddCard keeps Model up to date.
+func (r *Record) AddCard(c Card) {
+	if len(r.Cards) == 0 {
+		r.Model = c.Model
+	} else if r.Model != c.Model {
+		r.Model = Mixed
+	}
+	r.Cards = append(r.Cards, c)
 }
 
 // Booked gives ByteSeconds. In a record that has none, the cap stands for the whole time.
@@ -112,8 +138,8 @@ func Read(dir string, each func(line []byte)) (damaged int, err error) {
 // Skim is a faster Read for a caller that prints no line. It finds each line that was cut short, but not all other damage.
 func Skim(dir string, each func(line []byte)) (damaged int, err error) {
 	return readFiles(dir, func(line []byte) bool {
-		// A record has no object inside it, so only its end has a brace outside quotes.
-		closed := bytes.HasSuffix(line, []byte("}\n")) && bytes.IndexByte(line, '\\') < 0 && bytes.Count(line, []byte(`"`))%2 == 0
+		count := func(s string) int { return bytes.Count(line, []byte(s)) }
+		closed := bytes.HasSuffix(line, []byte("}\n")) && count(`\`) == 0 && count(`"`)%2 == 0 && count("{") == count("}")
 		return closed || gjson.ValidBytes(line)
 	}, each)
 }

@@ -105,12 +105,22 @@ func SharesDir(stateDir string) string {
 	return filepath.Join(stateDir, "shares")
 }
 
-// HistoryDir gives the folder of the ended shares' records. The default state folder does not outlive a reboot.
+// HistoryDir gives the folder of the ended shares' records.
 func HistoryDir(stateDir string) string {
+	return filepath.Join(lastingDir(stateDir), "history")
+}
+
+// CordonDir gives the folder that has a file for each cordoned card, named by its UUID, with the reason in it.
+func CordonDir(stateDir string) string {
+	return filepath.Join(lastingDir(stateDir), "cordons")
+}
+
+// lastingDir is for what must outlive a reboot, as the default state folder does not.
+func lastingDir(stateDir string) string {
 	if filepath.Clean(stateDir) == DefaultStateDir {
-		return "/var/lib/gpu-shared/history"
+		return "/var/lib/gpu-shared"
 	}
-	return filepath.Join(stateDir, "history")
+	return stateDir
 }
 
 // Install is where the programs and their private files lie.

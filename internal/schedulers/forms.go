@@ -159,7 +159,11 @@ func set(r *share.Request, key, name, value string) error {
 	if value == "" {
 		return nil
 	}
-	if err := r.Set(key, value); err != nil {
+	err := r.Set(key, value)
+	if key == "devices" { // which other schedulers never name by model
+		_, err = share.ParseDevices(value)
+	}
+	if err != nil {
 		return fmt.Errorf("%s: %w", name, err)
 	}
 	return nil

@@ -46,3 +46,15 @@ func Table(rows [][]string) string {
 	}
 	return table.String()
 }
+
+// Wrap breaks a line between words where it is wider than so many columns, and indents what follows.
+func Wrap(s string, columns int) (lines []string) {
+	line := ""
+	for word := range strings.SplitAfterSeq(s, " ") {
+		if strings.TrimSpace(line) != "" && Width(line+strings.TrimRight(word, " ")) > columns {
+			lines, line = append(lines, strings.TrimRight(line, " ")), "    "
+		}
+		line += word
+	}
+	return append(lines, line)
+}

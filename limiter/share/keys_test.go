@@ -28,7 +28,7 @@ func TestEveryKeySurvivesMergingAsItWasWritten(t *testing.T) {
 	written := map[string]string{
 		"memory": "2000000000B", "memory-limit": "50%", "compute": "12.5%", "compute-limit": "80%", "gpus": "2",
 		"devices": "0,GPU-ab", "isolation": "soft", "on-overrun": "kill-container", "containers": "a,b",
-		"name": `""quoted""`, "user": `LAB\alice`, "wait": "0s", "priority": "low", "park-after": "forever",
+		"name": `""quoted""`, "user": `LAB\alice`, "wait": "0s", "priority": "low", "park-after": "forever", "time-limit": "1h30m0s",
 	}
 	var r Request
 	for _, name := range Names(0) {
@@ -66,7 +66,7 @@ func TestChartsSchemaFollowsTheTable(t *testing.T) {
 		for _, name := range schema.Get("properties.settings.properties." + table + ".propertyNames.enum").Array() {
 			names = append(names, name.String())
 		}
-		checkList(t, "the schema's "+table, names, Names(trait))
+		checkList(t, "the schema's "+table, slices.DeleteFunc(names, func(name string) bool { return name == "user" }), Names(trait))
 	}
 }
 

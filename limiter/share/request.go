@@ -148,6 +148,19 @@ func (r Request) values() map[string]string {
 	return values
 }
 
+// Terms gives the keys that are set, for a message.
+func (r Request) Terms() string {
+	var terms []string
+	values := r.values()
+	for _, name := range r.Given() {
+		terms = append(terms, name+" "+values[name])
+	}
+	if r.Memory != (Memory{}) {
+		terms[0] = fmt.Sprint("memory ", r.Memory) // in its usual unit
+	}
+	return strings.Join(terms, ", ")
+}
+
 // MarshalJSON implements json.Marshaler.
 func (r Request) MarshalJSON() ([]byte, error) {
 	return json.Marshal(r.values())

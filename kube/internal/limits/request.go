@@ -34,7 +34,7 @@ func UnitsOf(settings config.Config, resource string, card client.GPUStatus) int
 // but never more: the notes say where it tried. The only error is ErrTooLarge, and the request is whole even then.
 func (l Limit) On(settings config.Config, all []client.GPUStatus) (r share.Request, notes []string, err error) {
 	cards := slices.DeleteFunc(Cards(settings, l.Resource, all), func(card client.GPUStatus) bool {
-		return !devices.Allow(l.Request.Devices, card.Index, card.UUID)
+		return !devices.Choose(l.Request.Devices, card.Index, card.UUID, card.Name)
 	})
 	r = l.Request
 	r.GPUs, r.Memory, r.Compute, r.Devices = max(r.GPUs, 1), share.Memory{}, 0, nil
@@ -52,6 +52,8 @@ func (l Limit) On(settings config.Config, all []client.GPUStatus) (r share.Reque
 	switch {
 	case len(cards) < r.GPUs:
 		err = fmt.Errorf("%w: the limit %v needs %d GPUs, but only %d match; check the pod's annotations gpu-shared.io/gpus and devices", ErrTooLarge, l, r.GPUs, len(cards))
+	case mostAlike(cards) < r.GPUs && len(cards) > r.GPUs:
+		err = fmt.Errorf("%w: the limit %v needs %d GPUs of one model, and the node has %d; ask for fewer", ErrTooLarge, l, r.GPUs, mostAlike(cards))
 	case each > most:
 		err = fmt.Errorf("%w: the limit %v needs %d on one GPU, and the largest here holds %d; ask for less, or split it with "+
 			"GPU_SHARED_GPUS under the container's `env` (not envFrom or valueFrom), or the annotation gpu-shared.io/gpus", ErrTooLarge, l, each, most)
@@ -87,9 +89,19 @@ func (l Limit) On(settings config.Config, all []client.GPUStatus) (r share.Reque
 // distinct gives the most cards over which a count of slices splits evenly. A partition is always a share's only device.
 func (l Limit) distinct(settings config.Config, cards []client.GPUStatus) int {
 	cards = slices.DeleteFunc(slices.Clone(cards), func(card client.GPUStatus) bool { return card.MIG != nil && card.MIG.Enabled })
-	count := max(min(l.Count, len(cards), cmp.Or(settings.Max.GPUs, share.MaxGPUs)), 1)
+	count := max(min(l.Count, mostAlike(cards), cmp.Or(settings.Max.GPUs, share.MaxGPUs)), 1)
 	for l.Count%count != 0 {
 		count--
 	}
 	return count
+}
+
+// mostAlike gives how many cards are of the most common model.
+func mostAlike(cards []client.GPUStatus) (most int) {
+	counts := map[string]int{}
+	for _, card := range cards {
+		counts[card.Name]++
+		most = max(most, counts[card.Name])
+	}
+	return most
 }

@@ -18,7 +18,7 @@ const grain = 128 * share.MiB
 // Describe gives what a node is to publish. pods are those that may still run on it.
 func Describe(settings config.Config, status client.Status, pods []*core.Pod) Node {
 	n := Node{Config: config.Config{
-		Pack: settings.Pack, SpreadPods: settings.SpreadPods, Defaults: settings.Defaults, Max: settings.Max,
+		Pack: settings.Pack, SpreadPods: settings.SpreadPods, Defaults: settings.Defaults, Max: settings.Max, UserMax: settings.UserMax,
 		Quota: settings.Quota, Quotas: settings.Quotas, Cards: settings.Cards, Kubernetes: settings.Kubernetes,
 	}}
 	for _, card := range status.GPUs {
@@ -64,7 +64,10 @@ func Describe(settings config.Config, status client.Status, pods []*core.Pod) No
 // emptied leaves out a card's shares, and all else that changes while it works.
 func emptied(card client.GPUStatus) client.GPUStatus {
 	lost := max(card.Usable-card.Free-card.Booked, 0)
-	empty := client.GPUStatus{Index: card.Index, UUID: card.UUID, Problem: card.Problem, Usable: card.Usable, Free: card.Usable - (lost+grain-1)/grain*grain}
+	empty := client.GPUStatus{
+		Index: card.Index, UUID: card.UUID, Name: card.Name, Distances: card.Distances,
+		Problem: card.Problem, Usable: card.Usable, Free: card.Usable - (lost+grain-1)/grain*grain,
+	}
 	if card.MIG != nil && card.MIG.Enabled {
 		empty.Free, empty.MIG = card.Usable, &client.MIGStatus{Enabled: true, Profiles: card.MIG.Profiles}
 		for _, p := range card.MIG.Partitions {
@@ -95,7 +98,7 @@ func mayPark(s client.ShareStatus, hostMemory *share.Bytes) bool {
 // keptFor gives the cards that are nearest to having room for a request.
 func keptFor(r share.Request, cards []client.GPUStatus) (uuids []string) {
 	cards = slices.DeleteFunc(slices.Clone(cards), func(c client.GPUStatus) bool {
-		return !devices.Allow(r.Devices, c.Index, c.UUID) || r.Memory.Of(c.Usable) > c.Usable
+		return !devices.Choose(r.Devices, c.Index, c.UUID, c.Name) || r.Memory.Of(c.Usable) > c.Usable
 	})
 	slices.SortStableFunc(cards, func(a, b client.GPUStatus) int { return cmp.Compare(b.Free, a.Free) })
 	for _, c := range cards[:min(max(r.GPUs, 1), len(cards))] {

@@ -19,6 +19,7 @@ var reasons = map[client.EventKind]string{
 	client.EventOverrun:   "GPUMemoryOverrun",
 	client.EventUnhealthy: "GPUUnhealthy",
 	client.EventUnwatched: "GPUUnwatched",
+	client.EventCordon:    "GPUCordoned",
 	client.EventWarning:   "GPUWarning",
 }
 
@@ -63,7 +64,7 @@ func Events(ctx context.Context, node *cluster.Node, daemon *client.Client) {
 // record reports whether it is done with the event.
 func record(ctx context.Context, node *cluster.Node, event client.Event) bool {
 	w := cluster.Warning{Reason: reasons[event.Kind], Message: event.Message, Time: event.Time}
-	if event.Kind == client.EventUnhealthy || event.Kind == client.EventUnwatched {
+	if event.Kind == client.EventUnhealthy || event.Kind == client.EventUnwatched || event.Kind == client.EventCordon {
 		return node.WarnNode(ctx, w) == nil
 	}
 	if event.Kind == client.EventWarning && event.Owner.Kind == share.KindContainer {

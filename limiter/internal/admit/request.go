@@ -3,7 +3,6 @@ package admit
 import (
 	"cmp"
 	"slices"
-	"time"
 
 	"gpu-shared.io/gpu-shared/internal/config"
 	"gpu-shared.io/gpu-shared/limiter/client"
@@ -49,7 +48,7 @@ func Review(ask client.Ask, cards []Card, policy Policy) (share.Request, error) 
 		return r, invalid("%v asks for the priority high, which a pod has only through its PriorityClass ([kubernetes.priority-classes] in the node's config), "+
 			"or where max.priority allows it; name such a class, or leave priority out", ask.Owner)
 	}
-	return r, policy.CheckPriority(ask.Owner, r.Priority)
+	return r, policy.checkPriority(ask.Owner, r.Priority)
 }
 
 func noTimeLimit(owner share.Owner) error {
@@ -211,20 +210,19 @@ func (p Policy) CheckLimit(owner share.Owner, guarantee, limit, asked share.Memo
 	return nil
 }
 
-// CheckPriority refuses a priority that only root may have.
-func (p Policy) CheckPriority(owner share.Owner, priority share.Priority) error {
+// CheckTerms refuses a priority or a time limit that only root may have.
+func (p Policy) CheckTerms(owner share.Owner, r share.Request) error {
+	if most := p.Max.TimeLimit; most != 0 && r.TimeLimit > most {
+		return invalid("%v asks for the time-limit %s, and this node allows its user %s (max.time-limit in its config); ask for that or less",
+			owner, share.FormatTime(r.TimeLimit), share.FormatTime(most))
+	}
+	return p.checkPriority(owner, r.Priority)
+}
+
+func (p Policy) checkPriority(owner share.Owner, priority share.Priority) error {
 	if most := p.Max.Priority; most != "" && priority != "" && priority.Rank() > most.Rank() {
 		return invalid("%v asks for the priority %s, and this node allows its user %s at most (max.priority in its config); ask for that",
 			owner, priority, most)
-	}
-	return nil
-}
-
-// CheckTimeLimit refuses one that is longer than the config allows.
-func (p Policy) CheckTimeLimit(owner share.Owner, limit time.Duration) error {
-	if most := p.Max.TimeLimit; most != 0 && limit > most {
-		return invalid("%v asks for the time-limit %s, and this node allows %s (max.time-limit in its config); ask for that or less",
-			owner, share.FormatTime(limit), share.FormatTime(most))
 	}
 	return nil
 }

@@ -29,6 +29,7 @@ type Card struct {
 
 	pacer      *pace.Pacer // the same for all cards
 	reportOnly bool
+	cordon     atomic.Pointer[string] // the reason, or nil
 	loads      atomic.Pointer[[]share.Percent]
 	loadWanted atomic.Pointer[time.Time]
 	wakeLoad   chan struct{}

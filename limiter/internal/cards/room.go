@@ -20,7 +20,7 @@ const restartDoubt = 5 * time.Second
 func (c *Card) Room(view watchdog.View, tenants *tenant.Set, soon bool) admit.Card {
 	room := admit.Card{
 		Index: c.Card.Index, Minor: c.Card.DeviceMinor(), Bus: c.Card.Bus, UUID: c.Card.UUID, Label: c.Card.String(),
-		Reserve: c.Reserve, Usable: c.Usable, Others: view.Unlisted, Load: c.load(),
+		Model: c.Card.Name, Distances: c.Card.Distances, Reserve: c.Reserve, Usable: c.Usable, Others: view.Unlisted, Load: c.load(),
 	}
 	users := len(view.Outsiders)
 	var booked, mayBeLent share.Bytes

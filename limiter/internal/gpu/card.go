@@ -4,13 +4,13 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
 
 	"github.com/NVIDIA/go-nvml/pkg/nvml"
 
+	"gpu-shared.io/gpu-shared/internal/devices"
 	"gpu-shared.io/gpu-shared/limiter/share"
 )
 
@@ -28,6 +28,8 @@ type Card struct {
 	Name  string
 	// Bus rises with the card's PCI address.
 	Bus uint64
+	// Distances is as in client.GPUStatus.
+	Distances []int
 	// Total is 0 where NVML cannot tell. Reserved is the driver's own part of it.
 	Total    share.Bytes
 	Reserved share.Bytes
@@ -101,7 +103,7 @@ func (c *Card) String() string {
 	if c.Name == "" {
 		return fmt.Sprintf("GPU %d", c.Index)
 	}
-	return fmt.Sprintf("GPU %d (%s)", c.Index, strings.TrimPrefix(strings.TrimPrefix(c.Name, "NVIDIA "), "GeForce "))
+	return fmt.Sprintf("GPU %d (%s)", c.Index, devices.Short(c.Name))
 }
 
 func (c *Card) memory() (nvml.Memory_v2, nvml.Return) {

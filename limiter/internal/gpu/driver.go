@@ -71,6 +71,7 @@ func load(root string) (*Driver, error) {
 	}
 	d.lacksForMIG = firstMissing(migFunctions, d.NVML.Extensions().LookupSymbol)
 	d.Cards = findCards(d, count)
+	d.readTopology()
 	return d, nil
 }
 

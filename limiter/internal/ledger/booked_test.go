@@ -1,6 +1,7 @@
 package ledger
 
 import (
+	"reflect"
 	"testing"
 	"time"
 
@@ -18,7 +19,7 @@ func TestBookedCountsEachCapForAsLongAsItWasBooked(t *testing.T) {
 	r.Checkpoint = Checkpoint{State: client.StateParked, Since: at(24)}
 	r.Booked = r.BookedUntil(at(1000))
 	r.Checkpoint.State = client.StateWaking
-	if got, want := r.BookedUntil(at(1001)), (Booked{at(1001), 10*16 + 10*3 + 3, 8}); got != want {
+	if got, want := r.BookedUntil(at(1001)), (Booked{at(1001), 10*16 + 10*3 + 3, 8, []float64{91, 102}}); !reflect.DeepEqual(got, want) {
 		t.Errorf("got %+v, want %+v", got, want)
 	}
 }

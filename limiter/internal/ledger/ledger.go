@@ -47,6 +47,8 @@ type Record struct {
 	InPod bool `json:"inPod,omitempty"`
 	// Lends means that the tenant's library can wait for memory, so that its idle guarantee may be lent.
 	Lends bool `json:"lends,omitempty"`
+	// TimedOut means that it has reached its time limit, and is being stopped.
+	TimedOut bool `json:"timedOut,omitempty"`
 	// Command, Image and Waited are for the history.
 	Command string        `json:"command,omitempty"`
 	Image   string        `json:"image,omitempty"`
@@ -66,6 +68,8 @@ type Booked struct {
 	// ByteSeconds is the sum of each cap times how long it was booked.
 	ByteSeconds float64     `json:"byteSeconds"`
 	LargestCap  share.Bytes `json:"largestCap"`
+	// ByCard is ByteSeconds for each of the share's GPUs.
+	ByCard []float64 `json:"byCard,omitempty"`
 }
 
 // BookedUntil gives Booked with the time since the last change counted in.
@@ -77,7 +81,11 @@ func (r Record) BookedUntil(now time.Time) Booked {
 	} else if !r.OffCards() {
 		seconds = now.Sub(sum.Until).Seconds()
 	}
-	for _, g := range r.Share.GPUs {
+	if sum.ByCard = slices.Clone(sum.ByCard); len(sum.ByCard) != len(r.Share.GPUs) { // a record may have only the sum
+		sum.ByCard = slices.Repeat([]float64{sum.ByteSeconds / float64(len(r.Share.GPUs))}, len(r.Share.GPUs))
+	}
+	for i, g := range r.Share.GPUs {
+		sum.ByCard[i] += max(seconds, 0) * float64(g.Cap)
 		sum.ByteSeconds += max(seconds, 0) * float64(g.Cap)
 		sum.LargestCap = max(sum.LargestCap, g.Cap)
 	}
@@ -123,6 +131,19 @@ func (r Record) ParkingTotals(now time.Time) client.ParkingTotals {
 		r.Totals.ParkedSeconds += max(now.Sub(r.Checkpoint.Since), 0).Seconds()
 	}
 	return r.Totals
+}
+
+// Ran gives how much of its time limit the share has used. Time in host memory does not count.
+func (r Record) Ran(now time.Time) time.Duration {
+	return now.Sub(r.Share.Created) - time.Duration(r.ParkingTotals(now).ParkedSeconds*float64(time.Second))
+}
+
+// Ends gives when the share reaches its time limit, or zero if it has none or may be parked.
+func (r Record) Ends() time.Time {
+	if r.Share.TimeLimitSeconds == 0 || r.Share.ParkAfterSeconds != 0 {
+		return time.Time{}
+	}
+	return r.Share.Created.Add(r.Share.TimeLimit())
 }
 
 // Binding is a container that draws on a share.

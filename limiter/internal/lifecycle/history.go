@@ -8,6 +8,7 @@ import (
 	"slices"
 	"time"
 
+	"gpu-shared.io/gpu-shared/internal/devices"
 	"gpu-shared.io/gpu-shared/internal/history"
 	"gpu-shared.io/gpu-shared/internal/retry"
 	"gpu-shared.io/gpu-shared/limiter/client"
@@ -42,9 +43,18 @@ func (l *Shares) recordOf(t *tenant.Tenant) history.Record {
 		if limit := s.GPUs[i].Limit; limit != 0 {
 			r.Limit, r.Borrowed = max(r.Limit, limit), max(r.Borrowed, use.Peak-r.Cap)
 		}
+		card := history.Card{Index: -1, UUID: s.GPUs[i].UUID, GPUSeconds: round(use.GPUSeconds), ByteSeconds: math.Round(booked.ByCard[i])}
+		if c := l.Cards.Get(card.UUID); c != nil {
+			card.Index, card.Model = c.Card.Index, devices.Short(c.Card.Name)
+		}
+		if !s.Auto || card.ByteSeconds > 0 || use.Peak > 0 { // an auto share has every card, and most use one
+			r.AddCard(card)
+		}
 	}
 	succeeded := t.ExitStatus != nil && *t.ExitStatus == 0
 	switch {
+	case t.TimedOut:
+		r.End = history.TimeLimit
 	case t.Stopped:
 		r.End = history.Stopped
 	case r.Kills > 0 && !succeeded:

@@ -54,6 +54,7 @@ type Shares struct {
 	StateDir   string
 	// Standalone is for a node that lives inside one exec.
 	Standalone bool
+	Report     func(client.Event)
 	Log        logrus.FieldLogger
 
 	ctx context.Context // ends when the node closes
@@ -130,11 +131,15 @@ func (l *Shares) makePages(t *tenant.Tenant) error {
 
 // follow makes each move that a share makes by itself, until it ends or the node closes.
 func (l *Shares) follow(id share.ID) {
-	for l.ctx.Err() == nil {
+	for timed := false; l.ctx.Err() == nil; {
 		t, unchanged, stop := l.Store.Watch(l.ctx, id)
 		if t == nil {
 			stop()
 			return
+		}
+		if !timed && t.Share.TimeLimitSeconds != 0 {
+			timed = true
+			go l.keepTime(id)
 		}
 		why := l.await(unchanged, t)
 		if unchanged.Err() == nil {

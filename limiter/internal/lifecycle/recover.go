@@ -18,7 +18,7 @@ import (
 
 // Recover gives the shares in the ledger whose tenants still run, and clears away the
 // rest and whatever a crash left half made. It comes before the store is loaded.
-func (l *Shares) Recover(records *ledger.Ledger, boot string, userOf func(ledger.Record) string, report func(client.Event)) ([]*tenant.Tenant, error) {
+func (l *Shares) Recover(records *ledger.Ledger, boot string, userOf func(ledger.Record) string) ([]*tenant.Tenant, error) {
 	dir := layout.SharesDir(l.StateDir)
 	if err := errors.Join(os.MkdirAll(dir, 0o700), os.Chmod(dir, 0o711)); err != nil {
 		return nil, err
@@ -28,7 +28,7 @@ func (l *Shares) Recover(records *ledger.Ledger, boot string, userOf func(ledger
 		return nil, err
 	}
 	for _, path := range torn {
-		report(client.Event{
+		l.Report(client.Event{
 			Kind: client.EventLostShare,
 			Message: fmt.Sprintf("the record %q is damaged. If its tenant runs, it keeps its cap but is not watched, "+
 				"and counts as having no share; restart it", path),

@@ -10,6 +10,7 @@ import (
 	"gpu-shared.io/gpu-shared/limiter/client"
 	"gpu-shared.io/gpu-shared/limiter/internal/admit"
 	"gpu-shared.io/gpu-shared/limiter/internal/proc"
+	"gpu-shared.io/gpu-shared/limiter/internal/tenant"
 	"gpu-shared.io/gpu-shared/limiter/share"
 )
 
@@ -42,7 +43,11 @@ func (l *Shares) Stop(ctx context.Context, id share.ID, starting func()) (killed
 	if err != nil || !t.Live() {
 		return false, err
 	}
+	return l.terminate(t)
+}
 
+func (l *Shares) terminate(t *tenant.Tenant) (killed bool, err error) {
+	id := t.Share.ID
 	inside := func(pid int) bool { return l.Store.Tenants().Of(pid) == id }
 	ended := func() bool { now := l.Store.Tenants().Get(id); return now == nil || now.Leaving() }
 	if t.Share.Owner.Kind.OnHost() {

@@ -75,6 +75,7 @@ var utilisationSeries = []series[client.GPUStatus]{
 
 var cardSeries = []series[client.GPUStatus]{
 	{"card_healthy", gauge, "1 if NVML answers for the card, and it needs no reset.", func(g client.GPUStatus) float64 { return truth(g.Healthy) }},
+	{"card_cordoned", gauge, "1 while a cordon keeps new shares off the card.", func(g client.GPUStatus) float64 { return truth(g.Cordoned) }},
 	{"card_unwatched", gauge, "1 if the watchdog gets no samples of the card's processes.", func(g client.GPUStatus) float64 { return truth(g.Unwatched != "") }},
 	{"card_memory_total_bytes", gauge, "The card's memory.", func(g client.GPUStatus) float64 { return float64(g.Total) }},
 	{"card_memory_usable_bytes", gauge, "The total less the driver's own memory and the reserve.", func(g client.GPUStatus) float64 { return float64(g.Usable) }},

@@ -17,7 +17,18 @@ import (
 
 // complete fills in the node's defaults, the owner's name and the user.
 func (n *Node) complete(ctx context.Context, a *attempt) error {
-	request, err := admit.Review(a.Ask, n.rooms(), n.policy())
+	user, errUser := n.userOf(ctx, a.caller, a.Ask)
+	policy := n.policy()
+	if errUser == nil && policy.Groups != nil && a.Ask.Namespace == "" {
+		if err := n.users.LookUpGroups(ctx, user.Name); err != nil {
+			errUser = cmp.Or(ctx.Err(), admit.Refuse(client.CodeInternal, "looking up the groups of user %q: %v; check `id`", user.Name, err))
+		}
+	}
+	policy = policy.For(user.Name)
+	request, err := admit.Review(a.Ask, n.rooms(), policy)
+	if errUser != nil && client.CodeOf(err) != client.CodeNoRequest {
+		return errUser
+	}
 	if err == nil && !a.caller.Admin && !a.caller.Member {
 		if !request.Memory.Auto {
 			a.grant.Warning = fmt.Sprintf("%v is a cap, but no guarantee: outside the group gpu-shared, memory is booked only as it is allocated", request.Memory)
@@ -28,20 +39,16 @@ func (n *Node) complete(ctx context.Context, a *attempt) error {
 		return err
 	}
 	a.Ask.Owner.Name = cmp.Or(request.Name, a.Ask.Owner.Name)
-	user, err := n.userOf(ctx, a.caller, a.Ask)
-	if err != nil {
-		return err
-	}
 	a.Ask.Request, a.UserID, a.complete = request, user.UID, true
 	a.Ask.Request.User, a.Ask.Command, a.Ask.Image = user.Name, shorten(a.Ask.Command), shorten(a.Ask.Image)
-	if mayPassMaxPriority(a.caller, a.Ask) || admit.InPod(a.Ask) {
+	if mayPassMax(a.caller, a.Ask) || admit.InPod(a.Ask) {
 		return nil
 	}
-	return n.policy().CheckPriority(a.Ask.Owner, request.Priority)
+	return policy.CheckTerms(a.Ask.Owner, request)
 }
 
-// mayPassMaxPriority is for root. Root runs the engines for everyone, so for a container it is the user that counts.
-func mayPassMaxPriority(caller Caller, ask client.Ask) bool {
+// mayPassMax is for root. Root runs the engines for everyone, so for a container it is the user that counts.
+func mayPassMax(caller Caller, ask client.Ask) bool {
 	if ask.Owner.Kind.OnHost() && caller.Admin {
 		return true
 	}
@@ -99,6 +106,7 @@ func (a *attempt) record(gpus []share.GPU, boot string) ledger.Record {
 		Boot: boot, UID: a.UID, UserID: a.UserID, Caller: a.Caller, Command: ask.Command, Image: ask.Image,
 		Detached: ask.Detached, NoLibrary: ask.NoLibrary || whole, WholeCards: whole, Restarts: ask.Restarts, InPod: admit.InPod(ask),
 	}
+	r.Share.SetTimeLimit(ask.Request.TimeLimit)
 	r.Lends = !r.NoLibrary && !r.Share.Partitioned()
 	if a.resumed {
 		r.Waited = time.Since(a.Since)

@@ -1,6 +1,7 @@
 package node
 
 import (
+	"path"
 	"slices"
 	"strings"
 
@@ -13,6 +14,7 @@ import (
 type named struct {
 	id    share.ID
 	owner share.Owner
+	user  string
 	// own means that the caller may act on it.
 	own bool
 }
@@ -21,7 +23,7 @@ type named struct {
 func (n *Node) stoppable(caller Caller) (all []named) {
 	for _, t := range n.store.Tenants().All() {
 		if t.State != client.StateDraining {
-			all = append(all, named{t.Share.ID, t.Share.Owner, caller.MayStop(t.UID, t.UserID)})
+			all = append(all, named{t.Share.ID, t.Share.Owner, t.Share.User, caller.MayStop(t.UID, t.UserID)})
 		}
 	}
 	return all
@@ -59,4 +61,24 @@ func find(all []named, name string, loose bool) (named, error) {
 		}
 	}
 	return named{}, admit.Refuse(client.CodeNotFound, "no share has the name or id %.64q; `gpu-shared status` lists them", name)
+}
+
+// match is findOwn for a name that may be a pattern. A pattern passes over the shares of others.
+func match(all []named, name, verb string) ([]named, error) {
+	name = strings.TrimSpace(name)
+	flat := strings.NewReplacer("/", "\x00") // so that * matches a slash too
+	fits := func(text string) bool { fits, _ := path.Match(flat.Replace(name), flat.Replace(text)); return fits }
+	// A share may be called run[1].
+	if !strings.ContainsAny(name, "*?[") || !fits(name) && slices.ContainsFunc(all, func(n named) bool { return n.own && n.owner.Name == name }) {
+		found, err := findOwn(all, name, verb)
+		return []named{found}, err
+	}
+	if _, err := path.Match(name, ""); err != nil {
+		return nil, admit.Refuse(client.CodeInvalid, "%.64q is not a pattern; write one with *, ? and [a-z], and put \\ before any of those that is part of the name", name)
+	}
+	found := slices.DeleteFunc(slices.Clone(all), func(n named) bool { return !n.own || !fits(n.owner.Name) })
+	if len(found) == 0 {
+		return nil, admit.Refuse(client.CodeNotFound, "no share that you may %s has a name like %.64q; `gpu-shared status` lists them", verb, name)
+	}
+	return found, nil
 }

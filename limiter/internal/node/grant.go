@@ -61,6 +61,8 @@ func (n *Node) answer(ctx context.Context, caller Caller, ask client.Ask) (clien
 	grant := a.grant
 	if code := client.CodeOf(err); code == client.CodeNoRequest || code == client.CodeNotFound || code == client.CodeQueued {
 		return grant, err // these only answer a question
+	} else if err != nil && a.resumed && !admit.InPod(a.Ask) {
+		return grant, err // leave has recorded it
 	} else if err != nil {
 		return grant, n.recordRefusal(caller, a.Ask.Owner, a.user(), err)
 	}
@@ -82,7 +84,7 @@ func (n *Node) grant(ctx context.Context, a *attempt) error {
 	if a.resumed && !w.IsPod() {
 		a.Queued, a.complete = w.Queued, true
 		if t := n.store.Tenants().Get(w.ID); t != nil { // the last daemon ended before it could answer
-			n.leave(w)
+			n.leave(w, nil)
 			return n.deliver(ctx, a, t)
 		}
 	} else if answered, err := n.begin(ctx, a); answered || err != nil {
@@ -107,8 +109,12 @@ func (n *Node) grant(ctx context.Context, a *attempt) error {
 				stays, err = true, n.waitForDisk(d, err)
 			}
 		}
-		if !stays {
-			n.leave(w)
+		switch {
+		case stays || client.CodeOf(err) == client.CodeQueued:
+		case a.resumed && !w.IsPod():
+			n.leave(w, err)
+		default:
+			n.leave(w, nil)
 		}
 		return err
 	}
@@ -119,7 +125,7 @@ func (n *Node) waitForDisk(d schedule.Decision, full error) error {
 	time.Sleep(fullDiskPause)
 	n.line.Return(d.Waiter)
 	if until := d.Until(); d.IsPod() || !until.IsZero() && time.Now().After(until) {
-		n.leave(d.Waiter)
+		n.leave(d.Waiter, full)
 		return full
 	}
 	n.options.Events.AddSeldom("queue", client.Event{Kind: client.EventWarning, Message: fmt.Sprintf("no request can start: %v", full)})

@@ -84,7 +84,6 @@ type Node struct {
 func Open(ctx context.Context, options Options) (*Node, error) {
 	settings := options.Config
 	n := &Node{options: options, boot: proc.BootID()}
-	n.adoptPolicy(settings, settings.SHA256)
 	install, err := layout.FindInstall()
 	if err != nil {
 		return nil, err
@@ -97,8 +96,14 @@ func Open(ctx context.Context, options Options) (*Node, error) {
 		return nil, err
 	}
 	n.store, n.line = store.New(n.records), schedule.New()
+	if err := n.adoptPolicy(settings, settings.SHA256); err != nil {
+		return nil, err
+	}
 	n.cards, err = cards.New(n.driver, settings, watchdog.Options{Tenants: n.store.Tenants, Report: n.report, ReportOnly: settings.ReportOnly, Log: options.Log})
 	if err != nil {
+		return nil, err
+	}
+	if err := n.cards.LoadCordons(layout.CordonDir(options.StateDir)); err != nil {
 		return nil, err
 	}
 	running, stop := context.WithCancel(context.WithoutCancel(ctx))
@@ -123,7 +128,7 @@ func (n *Node) start(ctx, running context.Context) (err error) {
 	n.parker = park.New(running, park.Options{
 		Store: n.store, Cards: n.cards, Line: n.line, Driver: n.driver.Version, HostMemory: settings.ParkingMemory, Report: n.report,
 	})
-	n.shares = &lifecycle.Shares{Store: n.store, Cards: n.cards, Partitions: n.partitions, StateDir: options.StateDir, Standalone: options.Standalone, Log: options.Log}
+	n.shares = &lifecycle.Shares{Store: n.store, Cards: n.cards, Partitions: n.partitions, StateDir: options.StateDir, Standalone: options.Standalone, Report: n.report, Log: options.Log}
 	if !options.Standalone {
 		n.shares.History = history.Open(options.StateDir, func(err error) {
 			options.Events.AddSeldom("history", client.Event{Kind: client.EventWarning, Message: err.Error()})
@@ -132,7 +137,7 @@ func (n *Node) start(ctx, running context.Context) (err error) {
 	live, err := n.shares.Recover(n.records, n.boot, func(r ledger.Record) string {
 		user, _ := n.users.ByID(ctx, r.UID) // or else its number will do
 		return user.Name
-	}, options.Events.Add)
+	})
 	if err != nil {
 		return err
 	}
@@ -140,6 +145,7 @@ func (n *Node) start(ctx, running context.Context) (err error) {
 	n.store.Load(func() { n.cards.Notify(); n.line.Notify(); n.parker.Notify(); n.booker.Notify() }, live...)
 	n.cards.Run(running, n.store.Tenants, n.parker.Evict)
 	n.shares.Run(running)
+	n.lookUpGroups(n.policy(), n.activeUsers())
 	go n.line.Run(running, schedule.Node{State: n.state, Sample: n.cards.Sample, Park: n.parker.ParkIdle, DropIfAbandoned: n.dropIfAbandoned})
 	if options.Standalone {
 		return nil
@@ -187,26 +193,9 @@ func (n *Node) Bind(ctx context.Context, caller Caller, id share.ID, container c
 // Release ends a share that nothing draws on, and leaves any other. It also takes a pod out of the queue. exitStatus may be nil.
 func (n *Node) Release(ctx context.Context, caller Caller, id share.ID, exitStatus *int) error {
 	if w := n.line.Find(func(w *schedule.Waiter) bool { return w.ID == id && w.IsPod() }); w != nil && caller.Admin {
-		n.cancel(w, admit.Refuse(client.CodeInvalid, "%v has been released", w.Ask.Owner))
+		n.cancel(func(w *schedule.Waiter) error {
+			return admit.Refuse(client.CodeInvalid, "%v has been released", w.Ask.Owner)
+		}, w)
 	}
 	return n.shares.Release(ctx, caller, id, exitStatus)
-}
-
-// SetMIGMode turns MIG on or off on an idle card.
-func (n *Node) SetMIGMode(ctx context.Context, caller Caller, name string, enabled bool) (client.GPUStatus, error) {
-	if !caller.Admin {
-		return client.GPUStatus{}, admit.Refuse(client.CodeForbidden, "only root may change a card's MIG mode")
-	}
-	names, err := share.ParseDevices(name)
-	if err != nil || len(names) != 1 {
-		return client.GPUStatus{}, admit.Refuse(client.CodeInvalid, "%.64q is not one GPU's index or UUID; `gpu-shared mig list` shows them", name)
-	}
-	c, err := n.cards.Find(names[0])
-	if err == nil {
-		err = n.partitions.SetMode(ctx, c, enabled)
-	}
-	if err != nil {
-		return client.GPUStatus{}, err
-	}
-	return n.Status(ctx).GPUs[c.Card.Index], nil
 }

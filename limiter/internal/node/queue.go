@@ -2,6 +2,7 @@ package node
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"reflect"
 	"slices"
@@ -11,6 +12,7 @@ import (
 	"gpu-shared.io/gpu-shared/limiter/internal/admit"
 	"gpu-shared.io/gpu-shared/limiter/internal/ledger"
 	"gpu-shared.io/gpu-shared/limiter/internal/schedule"
+	"gpu-shared.io/gpu-shared/limiter/share"
 )
 
 const (
@@ -28,11 +30,17 @@ func (n *Node) recoverQueue(ctx context.Context) error {
 	if len(records) > 0 {
 		n.cards.Sample(ctx)
 	}
+	var users []string
+	for _, r := range records {
+		users = append(users, r.Ask.Request.User)
+	}
+	n.lookUpGroups(n.policy(), users)
 	for _, r := range records {
 		if w, err := schedule.NewRequest(r, n.rooms(), n.policy()); err == nil {
 			n.line.Join(w)
 		} else {
 			_ = n.records.RemoveNote(r) // the config has changed, and its caller is told why when it calls again
+			n.recordLeaving(r, err)
 		}
 	}
 	n.line.Notify()
@@ -61,26 +69,44 @@ func (n *Node) join(a *attempt, last *schedule.Waiter) (*schedule.Waiter, error)
 	return w, err
 }
 
-func (n *Node) leave(w *schedule.Waiter) {
-	n.line.Leave(w)
+// leave takes a request out of the line. why is nil unless it has waited in the queue in vain.
+func (n *Node) leave(w *schedule.Waiter, why error) {
+	if !n.line.Leave(w) {
+		return
+	}
 	if w.Waits {
 		_ = n.records.RemoveNote(w.Queued) // the next daemon drops a record whose caller has gone
 	}
+	if why != nil {
+		n.recordLeaving(w.Queued, why)
+	}
+}
+
+func (n *Node) recordLeaving(q ledger.Queued, why error) {
+	if errors.Is(why, context.Canceled) {
+		why = errors.New("the program that asked has ended, as when its terminal is closed")
+	}
+	n.options.Events.Add(client.Event{
+		Kind: client.EventLeftQueue, Share: q.ID, Owner: q.Ask.Owner, User: q.Ask.Request.User,
+		Message: fmt.Sprintf("%v (%s) left the queue after %s: %v", q.Ask.Owner, q.ID, share.FormatTime(time.Since(q.Since)), why),
+	})
 }
 
 func (n *Node) dropIfAbandoned(w *schedule.Waiter) {
 	if !w.IsPod() && w.Caller.Gone() {
-		n.leave(w)
+		n.leave(w, context.Canceled)
 	}
 }
 
-// cancel has a request refused at its open call, or else at its next. It reports false if that has been granted.
-func (n *Node) cancel(w *schedule.Waiter, why error) bool {
-	cancelled := n.line.Cancel(w, why)
-	if cancelled && w.IsPod() { // there may be no next call
-		n.leave(w)
+// cancel has requests refused at their open calls, or else at their next. It gives those that have been granted.
+func (n *Node) cancel(why func(*schedule.Waiter) error, waiters ...*schedule.Waiter) (granted []*schedule.Waiter) {
+	granted = n.line.Cancel(why, waiters...)
+	for _, w := range waiters {
+		if w.IsPod() && !slices.Contains(granted, w) { // there may be no next call
+			n.leave(w, why(w))
+		}
 	}
-	return cancelled
+	return granted
 }
 
 // turn makes one call of a request. Unless the decision has Start, it gives the caller's answer,
@@ -141,16 +167,17 @@ func (n *Node) hold(ctx context.Context, w *schedule.Waiter) (d schedule.Decisio
 
 // queued gives the answer that tells a request its place.
 func queued(d schedule.Decision) error {
-	return &client.Error{
-		Code: client.CodeQueued, Waiter: new(waiterOf(d)),
-		Message: fmt.Sprintf("%v is number %d of %d in the queue, and waits for %s", d.Ask.Owner, d.Place, d.Queued, awaited(d)),
+	message := fmt.Sprintf("%v is number %d of %d in the queue, and waits for %s", d.Ask.Owner, d.Place, d.Queued, awaited(d))
+	if !d.LatestStart.IsZero() {
+		message += fmt.Sprintf("; time limits will have made room in %s", share.FormatTime(max(time.Until(d.LatestStart), 0)))
 	}
+	return &client.Error{Code: client.CodeQueued, Waiter: new(waiterOf(d)), Message: message}
 }
 
 func waiterOf(d schedule.Decision) client.Waiter {
 	w := client.Waiter{
 		ID: d.ID, Owner: d.Ask.Owner, User: d.Ask.Request.User, Request: d.Ask.Request,
-		Since: d.Since, Until: d.Until(), Place: d.Place, Reason: d.Reason, Behind: d.Behind,
+		Since: d.Since, Until: d.Until(), LatestStart: d.LatestStart, Place: d.Place, Reason: d.Reason, Behind: d.Behind,
 	}
 	if w.Request.Name, w.Request.User = "", ""; d.IsPod() {
 		w.Request.Devices = nil // the plugin names all that are offered
@@ -172,7 +199,7 @@ func awaited(d schedule.Decision) string {
 	}
 	switch d.Reason {
 	case client.WaitQuota:
-		return fmt.Sprintf("room in the quota of user %q", r.User)
+		return fmt.Sprintf("room in the quota of user %q, or of a group", r.User)
 	case client.WaitTurn:
 		return "the requests before it"
 	case client.WaitService:

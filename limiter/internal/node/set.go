@@ -4,6 +4,8 @@ import (
 	"cmp"
 	"context"
 	"fmt"
+	"slices"
+	"strings"
 	"time"
 
 	"gpu-shared.io/gpu-shared/limiter/client"
@@ -15,38 +17,89 @@ import (
 	"gpu-shared.io/gpu-shared/limiter/share"
 )
 
-// Set changes the share of a running tenant, on all of its cards or on none.
-func (n *Node) Set(ctx context.Context, caller Caller, name string, change client.Change) (share.Share, error) {
+// Set changes a request that waits, or the share of a running tenant: on all of its cards or on none.
+func (n *Node) Set(ctx context.Context, caller Caller, name string, change client.Change) (client.Changed, error) {
+	queue, _ := n.line.Queue()
 	tenants := n.store.Tenants()
+	queue = slices.DeleteFunc(queue, func(d schedule.Decision) bool { return tenants.Get(d.ID) != nil })
 	var all []named
 	for _, t := range tenants.All() {
-		all = append(all, named{t.Share.ID, t.Share.Owner, caller.MayChange(t) == nil})
+		all = append(all, named{t.Share.ID, t.Share.Owner, t.Share.User, caller.MayChange(t) == nil})
+	}
+	for _, d := range queue {
+		all = append(all, named{d.ID, d.Ask.Owner, d.Ask.Request.User, caller.Admin || caller.UID == d.UID})
 	}
 	found, err := find(all, name, true)
+	switch {
+	case err != nil:
+	case !found.own:
+		err = admit.Refuse(client.CodeForbidden, "share %s is not yours to change; run this as root", found.id)
+	case !caller.Admin && !caller.Member:
+		err = admit.Refuse(client.CodeForbidden, "only root and the group gpu-shared may change a share; join the group, and log in again")
+	case !caller.Admin:
+		err = n.policy().For(found.user).CheckTerms(found.owner, change.Request)
+	}
 	if err != nil {
-		return share.Share{}, err
+		return client.Changed{}, err
 	}
-	t := tenants.Get(found.id)
-	if err := caller.MayChange(t); err != nil {
-		return share.Share{}, err
+	if i := slices.IndexFunc(queue, func(d schedule.Decision) bool { return d.ID == found.id }); i >= 0 {
+		return n.setWaiting(caller, queue[i], change.Request)
 	}
-	if !caller.Admin && !caller.Member {
-		return share.Share{}, admit.Refuse(client.CodeForbidden, "only root and the group gpu-shared may change a share; join the group, and log in again")
+	s, err := n.setRunning(ctx, caller, found.id, change)
+	return client.Changed{Share: s}, err
+}
+
+// setWaiting keeps the request's place in the queue.
+func (n *Node) setWaiting(caller Caller, d schedule.Decision, change share.Request) (changed client.Changed, err error) {
+	old, next := d.Waiter, d.Waiter.Queued
+	switch {
+	case old.IsPod():
+		return changed, admit.Refuse(client.CodeInvalid, "Kubernetes asks for %v, and would ask again as before; change the pod", old.Ask.Owner)
+	case change.IsZero() || !change.Without(share.InQueue).IsZero():
+		return changed, admit.Refuse(client.CodeInvalid, "only these keys of a waiting request can change: %s; give one of them", strings.Join(share.Names(share.InQueue), ", "))
+	case change.Wait != nil && *change.Wait <= time.Since(old.Since):
+		return changed, admit.Refuse(client.CodeInvalid, "%v has waited longer than that already; give a longer wait, or use `gpu-shared stop`", old.Ask.Owner)
 	}
-	if err := n.policy().CheckPriority(t.Share.Owner, change.Request.Priority); err != nil && !caller.Admin {
-		return share.Share{}, err
+	next.Ask.Request = change.Or(old.Ask.Request)
+	if next.Ask.Request, err = admit.Review(next.Ask, n.rooms(), n.policy()); err != nil {
+		return changed, err
 	}
-	e, err := n.store.Edit(ctx, t.Share.ID)
+	w, err := schedule.NewRequest(next, n.rooms(), n.policy())
+	if err == nil {
+		err = n.records.PutNote(next)
+	}
 	if err != nil {
-		return share.Share{}, admit.Refuse(client.CodeNotFound, "share %s: %v; see `gpu-shared status`", t.Share.ID, err)
+		return changed, err
+	}
+	if d.Waiter = w; !n.line.Replace(old, w, queued(d)) {
+		_ = n.records.RemoveNote(next) // the next daemon drops a record whose caller has gone
+		return changed, admit.Refuse(client.CodeInvalid, "%v has just left the queue, unchanged; see `gpu-shared status`, and run this again", old.Ask.Owner)
+	}
+	n.options.Events.Add(client.Event{
+		Kind: client.EventSet, Owner: next.Ask.Owner, User: next.Ask.Request.User,
+		Message: fmt.Sprintf("uid %d changed the waiting request of %v (%s) to %s", caller.UID, next.Ask.Owner, next.ID, change.Terms()),
+	})
+	return client.Changed{Share: share.Share{ID: next.ID, Owner: next.Ask.Owner}, Waiter: new(waiterOf(d))}, nil
+}
+
+func (n *Node) setRunning(ctx context.Context, caller Caller, id share.ID, change client.Change) (share.Share, error) {
+	e, err := n.store.Edit(ctx, id)
+	if err != nil {
+		return share.Share{}, admit.Refuse(client.CodeNotFound, "share %s: %v; see `gpu-shared status`", id, err)
 	}
 	defer e.Close()
 	was := e.Share
 	next, err := admit.Change(e.Tenant, change.Request, n.rooms(), n.policy())
-	if err == nil && e.Pages.Lost() {
-		err = admit.Refuse(client.CodeInvalid, "the pages of share %s are lost, so its library would not hear of a change; restart it", was.ID)
+	if err == nil && change.Request.TimeLimit != 0 {
+		err = n.mayRetime(caller, e.Tenant, next, change.Force)
 	}
-	if err == nil {
+	switch {
+	case err != nil:
+	case len(change.Request.Given()) == 1 && change.Request.TimeLimit != 0:
+		err = e.Save(next)
+	case e.Pages.Lost():
+		err = admit.Refuse(client.CodeInvalid, "the pages of share %s are lost, so its library would not hear of a change; restart it", was.ID)
+	default:
 		err = n.resize(ctx, e, next, change.Force)
 	}
 	if err != nil {
@@ -57,6 +110,26 @@ func (n *Node) Set(ctx context.Context, caller Caller, name string, change clien
 		Message: fmt.Sprintf("uid %d changed %v (share %s) from %s to %s", caller.UID, was.Owner, was.ID, was.Terms(), next.Share.Terms()),
 	})
 	return next.Share, nil
+}
+
+// mayRetime refuses a time limit that has passed already, or that would take back a waiter's latest start.
+func (n *Node) mayRetime(caller Caller, was, next *tenant.Tenant, force bool) error {
+	owner := was.Share.Owner
+	if ran := was.Ran(time.Now()); ran >= next.Share.TimeLimit() && !force {
+		return admit.Refuse(client.CodeInvalid, "%v has run for %s, and a time-limit counts from the start; give a longer one, or add --force to stop it now",
+			owner, share.FormatTime(ran))
+	}
+	if caller.Admin || was.Ends().IsZero() {
+		return nil
+	}
+	_, kept := n.line.Queue()
+	for i, k := range kept {
+		if was.Share.Cap(n.cards[i].Card.UUID) > 0 && !was.Ends().After(k.Until) && (next.Ends().IsZero() || next.Ends().After(k.Until)) {
+			return admit.Refuse(client.CodeNoRoom, "a request in the queue counts on %v to have ended in %s; ask for no more than that, or ask root",
+				owner, share.FormatTime(max(time.Until(k.Until), 0)))
+		}
+	}
+	return nil
 }
 
 // resize moves a tenant to new caps. At every step the library's cap is no

@@ -22,7 +22,7 @@ func (n *Node) state() schedule.State {
 	}
 	for _, t := range tenants.All() {
 		s := schedule.Share{
-			Share: &t.Share, Parked: t.OffCards(), Ending: t.State == client.StateDraining && !t.Restarts, Service: t.Restarts,
+			Share: &t.Share, Parked: t.OffCards(), Ending: t.State == client.StateDraining && !t.Restarts, Service: t.Restarts, Ends: t.Ends(),
 			Uses: n.cards.Unlent(t), Parking: n.parker.Standing(t),
 		}
 		if s.Leaving && t.State == client.StateRunning { // it has not booked its host memory yet

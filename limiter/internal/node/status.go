@@ -5,6 +5,7 @@ import (
 	"context"
 	"maps"
 	"slices"
+	"time"
 
 	"gpu-shared.io/gpu-shared/internal/layout"
 	"gpu-shared.io/gpu-shared/limiter/client"
@@ -38,7 +39,7 @@ func (n *Node) Status(ctx context.Context) client.Status {
 		view := c.View()
 		card := client.GPUStatus{
 			Index: room.Index, UUID: room.UUID, Name: c.Card.Name,
-			Healthy: view.Err == nil && view.Withheld == nil, Problem: room.Problem, Exclusive: view.Exclusive,
+			Healthy: view.Err == nil && view.Withheld == nil, Problem: room.Problem, Cordoned: c.Cordoned(), Distances: room.Distances, Exclusive: view.Exclusive,
 			Total: c.Total, Usable: room.Usable, Booked: room.Booked, Others: room.Others, Unlisted: view.Unlisted, Free: room.Free(),
 			Compute: room.Compute, Kills: view.Kills, MIG: n.partitions.Status(c, tenants),
 			Outsiders: outsiders.Named(ctx, view, &n.users), Utilisation: c.Loads(),
@@ -62,16 +63,30 @@ func (n *Node) Status(ctx context.Context) client.Status {
 			totals[w.User] = admit.Total{}
 		}
 	}
+	policy, groups := n.policy(), map[string]int{}
 	for _, name := range slices.Sorted(maps.Keys(totals)) {
-		user := n.policy().User(name, totals[name], rooms)
+		user := policy.Status(admit.Payer{Name: name}, totals, rooms)
 		user.Waiting = waiting[name]
 		status.Users = append(status.Users, user)
+		for _, payer := range policy.Payers(name) {
+			if payer.Group {
+				groups[payer.Name] += user.Waiting
+			}
+		}
+	}
+	for _, name := range slices.Sorted(maps.Keys(groups)) {
+		group := policy.Status(admit.Payer{Name: name, Group: true}, totals, rooms)
+		group.Waiting = groups[name]
+		status.Groups = append(status.Groups, group)
 	}
 	return status
 }
 
 func (n *Node) shareStatus(t *tenant.Tenant) client.ShareStatus {
 	status := client.ShareStatus{Share: t.Share, State: t.State, WholeCards: t.WholeCards, Bound: t.Bound(), Layers: []client.Layer{}, Refusals: t.Pages.Refusals(), Parking: n.parker.Status(t)}
+	if t.Share.TimeLimitSeconds != 0 {
+		status.SecondsLeft = new(max(t.Share.TimeLimit()-t.Ran(time.Now()), 0).Seconds())
+	}
 	own := n.cards.Of(&t.Share)
 	status.Use = own.Use(&t.Share)
 	if t.Share.Partitioned() {

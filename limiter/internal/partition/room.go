@@ -32,6 +32,7 @@ func (p *Partitions) Rooms(tenants *tenant.Set, soon bool) []admit.Card {
 			taken, leaving := p.places(room.UUID, tenants, soon)
 			room.MIG, room.Usable, room.Partitions = view.MIG, view.MIG.Whole().Memory, options(*view.MIG, taken, leaving)
 		}
+		c.ApplyCordon(&room)
 		rooms[i] = room
 	}
 	return rooms

@@ -35,27 +35,33 @@ func (p *planner) noteEnding(gpus []share.GPU, at time.Time) {
 	}
 }
 
-// roomBy gives when time limits will have made room for a request on enough of some places in its reach, or zero.
-func (p *planner) roomBy(w *Waiter, places []int) (first time.Time) {
+// roomBy gives those places in a request's reach at which time limits make its room soonest, and when. It gives nil if they make too little.
+func (p *planner) roomBy(w *Waiter, places []int) ([]int, time.Time) {
 	if len(places) < w.reach.Count {
-		return first
+		return nil, time.Time{}
 	}
-	byModel := map[string][]time.Time{}
+	type opening struct {
+		place int
+		at    time.Time
+	}
+	var openings []opening
 	for _, j := range places {
-		card, model := w.reach.Cards[j], ""
+		if at := p.cardBy(w.reach.Cards[j], w.reach.Parts[j]); !at.IsZero() {
+			openings = append(openings, opening{j, at})
+		}
+	}
+	slices.SortStableFunc(openings, func(a, b opening) int { return a.at.Compare(b.at) })
+	byModel := map[string][]int{}
+	for _, o := range openings {
+		model := ""
 		if w.reach.OneModel {
-			model = p.soon[card].Model
+			model = p.soon[w.reach.Cards[o.place]].Model
 		}
-		if at := p.cardBy(card, w.reach.Parts[j]); !at.IsZero() {
-			byModel[model] = append(byModel[model], at)
-		}
-	}
-	for _, times := range byModel {
-		if slices.SortFunc(times, time.Time.Compare); len(times) >= w.reach.Count && (first.IsZero() || times[w.reach.Count-1].Before(first)) {
-			first = times[w.reach.Count-1]
+		if byModel[model] = append(byModel[model], o.place); len(byModel[model]) == w.reach.Count {
+			return byModel[model], o.at
 		}
 	}
-	return first
+	return nil, time.Time{}
 }
 
 // cardBy is roomBy for one card. It counts on nothing that a parked tenant may come back for.

@@ -89,7 +89,7 @@ func (p *planner) keepRoom(d *Decision) {
 	case w.Class == Wake:
 		p.keepForWake(d)
 	default:
-		p.keepCards(d, slices.DeleteFunc(promising, func(j int) bool { return p.kept[cards[j]].waiter != nil }))
+		p.keepCards(d, promising)
 	}
 }
 
@@ -105,16 +105,26 @@ func (p *planner) alike(w *Waiter, places []int) []int {
 	return slices.DeleteFunc(places, func(j int) bool { return counts[p.soon[w.reach.Cards[j]].Model] < w.reach.Count })
 }
 
-// keepCards keeps some of the cards in a request's reach, which nobody before it keeps.
+// keepCards keeps the cards at some places in a request's reach, but for those that are kept already. If time limits
+// tell which will have room first, it keeps only those, and leaves the rest to the next waiters.
 func (p *planner) keepCards(d *Decision, places []int) {
 	w := d.Waiter
-	until := p.roomBy(w, places)
+	// One before it may yet take a card that it counts on.
+	certain := !slices.ContainsFunc(places, func(j int) bool { return p.wantedBefore[w.reach.Cards[j]] })
+	for _, j := range places {
+		p.wantedBefore[w.reach.Cards[j]] = true
+	}
+	places = slices.DeleteFunc(places, func(j int) bool { return p.kept[w.reach.Cards[j]].waiter != nil })
+	soonest, until := p.roomBy(w, places)
+	if soonest != nil {
+		places = soonest
+	}
 	for _, j := range places {
 		kept := p.keptFor(w, w.reach.Cards[j], w.reach.Parts[j])
 		kept.until = until
 		p.kept[w.reach.Cards[j]] = kept
 	}
-	if !until.IsZero() {
+	if soonest != nil && certain {
 		d.LatestStart = until.Add(Grace)
 	}
 }

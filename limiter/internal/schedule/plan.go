@@ -116,6 +116,7 @@ type planner struct {
 	count     int // of shares
 	kept      []keptRoom
 	old       [][]*Share // by card: those that some waiter may take for services
+	wantedBefore []bool // by card: it could serve a request that waits
 	endings [][]ending // by card
 	// keptQuotas are kept for the first request that is over them.
 	keptQuotas map[admit.Payer]bool
@@ -162,7 +163,7 @@ func newPlanner(state State) *planner {
 		State: state, now: slices.Clone(state.Cards), soon: slices.Clone(state.Soon), count: len(state.Shares),
 		index: map[string]int{}, shares: map[share.ID]*Share{}, kept: make([]keptRoom, len(state.Cards)),
 		keptQuotas: map[admit.Payer]bool{}, payers: map[string][]admit.Payer{},
-		old: make([][]*Share, len(state.Cards)), endings: make([][]ending, len(state.Cards)),
+		wantedBefore: make([]bool, len(state.Cards)), old: make([][]*Share, len(state.Cards)), endings: make([][]ending, len(state.Cards)),
 	}
 	for i, c := range state.Cards {
 		p.index[c.UUID] = i

@@ -30,6 +30,7 @@ type model struct {
 	running    []*job
 	line       Scheduler
 	jobs       []*job
+	made int
 	now        time.Time
 }
 
@@ -53,14 +54,15 @@ func (m *model) state() State {
 
 // submit takes a request's keys. With service its share is one, and with idle=SIZE it may be parked in that much host memory.
 func (m *model) submit(keys string, seconds int) (j *job, err error) {
-	m.now, j = m.now.Add(time.Microsecond), &job{seconds: seconds}
+	m.made++
+	j = &job{seconds: seconds}
 	r := share.Request{Wait: new(share.Forever)}
 	for pair := range strings.FieldsSeq(keys) {
 		switch key, value, _ := strings.Cut(pair, "="); key {
 		case "service":
 			j.share.Service = true
 		case "idle":
-			j.share.IdleSince, j.share.Image = m.now, share.Bytes(value[0]-'0')*gi
+			j.share.IdleSince, j.share.Image = m.now.Add(time.Duration(m.made)), share.Bytes(value[0]-'0')*gi
 		default:
 			if err := r.Set(key, value); err != nil {
 				m.t.Fatal(err)
@@ -69,7 +71,7 @@ func (m *model) submit(keys string, seconds int) (j *job, err error) {
 	}
 	id := share.ID(r.Name)
 	if id == "" {
-		id = share.ID(m.now.Format(time.StampMicro))
+		id = share.ID(fmt.Sprint(m.made))
 	}
 	ask := client.Ask{Owner: share.Owner{Kind: share.KindExec}, Request: r}
 	if j.Waiter, err = NewRequest(ledger.Queued{ID: id, Ask: ask, Since: m.now}, m.state().Cards, m.policy); err == nil {
@@ -91,6 +93,9 @@ func (m *model) dispatch() (outcome []string) {
 			outcome = append(outcome, fmt.Sprint(j.ID, ":", d.Reason))
 		default:
 			j.share.Share, j.share.Uses = &share.Share{ID: j.ID, User: j.user(), GPUs: j.granted, Created: m.now}, make([]share.Bytes, len(j.granted))
+			if limit := j.Ask.Request.TimeLimit; limit != 0 {
+				j.share.Ends = m.now.Add(limit)
+			}
 			m.running, outcome = append(m.running, j), append(outcome, string(j.ID))
 			m.line.Leave(j.Waiter)
 		}
@@ -100,6 +105,7 @@ func (m *model) dispatch() (outcome []string) {
 }
 
 func (m *model) tick() {
+	m.now = m.now.Add(time.Second)
 	m.running = slices.DeleteFunc(m.running, func(j *job) bool { j.seconds--; return j.seconds <= 0 })
 }
 
@@ -122,6 +128,11 @@ func TestWhoStartsAndWhoWaits(t *testing.T) {
 		{2, "memory=8Gi devices=0", "name=a memory=16Gi devices=0, name=b memory=16Gi", "a:room b"},
 		{2, "memory=8Gi", "name=a memory=12Gi gpus=2, name=b memory=5Gi, name=c memory=4Gi", "a:room b:turn c"},
 		{1, "memory=1Gi compute=60", "name=a memory=1Gi compute=90, name=b memory=1Gi compute=20, name=c memory=1Gi", "a:room b:turn c"},
+
+		{1, "memory=8Gi time-limit=1h", "name=a memory=16Gi, name=b memory=4Gi time-limit=61m, name=c memory=4Gi, name=d memory=8Gi time-limit=1h", "a:room b:turn c:turn d"},
+		{1, "memory=4Gi time-limit=1h, memory=4Gi", "name=a memory=16Gi, name=b memory=1Gi time-limit=1s", "a:room b:turn"},
+		{1, "memory=8Gi time-limit=1h", "name=a memory=16Gi, name=b memory=1Gi time-limit=1m park-after=1m", "a:room b:turn"},
+		{2, "memory=8Gi time-limit=1h, memory=8Gi time-limit=9h", "name=a memory=16Gi, name=b memory=8Gi time-limit=2h, name=c memory=8Gi time-limit=2h", "a:room b c:turn"},
 
 		{1, "memory=4Gi user=q", "name=a memory=6Gi user=q, name=b memory=1Gi user=q, name=c memory=12Gi user=x", "c a:quota b:quota"},
 		{1, "memory=1Gi compute=30 user=q", "name=a memory=1Gi compute=30 user=q", "a:quota"},
@@ -186,6 +197,38 @@ func TestLaterRequestsNeverDelayTheFirst(t *testing.T) {
 	}
 }
 
+// Jobs end at their limits or earlier. No request starts after any latest start that it was given.
+func TestBackfillKeepsEachLatestStart(t *testing.T) {
+	promised := 0
+	for seed := range uint64(60) {
+		random := rand.New(rand.NewPCG(seed, 0))
+		m, latest := &model{t: t, count: 1 + random.IntN(4)}, map[*job]time.Time{}
+		for range 600 {
+			for len(m.jobs) < 12 {
+				seconds := 1 + random.IntN(60)
+				keys := fmt.Sprintf("memory=%dGi gpus=%d compute=%d%% user=u%d", 1+random.IntN(16), 1+random.IntN(m.count)/2, 1+random.IntN(40), random.IntN(3))
+				if random.IntN(10) > 0 {
+					keys += fmt.Sprintf(" time-limit=%ds", seconds*(1+random.IntN(2)))
+				}
+				_, _ = m.submit(keys, seconds)
+			}
+			m.dispatch()
+			for _, j := range m.jobs {
+				if at := j.decision.LatestStart; !at.IsZero() && (latest[j].IsZero() || at.Add(-Grace).Before(latest[j])) {
+					latest[j], promised = at.Add(-Grace), promised+1
+				}
+				if !latest[j].IsZero() && !m.now.Before(latest[j]) {
+					t.Fatalf("seed %d: %s still waits for %q at its latest start", seed, j.ID, j.decision.Reason)
+				}
+			}
+			m.tick()
+		}
+	}
+	if promised < 1000 {
+		t.Errorf("only %d latest starts were given", promised)
+	}
+}
+
 func TestRequestWaitsWhileTheNodeHasItsMostShares(t *testing.T) {
 	m := &model{t: t, count: 1}
 	for i := range admit.MaxShares {
@@ -225,27 +268,62 @@ func BenchmarkBookedWhileAnythingWaits(b *testing.B) {
 		"1-4Gi": {1, 2, 3, 4}, "1-8Gi": {1, 2, 3, 4, 5, 6, 7, 8},
 		"mostly-small": {1, 1, 1, 2, 2, 2, 2, 4, 4, 4, 6, 8, 12}, "1-16Gi": {1, 2, 4, 8, 12, 16},
 	} {
-		b.Run(name, func(b *testing.B) {
-			var booked, seconds float64
-			for b.Loop() {
-				m, random := &model{t: b, count: 4}, rand.New(rand.NewPCG(1, 0))
-				for range 20_000 {
-					for len(m.jobs) < 50 {
-						_, _ = m.submit(fmt.Sprintf("memory=%dGi user=u%d", sizes[random.IntN(len(sizes))], random.IntN(5)), 1+random.IntN(100))
-					}
-					m.dispatch()
-					cards := m.state().Cards
-					for _, c := range cards {
-						booked += float64(c.Booked) / float64(c.Usable) / float64(len(cards))
-					}
-					seconds++
-					m.tick()
+		for limits, slack := range map[string]int{"exact": 1, "up-to-3x": 3} {
+			b.Run(name+"/limits="+limits, func(b *testing.B) {
+				for b.Loop() {
+					none, with := playBacklog(b, sizes, 0, nil), playBacklog(b, sizes, slack, nil)
+					b.ReportMetric(none.booked, "%-booked-without")
+					b.ReportMetric(with.booked, "%-booked")
+					b.ReportMetric(with.largestWait/none.largestWait, "x-wait-with-50-waiting")
+					b.ReportMetric(playBacklog(b, sizes, slack, none.arrivals).largestWait/none.largestWait, "x-wait-with-same-arrivals")
 				}
-			}
-			b.ReportMetric(100*booked/seconds, "%-booked")
-			b.ReportMetric(0, "ns/op")
-		})
+				b.ReportMetric(0, "ns/op")
+			})
+		}
 	}
+}
+
+type backlogResult struct {
+	// largestWait is the mean wait of the jobs of the largest size.
+	booked, largestWait float64
+	arrivals            []int // in each second
+}
+
+// playBacklog gives each job a time limit of 1 to slack times what it needs. Jobs come as arrivals says, or else whenever fewer than 50 wait.
+func playBacklog(t testing.TB, sizes []int, slack int, arrivals []int) (r backlogResult) {
+	const seconds = 20_000
+	m, jobs, limits := &model{t: t, count: 4}, rand.New(rand.NewPCG(1, 0)), rand.New(rand.NewPCG(2, 0))
+	var largest []*job
+	for second := range seconds {
+		count := 50 - len(m.jobs)
+		if arrivals != nil {
+			count = arrivals[second]
+		}
+		r.arrivals = append(r.arrivals, count)
+		for range count {
+			size, runs := sizes[jobs.IntN(len(sizes))], 1+jobs.IntN(100)
+			keys := fmt.Sprintf("memory=%dGi user=u%d", size, jobs.IntN(5))
+			if slack > 0 {
+				keys += fmt.Sprintf(" time-limit=%ds", runs+limits.IntN(runs*(slack-1)+1))
+			}
+			if j, _ := m.submit(keys, runs); size == slices.Max(sizes) {
+				largest = append(largest, j)
+			}
+		}
+		m.dispatch()
+		for _, c := range m.state().Cards {
+			r.booked += 100 * float64(c.Booked) / float64(c.Usable) / float64(m.count) / seconds
+		}
+		m.tick()
+	}
+	for _, j := range largest {
+		started := m.now
+		if j.granted != nil {
+			started = j.share.Created
+		}
+		r.largestWait += started.Sub(j.Since).Seconds() / float64(len(largest))
+	}
+	return r
 }
 
 func BenchmarkPlanWith1000Waiting(b *testing.B) {

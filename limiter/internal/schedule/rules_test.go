@@ -1,10 +1,12 @@
 package schedule
 
 import (
+	"strings"
 	"fmt"
 	"slices"
 	"time"
 
+	"gpu-shared.io/gpu-shared/internal/config"
 	"gpu-shared.io/gpu-shared/limiter/client"
 	"gpu-shared.io/gpu-shared/limiter/internal/borrow"
 	"gpu-shared.io/gpu-shared/limiter/share"
@@ -22,7 +24,7 @@ func (w *world) broken(rule int, format string, args ...any) {
 
 func (w *world) describe() {
 	for _, c := range w.cards {
-		w.t.Logf("%s: %v, an outsider of %v, broken %v", c.Card.Card.UUID, c.Usable, c.outsider, c.broken)
+		w.t.Logf("%s: %v, an outsider of %v, broken %v, cordoned %v", c.Card.Card.UUID, c.Usable, c.outsider, c.broken, c.cordoned)
 	}
 	for _, p := range w.programs {
 		line := fmt.Sprintf("%s of %s, priority %d %s: holds %v, leaving %v", p.ID, p.Ask.Request.User, p.Ask.PodPriority, p.Ask.Request.Priority, p.held, p.leaving)
@@ -62,11 +64,11 @@ func stays(p *program) bool { return !p.ended && !p.leaving }
 // partOf gives what a program's waiter would book on a card, beyond what it has.
 func (w *world) partOf(p *program, c *card) (part share.GPU, may bool) {
 	if p.waiter.GPUs == nil {
-		return share.GPU{Cap: p.Ask.Request.Memory.Bytes, Compute: p.Ask.Request.Compute}, true
+		return share.GPU{Cap: p.Ask.Request.Memory.Bytes, Compute: p.Ask.Request.Compute}, !c.cordoned && (p.Ask.Request.Devices == nil || strings.EqualFold(p.Ask.Request.Devices[0], c.Card.Card.Name))
 	}
 	t := w.tenant(p)
 	i := t.Share.Index(c.Card.Card.UUID)
-	if i < 0 {
+	if i < 0 || c.cordoned && t.Share.GPUs[i].Cap == 0 {
 		return part, false
 	}
 	if part = p.waiter.GPUs[i]; !t.OffCards() {
@@ -84,20 +86,34 @@ func (w *world) cardsFor(p *program, counts func(*program) bool) (fitting []*car
 			fitting = append(fitting, c)
 		}
 	}
+	if p.waiter.GPUs == nil && p.Ask.Request.GPUs > 1 {
+		fitting = slices.DeleteFunc(slices.Clone(fitting), func(c *card) bool {
+			return !slices.ContainsFunc(fitting, func(other *card) bool { return other != c && other.Total == c.Total })
+		})
+	}
 	if len(fitting) < max(p.Ask.Request.GPUs, 1) {
 		return nil
 	}
 	return fitting
 }
 
-// overQuota reports whether a program's user would pass a quota if it had those parts.
+// inGroup reports whether a user is in the one group that has a quota.
+func inGroup(user string) bool { return user == "b" || user == "c" }
+
+// overQuota reports whether a program's user, or that user's group, would pass a quota if it had those parts.
 func (w *world) overQuota(p *program, gpus []share.GPU) bool {
 	if w.policy.Quota == nil {
 		return false
 	}
+	user := p.Ask.Request.User
+	return w.passes(w.policy.Quota(user), p, gpus, func(other string) bool { return other == user }) ||
+		inGroup(user) && w.passes(w.policy.GroupQuota("g"), p, gpus, inGroup)
+}
+
+func (w *world) passes(quota config.Quota, p *program, gpus []share.GPU, pays func(user string) bool) bool {
 	var memory, limit, hadMemory, hadLimit share.Bytes
 	for _, other := range w.programs {
-		if t := w.tenant(other); t != nil && !other.ended && t.Share.User == p.Ask.Request.User {
+		if t := w.tenant(other); t != nil && !other.ended && pays(t.Share.User) {
 			for _, g := range t.Share.GPUs {
 				if hadMemory, hadLimit = hadMemory+g.Cap, hadLimit+max(g.Cap, g.Limit); other != p {
 					memory, limit = memory+g.Cap, limit+max(g.Cap, g.Limit)
@@ -108,7 +124,6 @@ func (w *world) overQuota(p *program, gpus []share.GPU) bool {
 	for _, g := range gpus {
 		memory, limit = memory+g.Cap, limit+max(g.Cap, g.Limit)
 	}
-	quota := w.policy.Quota(p.Ask.Request.User)
 	return quota.Memory != nil && memory > max(quota.Memory.Bytes, hadMemory) || quota.MemoryLimit != nil && limit > max(quota.MemoryLimit.Bytes, hadLimit)
 }
 
@@ -140,7 +155,11 @@ func (w *world) checkStart(p *program, d Decision) {
 		if !slices.ContainsFunc(d.Start, func(g share.GPU) bool { return g.UUID == c.Card.Card.UUID }) {
 			continue
 		}
-		part, _ := w.partOf(p, c)
+		part, may := w.partOf(p, c)
+		first := w.cards[d.Start[0].UUID[len("GPU-a")]-'0']
+		if d.Class == Request && (!may && !(c.broken && part.Cap == 0) || first.Total != c.Total) {
+			w.broken(7, "%s gets %v, of which %s is cordoned or of another model", p.ID, d.Start, c.Card.Card.UUID)
+		}
 		memory, compute := w.left(c, all)
 		if part.Cap > max(memory, 0) || part.Compute > compute || part.Cap > 0 && c.broken && !w.isAtWork(p) {
 			w.broken(1, "%s gets %+v of a card that has %v and %v", p.ID, part, memory, compute)
@@ -245,7 +264,7 @@ func (w *world) checkNobodyWaitsInVain() {
 			}
 			rule = 5
 			return first.Ask.PodPriority > 0 || w.cardsFor(first, func(other *program) bool {
-				return other != first && other.Ask.Restarts && stays(other)
+				return other != first && other.Ask.Restarts && w.tenant(other).Ends().IsZero() && stays(other)
 			}) != nil
 		}) {
 			w.broken(rule, "%s has room, and waits for %q", p.ID, w.line.Last(p.waiter).Reason)

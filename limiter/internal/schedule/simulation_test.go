@@ -1,6 +1,7 @@
 package schedule
 
 import (
+	"strings"
 	"flag"
 	"fmt"
 	"slices"
@@ -43,6 +44,8 @@ func (w *world) anyProgram() *program {
 	if p.idlesInGaps = w.random.IntN(3) == 0; p.idlesInGaps {
 		p.Ask.Request.ParkAfter = time.Minute
 	}
+	p.Ask.Request.TimeLimit = pick(w, 0, 0, 20*time.Minute, time.Hour, 5*time.Hour)
+	p.Ask.Request.Devices = pick(w, nil, nil, nil, nil, []string{strings.ToLower(pick(w, w.cards...).Card.Card.Name)})
 	switch w.random.IntN(12) {
 	case 3, 4:
 		r := &p.Ask.Request
@@ -52,6 +55,7 @@ func (w *world) anyProgram() *program {
 		p.Ask.Owner.Kind, p.Ask.Restarts, p.cycles = share.KindContainer, true, 30
 	case 1, 2:
 		p.Ask.Owner.Kind, p.Ask.Request.Wait, p.Ask.PodPriority = share.KindAllotment, nil, pick[int32](w, 0, 0, 100)
+		p.Ask.Request.TimeLimit = 0
 	}
 	return p
 }
@@ -59,14 +63,15 @@ func (w *world) anyProgram() *program {
 func (w *world) anyQuotas() {
 	quotas := config.Config{Quotas: map[string]config.Quota{
 		"a": {Memory: &share.Memory{Bytes: pick[share.Bytes](w, 12, 24) * gi}}, "b": {MemoryLimit: &share.Memory{Bytes: pick[share.Bytes](w, 16, 32) * gi}},
-	}}
-	w.policy.Quota = quotas.QuotaOf
+	}, GroupQuotas: map[string]config.Quota{"g": {Memory: &share.Memory{Bytes: pick[share.Bytes](w, 24, 48) * gi}}}}
+	w.policy.Quota, w.policy.GroupQuota = quotas.QuotaOf, quotas.QuotaOfGroup
+	w.policy.Groups = func(user string) []string { return map[bool][]string{true: {"g"}}[inGroup(user)] }
 }
 
 // anyFault has something go wrong, or a user step in. Each fault passes.
 func (w *world) anyFault() {
 	c, lasts := pick(w, w.cards...), w.about(30*time.Minute)
-	switch w.random.IntN(8) {
+	switch w.random.IntN(9) {
 	case 0:
 		c.outsider = w.between(0, 6)
 		w.after(lasts, func() { c.outsider = 0 })
@@ -90,6 +95,10 @@ func (w *world) anyFault() {
 				w.pause(p, lasts)
 			}
 		}
+	case 5:
+		c.cordoned = true
+		w.counts["cordoned"]++
+		w.after(lasts, func() { c.cordoned = false })
 	default:
 		w.growSeveral()
 	}
@@ -114,7 +123,7 @@ func (w *world) growSeveral() {
 // playDay draws a node and a day on it. Then nothing new comes, and everyone must start and end.
 func playDay(t *testing.T, seed uint64) (w *world) {
 	synctest.Test(t, func(t *testing.T) {
-		w = newWorld(t, seed, [][]share.Bytes{{16 * gi}, {16 * gi, 16 * gi}, {40 * gi, 11 * gi, 24 * gi}, {24 * gi, 16 * gi}}[seed%4]...)
+		w = newWorld(t, seed, [][]share.Bytes{{16 * gi}, {16 * gi, 16 * gi}, {40 * gi, 11 * gi, 24 * gi}, {24 * gi, 16 * gi, 24 * gi}}[seed%4]...)
 		w.hostMemory = pick[share.Bytes](w, 8, 64) * gi
 		w.policy = admit.Policy{}
 		w.anyQuotas()
@@ -165,7 +174,7 @@ func TestSimulationReplaysExactlyAndDrawsEverything(t *testing.T) {
 			seen[what] += count
 		}
 	}
-	for _, what := range []string{"started", "refused", "finished", "parked", "woke", "grew", "booked as it allocated", "gave back", "killed", "out of memory", "stopped", "restarted"} {
+	for _, what := range []string{"started", "refused", "finished", "parked", "woke", "grew", "booked as it allocated", "gave back", "killed", "out of memory", "stopped", "restarted", "cordoned", "reached its time limit"} {
 		if seen[what] == 0 {
 			t.Errorf("nobody %s: %v", what, seen)
 		}

@@ -70,7 +70,7 @@ type event struct {
 type card struct {
 	*cards.Card
 	outsider share.Bytes
-	broken   bool
+	broken, cordoned   bool
 }
 
 // program holds base, and peak for a while after each gap. It never tries an allocation twice.
@@ -94,7 +94,7 @@ type program struct {
 func newWorld(t *testing.T, seed uint64, sizes ...share.Bytes) *world {
 	w := &world{t: t, random: rand.New(rand.NewPCG(seed, 0)), records: map[share.ID]ledger.Record{}, onEnd: func() {}, tally: tally{counts: map[string]int{}}}
 	for i, size := range sizes {
-		watcher := &watchdog.Watcher{Card: &gpu.Card{Index: i, UUID: fmt.Sprint("GPU-a", i)}, Usable: size}
+		watcher := &watchdog.Watcher{Card: &gpu.Card{Index: i, UUID: fmt.Sprint("GPU-a", i), Name: fmt.Sprint("T", size/gi)}, Usable: size}
 		w.cards = append(w.cards, &card{Card: &cards.Card{Watcher: watcher, Total: size}})
 	}
 	w.startDaemon()
@@ -221,7 +221,11 @@ func (w *world) rooms(soon bool) (rooms []admit.Card) {
 				view.Allocated[p.ID] = p.held
 			}
 		}
-		rooms = append(rooms, c.Room(view, w.store.Tenants(), soon))
+		room := c.Room(view, w.store.Tenants(), soon)
+		if c.cordoned && !c.broken {
+			room.Problem, room.Cordoned = "cordoned", true
+		}
+		rooms = append(rooms, room)
 	}
 	return rooms
 }
@@ -244,7 +248,7 @@ func (w *world) State() State {
 		if t == nil {
 			continue
 		}
-		s := Share{Share: &t.Share, Parked: t.OffCards(), Ending: p.ended, Service: t.Restarts}
+		s := Share{Share: &t.Share, Parked: t.OffCards(), Ending: p.ended, Service: t.Restarts, Ends: t.Ends()}
 		for _, g := range t.Share.GPUs {
 			s.Uses = append(s.Uses, min(max(p.held, g.Cap), p.held+borrow.Margin))
 			s.Image += p.held
@@ -389,12 +393,30 @@ func (w *world) book(p *program, d Decision) error {
 		}}, nil
 	})
 	defer e.Close()
-	if err := e.Save(e.In(client.StateRunning)); err != nil {
+	next := e.In(client.StateRunning)
+	next.Share.ParkAfterSeconds = r.ParkAfter.Seconds()
+	next.Share.SetTimeLimit(r.TimeLimit)
+	if err := e.Save(next); err != nil {
 		return errors.Join(err, e.Remove())
+	}
+	if r.TimeLimit != 0 {
+		w.after(r.TimeLimit, func() { w.keepTime(p) })
 	}
 	w.note("started", p)
 	w.use(p, p.base, func() { w.cycle(p) })
 	return nil
+}
+
+// keepTime ends a program whose time is up. The clock of a parked one stands still.
+func (w *world) keepTime(p *program) {
+	if p.ended {
+		return
+	}
+	if t := w.tenant(p); t.Ran(time.Now()) < t.Share.TimeLimit() {
+		w.after(max(t.Share.TimeLimit()-t.Ran(time.Now()), time.Minute), func() { w.keepTime(p) })
+	} else {
+		w.end(p, "reached its time limit")
+	}
 }
 
 func (w *world) edit(p *program, change func(*store.Edit) error) error {
@@ -462,7 +484,7 @@ func (w *world) park(p *program) {
 			}
 			_ = e.Move(next)
 			next = e.In(client.StateParked)
-			next.Checkpoint.State, p.held, p.leaving = client.StateParked, 0, false
+			next.Checkpoint.State, next.Checkpoint.Since, p.held, p.leaving = client.StateParked, time.Now(), 0, false
 			return e.Save(next)
 		}) == nil {
 			w.note("parked", p)
@@ -567,7 +589,7 @@ func (w *world) allocate(p *program, lease share.Bytes, moreIsComing bool) bool 
 		p.held = need
 		_ = w.edit(p, func(e *store.Edit) error {
 			next := e.In(client.StateRunning)
-			next.Checkpoint = ledger.Checkpoint{}
+			next.Totals, next.Checkpoint = next.ParkingTotals(time.Now()), ledger.Checkpoint{}
 			return e.Save(next)
 		})
 		w.leave(p)

@@ -23,6 +23,8 @@ type Tenant struct {
 	Pages *pages.Pages
 	// WantsToWake is when it asked to be woken, until it has been.
 	WantsToWake time.Time
+	// Warned means that it has been told that its time limit is near.
+	Warned bool
 	// The rest is what is known of how it ends, for the history.
 	Stopped    bool
 	ExitStatus *int

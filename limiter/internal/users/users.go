@@ -33,8 +33,9 @@ type User struct {
 
 // Directory remembers its answers. An old one is given at once, and renewed in the background.
 type Directory struct {
-	calls singleflight.Group
-	known sync.Map // of answer, by uid or by name
+	calls  singleflight.Group
+	known  sync.Map // of answer, by uid or by name
+	groups sync.Map // of gids, by a user's name
 }
 
 type answer struct {
@@ -106,4 +107,45 @@ func (d *Directory) get(ctx context.Context, key any, lookup func() (*user.User,
 	case <-ctx.Done():
 		return User{}, ctx.Err()
 	}
+}
+
+// Groups gives the gids of a user as LookUpGroups last found them. It never blocks.
+func (d *Directory) Groups(name string) []string {
+	last, _ := d.groups.Load(name)
+	gids, _ := last.([]string)
+	return gids
+}
+
+// LookUpGroups asks anew. It fails only if there is no earlier answer to go by.
+func (d *Directory) LookUpGroups(ctx context.Context, name string) error {
+	done := d.calls.DoChan("groups of "+name, func() (any, error) {
+		var gids []string
+		found, err := user.Lookup(name)
+		if err == nil {
+			gids, err = found.GroupIds()
+		} else if errors.As(err, new(user.UnknownUserError)) {
+			err = nil
+		}
+		if err == nil {
+			d.groups.Store(name, gids)
+		}
+		return nil, err
+	})
+	patience := timeout
+	if _, known := d.groups.Load(name); known {
+		patience = time.Second / 4
+	}
+	ctx, cancel := context.WithTimeout(ctx, patience)
+	defer cancel()
+	var err error
+	select {
+	case result := <-done:
+		err = result.Err
+	case <-ctx.Done():
+		err = ctx.Err()
+	}
+	if _, known := d.groups.Load(name); known {
+		return nil
+	}
+	return err
 }

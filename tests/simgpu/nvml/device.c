@@ -81,6 +81,35 @@ SAME_AS(get_pci_info, nvmlDeviceGetPciInfo_v2, (handle, out, offsetof(struct pci
 SAME_AS(get_pci_info, nvmlDeviceGetPciInfo_v3, (handle, out, sizeof(struct pci_info)),
         handle_t handle, void *out)
 
+/* Each two cards are behind one PCIe switch, and each four on one CPU. */
+API nvmlDeviceGetTopologyCommonAncestor(handle_t handle, handle_t peer, unsigned *level)
+{
+	enum { SINGLE = 10, NODE = 40, SYSTEM = 50 };
+	struct target other;
+
+	OPEN_CARD(level);
+	TRY(handle_open(HANDLE_DEVICE, peer, &other));
+	unsigned apart = card_index(card) ^ card_index(other.card);
+
+	*level = apart < 2 ? SINGLE : apart < 4 ? NODE : SYSTEM;
+	return NVML_SUCCESS;
+}
+
+/* Cards for training have an NVLink bridge, between 0 and 2, 1 and 3, and so on. */
+API nvmlDeviceGetP2PStatus(handle_t handle, handle_t peer, unsigned capability, unsigned *status)
+{
+	enum { NVLINK = 2, OK = 0, NOT_SUPPORTED = 5 };
+	struct target other;
+
+	OPEN_CARD(status);
+	TRY(handle_open(HANDLE_DEVICE, peer, &other));
+	bool bridged = (card_index(card) ^ card_index(other.card)) == 2 && card->cc_minor == 0 &&
+	               card->cc_major == other.card->cc_major && other.card->cc_minor == 0;
+
+	*status = capability == NVLINK && bridged ? OK : NOT_SUPPORTED;
+	return NVML_SUCCESS;
+}
+
 API nvmlDeviceGetCudaComputeCapability(handle_t handle, unsigned *major, unsigned *minor)
 {
 	OPEN(HANDLE_DEVICE, major && minor);

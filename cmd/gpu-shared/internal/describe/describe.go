@@ -30,7 +30,11 @@ func Text(s string, columns int) string {
 // Queue gives the rows of a table of waiting requests, with its heading.
 func Queue(queue []client.Waiter, now time.Time, nameColumns int) [][]string {
 	rows := [][]string{{"PLACE", "ID", "NAME", "USER", "MEMORY", "WAITED", "WAITS FOR"}}
-	for _, w := range queue {
+	timed := slices.ContainsFunc(queue, func(w client.Waiter) bool { return !w.LatestStart.IsZero() })
+	if timed {
+		rows[0] = append(rows[0], "LATEST START")
+	}
+	for i, w := range queue {
 		memory := w.Request.Memory.String()
 		if w.Request.GPUs > 1 {
 			memory += fmt.Sprint(" x", w.Request.GPUs)
@@ -39,12 +43,31 @@ func Queue(queue []client.Waiter, now time.Time, nameColumns int) [][]string {
 			strconv.Itoa(w.Place), string(w.ID), Name(w.Owner, nameColumns), Text(w.User, nameColumns/2+2), memory,
 			max(now.Sub(w.Since), 0).Round(time.Second).String(), awaited(w, nameColumns),
 		})
+		if start := "-"; timed {
+			if !w.LatestStart.IsZero() {
+				start = "in " + Time(w.LatestStart.Sub(now))
+			}
+			rows[i+1] = append(rows[i+1], start)
+		}
 	}
 	return rows
 }
 
-// Users gives the rows of a table of totals, each against its quota, with its heading.
-func Users(users []client.UserStatus, nameColumns int) [][]string {
+// Time gives a time that is yet to pass, rounded up to the minute unless it is short.
+func Time(d time.Duration) string {
+	if d > 10*time.Minute {
+		d = (d + time.Minute - 1).Truncate(time.Minute)
+	}
+	return share.FormatTime(max(d, 0))
+}
+
+// Users gives the rows of a table of totals, each against its quota, with its heading. Groups come last, as @NAME.
+func Users(status client.Status, nameColumns int) [][]string {
+	users := slices.Clone(status.Users)
+	for _, group := range status.Groups {
+		group.User = "@" + group.User
+		users = append(users, group)
+	}
 	rows := [][]string{{"USER", "MEMORY", "COMPUTE", "SHARES", "WAITING"}}
 	for _, u := range users {
 		rows = append(rows, []string{
@@ -95,6 +118,17 @@ func awaited(w client.Waiter, nameColumns int) string {
 		return "service " + Name(w.Behind, nameColumns)
 	}
 	return text.Plain(string(w.Reason))
+}
+
+// Closed gives a word or two for a card that has a Problem.
+func Closed(g client.GPUStatus) string {
+	switch {
+	case !g.Healthy:
+		return "unhealthy"
+	case g.Cordoned:
+		return "cordoned"
+	}
+	return "closed"
 }
 
 // A Warning is something wrong with a card that may still take shares.

@@ -88,6 +88,8 @@ func (v *visit) checkCards(context.Context) {
 			continue // the rest is out of date
 		case g.Total == 0:
 			v.note(Fail, fmt.Sprintf(`give its size under [gpu.%d] in %s, like capacity = "96Gi"`, g.Index, v.paths.Config), "NVML cannot tell the memory of %s", label(g))
+		case g.Cordoned:
+			v.note(Warn, fmt.Sprintf("run `gpu-shared uncordon %d` as root when the work on it is done", g.Index), "%s takes no new shares: %s", label(g), g.Problem)
 		case inMIGMode(g):
 			v.note(Pass, "", "%s is in MIG mode", label(g))
 		case g.Problem != "" && !g.Exclusive: // whose warning has the cause and the fix

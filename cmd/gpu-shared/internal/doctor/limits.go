@@ -24,12 +24,15 @@ func (v *visit) checkLimits(context.Context) {
 		cards = v.status.GPUs
 	}
 	for _, key := range defaultsPastMax(c, cards) {
-		v.note(Warn, "lower the default or raise the maximum, and restart the daemon",
+		v.note(Warn, "lower the default or raise the maximum, and reload the daemon",
 			"defaults.%s is more than [max] allows in %s, so a request that relies on the default can be refused", key, v.paths.Config)
+	}
+	if _, err := c.Groups(); err != nil {
+		v.noteError(Fail, err, "the daemon does not start or reload until then")
 	}
 	names := c.Outsiders.Allow
 	if !c.KubeletAllocates() { // or else a quota may be a namespace's
-		names = slices.Concat(names, slices.Sorted(maps.Keys(c.Quotas)))
+		names = slices.Concat(names, slices.Sorted(maps.Keys(c.Quotas)), slices.Sorted(maps.Keys(c.UserMax)))
 	}
 	for _, name := range names {
 		if _, err := user.Lookup(name); err != nil {

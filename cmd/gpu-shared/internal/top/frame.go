@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"gpu-shared.io/gpu-shared/cmd/gpu-shared/internal/describe"
+	"gpu-shared.io/gpu-shared/internal/devices"
 	"gpu-shared.io/gpu-shared/internal/text"
 	"gpu-shared.io/gpu-shared/limiter/client"
 	"gpu-shared.io/gpu-shared/limiter/share"
@@ -22,6 +23,7 @@ const (
 	minBar, maxBar   = 6, 50
 	restWidth        = 54
 	recentKills      = 5
+	firstWaiters     = 5
 )
 
 // Orders are the ways to sort a card's tenants.
@@ -45,10 +47,11 @@ type sample struct {
 
 // frame is a screenful in the making.
 type frame struct {
-	width  int
-	colour bool
-	order  int // in Orders
-	lines  []string
+	// height is 0 where there is no screen to fit.
+	width, height int
+	colour        bool
+	order         int // in Orders
+	lines         []string
 }
 
 // draw gives the lines for a sample. GPU time is what each tenant got since the one before.
@@ -58,6 +61,7 @@ func (f frame) draw(before, now sample) []string {
 	if s.Parking != (client.HostMemory{}) {
 		f.line(dim, "parked tenants hold %v of %v host memory", s.Parking.Used, s.Parking.Limit)
 	}
+	top := len(f.lines)
 	earlier := map[share.ID]client.ShareStatus{}
 	for _, old := range before.status.Shares {
 		earlier[old.ID] = old
@@ -71,8 +75,12 @@ func (f frame) draw(before, now sample) []string {
 		}
 		f.card(g, tenants)
 	}
-	f.table("Users", describe.Users(s.Users, 16))
-	f.table("Queue", describe.Queue(s.Queue, now.at, 14))
+	f.table("Users", describe.Users(s, maxName))
+	queue := describe.Queue(s.Queue, now.at, maxName)
+	f.table("Queue", queue)
+	if f.height > 0 && len(f.lines) >= f.height {
+		f.lines = slices.Insert(f.lines, top, f.overview(s, queue)...)
+	}
 	if len(now.kills) > 0 {
 		f.line("", "")
 		f.line(bold, "Recent kills")
@@ -80,6 +88,32 @@ func (f frame) draw(before, now sample) []string {
 	for _, e := range slices.Backward(now.kills[max(0, len(now.kills)-recentKills):]) {
 		f.line(red, "  %s  %s: pid %d (%s), at %v of %v", e.Time.Local().Format(time.DateTime),
 			describe.Name(e.Owner, 20), e.Process.PID, describe.Text(e.Process.Command, 20), e.Use, e.Cap)
+	}
+	return f.lines
+}
+
+// overview gives a line for each card, and the front of the queue. It goes first when the whole does not fit the screen.
+func (f frame) overview(s client.Status, queue [][]string) []string {
+	f.lines = nil
+	for _, g := range s.GPUs {
+		used, tail := g.Others, fmt.Sprint(" free ", g.Free)
+		for _, t := range s.Shares {
+			if i := t.Index(g.UUID); i >= 0 {
+				used += t.Use[i].Memory
+			}
+		}
+		if g.Problem != "" {
+			tail = " " + describe.Closed(g)
+		} else if n := len(g.Utilisation); n > 0 {
+			tail += fmt.Sprintf("  busy %.0f%%", float64(g.Utilisation[n-1]))
+		}
+		const columns = minName + 1 + userWidth
+		f.row(text.Pad(text.Cut(fmt.Sprint(g.Index, " ", devices.Short(g.Name)), columns), columns), used, g.Usable, tail)
+	}
+	if len(s.Queue) > firstWaiters {
+		f.table(fmt.Sprintf("Queue, the first %d of %d", firstWaiters, len(s.Queue)), queue[:1+firstWaiters])
+	} else {
+		f.table("Queue", queue)
 	}
 	return f.lines
 }
@@ -180,8 +214,9 @@ func (f *frame) table(title string, rows [][]string) {
 	}
 	f.line("", "")
 	f.line(bold, "%s", title)
+	rows, _ = describe.Fit(rows, f.width-2)
 	for line := range strings.Lines(text.Table(rows)) {
-		f.lines = append(f.lines, text.Cut("  "+strings.TrimSuffix(line, "\n"), f.width))
+		f.lines = append(f.lines, "  "+strings.TrimSuffix(line, "\n"))
 	}
 }
 
@@ -221,14 +256,9 @@ func (f *frame) row(name string, used, whole share.Bytes, tail string) {
 
 // line adds text, and breaks it between words where it is wider than the frame.
 func (f *frame) line(look, format string, args ...any) {
-	line := ""
-	for word := range strings.SplitAfterSeq(fmt.Sprintf(format, args...), " ") {
-		if strings.TrimSpace(line) != "" && text.Width(line+word) > f.width {
-			f.lines, line = append(f.lines, f.paint(look, strings.TrimRight(line, " "))), "    "
-		}
-		line += word
+	for _, line := range text.Wrap(fmt.Sprintf(format, args...), f.width) {
+		f.lines = append(f.lines, f.paint(look, line))
 	}
-	f.lines = append(f.lines, f.paint(look, line))
 }
 
 func (f *frame) paint(look, s string) string {

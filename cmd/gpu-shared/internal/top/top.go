@@ -75,7 +75,7 @@ func live(ctx context.Context, daemon *client.Client, now sample, interval time.
 		if err != nil || height == 0 {
 			width, height = plainWidth, plainHeight
 		}
-		lines := frame{width: width, colour: os.Getenv("NO_COLOR") == "", order: v.order}.draw(before, now)
+		lines := frame{width: width, height: height, colour: os.Getenv("NO_COLOR") == "", order: v.order}.draw(before, now)
 		if failure != nil {
 			f := &frame{width: width}
 			f.line("", "%v", failure)
