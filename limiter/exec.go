@@ -95,9 +95,10 @@ func (e *execution) run(ctx context.Context, args []string) (int, error) {
 	daemon := client.New(e.paths.StateDir)
 	var from eventSource = daemon
 	grant, err := book(ctx, e.paths.StateDir, e.ask, e.accepted)
-	if errors.Is(err, errNoDaemon) && nested {
+	switch {
+	case errors.Is(err, errNoDaemon) && nested:
 		err = errors.New("this already runs under `gpu-shared exec`, and only the daemon can give it a share of its own; run the command as it is")
-	} else if errors.Is(err, errNoDaemon) {
+	case errors.Is(err, errNoDaemon):
 		e.log.WithField("stateDir", e.paths.StateDir).Debug("running standalone: no daemon is set up")
 		var own *standalone
 		if own, err = e.openStandalone(ctx); err == nil {
@@ -105,7 +106,7 @@ func (e *execution) run(ctx context.Context, args []string) (int, error) {
 			from = own
 			grant, err = own.Grant(ctx, e.ask)
 		}
-	} else if err == nil {
+	case err == nil:
 		err = e.supervisor.Prepare(nil)
 	}
 	if client.CodeOf(err) == client.CodeTimedOut {

@@ -124,10 +124,10 @@ func (l *load) completed(card simgpu.Card) (work time.Duration) {
 		work, busy = work+time.Duration(card.Work[pid].Kernels)*l.kernel, busy+card.Work[pid].GPUTime
 	}
 	if _, rest, meets := strings.Cut(l.options, "--meet "); meets {
-		var every time.Duration
+		var every int
 		_, err := fmt.Sscan(rest, &every)
 		lab.Check(l.t, err)
-		return work * every / (every + 1)
+		return work * time.Duration(every) / time.Duration(every+1)
 	}
 	if l.kernel > 10*ms {
 		return busy

@@ -8,7 +8,6 @@ import (
 	"os/exec"
 	"path/filepath"
 	"strings"
-	"sync"
 	"syscall"
 	"testing"
 	"time"
@@ -17,55 +16,6 @@ import (
 
 	"gpu-shared.io/gpu-shared/tests/lab"
 )
-
-// terminal is a pseudo-terminal, with a command as the leader of its session.
-type terminal struct {
-	*lab.Process
-	t      *testing.T
-	master *os.File
-
-	mu     sync.Mutex
-	screen string // guarded by mu
-}
-
-func onTerminal(t *testing.T, cmd *exec.Cmd) *terminal {
-	master, err := os.OpenFile("/dev/ptmx", os.O_RDWR|unix.O_NOCTTY, 0)
-	lab.Check(t, err)
-	lab.Check(t, unix.IoctlSetPointerInt(int(master.Fd()), unix.TIOCSPTLCK, 0))
-	number, err := unix.IoctlGetUint32(int(master.Fd()), unix.TIOCGPTN)
-	lab.Check(t, err)
-	slave, err := os.OpenFile(fmt.Sprint("/dev/pts/", number), os.O_RDWR|unix.O_NOCTTY, 0)
-	lab.Check(t, err)
-	defer slave.Close()
-	cmd.Stdin, cmd.Stderr, cmd.SysProcAttr = slave, slave, &syscall.SysProcAttr{Setsid: true, Setctty: true}
-	term := &terminal{Process: lab.Start(t, cmd), t: t, master: master}
-	go func() {
-		defer master.Close()
-		for buffer := make([]byte, 4096); ; {
-			n, err := master.Read(buffer)
-			if err != nil {
-				return
-			}
-			term.mu.Lock()
-			term.screen += string(buffer[:n])
-			term.mu.Unlock()
-		}
-	}()
-	return term
-}
-
-func (term *terminal) press(keys string) {
-	_, err := term.master.WriteString(keys)
-	lab.Check(term.t, err)
-}
-
-func (term *terminal) awaitScreen(text string) {
-	lab.Await(term.t, text+" on the screen", func() bool {
-		term.mu.Lock()
-		defer term.mu.Unlock()
-		return strings.Contains(term.screen, text)
-	})
-}
 
 // awaitOutput waits until p has written text that many times.
 func awaitOutput(t *testing.T, p *lab.Process, text string, times int) {
@@ -99,8 +49,8 @@ func TestExecDeliversEachSignalOnce(t *testing.T) {
 			"to its group": func() { lab.Check(t, unix.Kill(-p.HostPID(), unix.SIGINT)) },
 		}
 		if where == "terminal" {
-			term := onTerminal(t, cmd)
-			p, sends["by Ctrl-C"] = term.Process, func() { term.press("\x03") }
+			term := lab.OnTerminal(t, cmd)
+			p, sends["by Ctrl-C"] = term.Process, func() { term.Press("\x03") }
 		} else {
 			cmd.SysProcAttr = &syscall.SysProcAttr{Setsid: true}
 			p = lab.Start(t, cmd)
@@ -175,9 +125,9 @@ func TestExecLetsAReaderSeeTheCommandCloseAPipe(t *testing.T) {
 func TestCtrlCStopsAShellsLoopOverExec(t *testing.T) {
 	t.Parallel()
 	cmd := lab.NewNode(t, "t4").Exec(memory("1Gi"), "sh", "-c", `echo ready; [ -n "$AGAIN" ] || exec sleep 1000`)
-	term := onTerminal(t, before(cmd, "bash", "-c", `for again in "" yes; do AGAIN=$again "$@"; done`, "bash"))
+	term := lab.OnTerminal(t, before(cmd, "bash", "-c", `for again in "" yes; do AGAIN=$again "$@"; done`, "bash"))
 	awaitOutput(t, term.Process, "ready", 1)
-	term.press("\x03")
+	term.Press("\x03")
 	if status := term.Wait(); status != 130 || term.Stdout() != "ready\n" {
 		t.Errorf("the loop ended with status %d, and wrote %q", status, term.Stdout())
 	}
@@ -188,11 +138,11 @@ func TestExecObeysJobControl(t *testing.T) {
 	// The second command stops itself, as an editor does once it has tidied the screen.
 	for script, keys := range map[string]string{"": "\x1a", "kill -TSTP $$;": ""} {
 		cmd := lab.NewNode(t, "t4").Exec(memory("1Gi"), "sh", "-c", "echo ready;"+script+`read -r line; echo "got $line"; exit 7`)
-		term := onTerminal(t, before(cmd, "bash", "-mc", `"$@"; echo "stopped with $?" >&2; fg >&2`, "bash"))
+		term := lab.OnTerminal(t, before(cmd, "bash", "-mc", `"$@"; echo "stopped with $?" >&2; fg >&2`, "bash"))
 		awaitOutput(t, term.Process, "ready", 1)
-		term.press(keys)
-		term.awaitScreen("stopped with 148")
-		term.press("more\n")
+		term.Press(keys)
+		lab.AwaitHas(t, term.Screen, "stopped with 148")
+		term.Press("more\n")
 		if status := term.Wait(); status != 7 || !strings.Contains(term.Stdout(), "got more") {
 			t.Errorf("after fg it ended with status %d, and wrote %q", status, term.Stdout())
 		}

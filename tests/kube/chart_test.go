@@ -69,13 +69,6 @@ func (s *site) awaitLog(words string) {
 	})
 }
 
-func (s *site) awaitRollout() {
-	s.t.Helper()
-	for _, name := range []string{"gpus-host", "gpus"} {
-		lab.Output(s.t, s.cluster.Kubectl("rollout", "status", "--timeout=90s", "daemonset/"+name))
-	}
-}
-
 func TestChartAloneCapsPodsAndNoBadConfigReplacesItsDaemon(t *testing.T) {
 	s := chartNode(t, lab.KubeOptions{NoHandler: true, NRISocket: "/var/run/nri/nri.sock"})
 	s.loadDriver()

@@ -98,10 +98,10 @@ func coreAPI(t *testing.T, kubeconfig string) typed.CoreV1Interface {
 }
 
 // withPlugin gives a node on which kubelet offers so many of a resource.
-func withPlugin(t *testing.T, models, config, resource string, count int64, flags ...string) *site {
+func withPlugin(t *testing.T, models, config, resource string, count int64) *site {
 	t.Helper()
 	s := join(t, newNode(t, models), config, lab.KubeOptions{})
-	s.startPlugin(flags...)
+	s.startPlugin()
 	s.awaitAllocatable(resource, count)
 	return s
 }

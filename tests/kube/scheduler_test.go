@@ -79,6 +79,24 @@ func TestSchedulerCountsWhatItDidNotPlace(t *testing.T) {
 	s.checkParking(sized("notebook", idle, 9), sized("other", reportGPUs, 8))
 }
 
+func TestPodWaitsForACordonedCardOfItsModel(t *testing.T) {
+	t.Parallel()
+	s := withPlugin(t, "t4,rtx6000", offerMemory, memoryGiB, 38)
+	s.schedule(false)
+	lab.Output(t, s.CLI("cordon", "1", "--reason", "new fan"))
+	s.awaitAllocatable(memoryGiB, 15)
+	s.awaitEvent(s.Name, "GPUCordoned", "new fan")
+	lab.Await(t, "the node to publish it", func() bool { return strings.Contains(s.node().Annotations[offerAnnotation], "cordoned") })
+	s.create(gibPod("picky", 4, "GPU_SHARED_DEVICES=RTX 6000"), gibPod("any", 4))
+	s.awaitRunning("any")
+	s.awaitUnschedulable("picky", "no GPU has room")
+	lab.Output(t, s.CLI("uncordon", "1"))
+	s.awaitRunning("picky")
+	if cards := s.Status().GPUs; cards[0].Booked != 4*share.GiB || cards[1].Booked != 4*share.GiB {
+		t.Errorf("the cards are %+v", cards)
+	}
+}
+
 func TestNamespaceOverItsQuotaHoldsNothingAndSlipsAreRefusedAtOnce(t *testing.T) {
 	t.Parallel()
 	s := withPlugin(t, "t4,t4", offerMemory+"[kubernetes.priority-classes]\ninference = \"high\"\n[quota]\nmemory = \"12Gi\"\n[max]\nmemory = \"10Gi\"\n", memoryGiB, 30)

@@ -12,7 +12,7 @@
 
 /* A batch is queued when the work ahead of it falls to this, and to fewer launches than that. */
 #define LEAD (3 * MILLISECOND)
-#define LEAD_LAUNCHES (3 * BATCH_LAUNCHES)
+#define LEAD_LAUNCHES (3L * BATCH_LAUNCHES)
 /* But one batch of kernels shorter than this never keeps the next out. */
 #define LONG_KERNEL (10 * MILLISECOND)
 

@@ -194,7 +194,7 @@ func (s *Scheduler) preempt(_ context.Context, args api.ExtenderPreemptionArgs) 
 	defer s.mu.Unlock()
 	d, err := newDemand(args.Pod, s.resources)
 	if err != nil {
-		return result, nil //nolint:nilerr // it starts nowhere, and filter says why
+		return result, nil // it starts nowhere, and filter says why
 	}
 	for name, victims := range args.NodeNameToMetaVictims {
 		n := s.node(name)

@@ -151,7 +151,7 @@ type verdict struct {
 	cost [4]int64
 }
 
-var errShort = errors.New("Insufficient") //nolint:staticcheck // kube-scheduler's word, which Tekton looks for
+var errShort = errors.New("Insufficient") // kube-scheduler's word, which Tekton looks for
 
 // mayPass reports whether the refusal could end if other pods left.
 func (v *verdict) mayPass() bool {

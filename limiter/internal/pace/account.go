@@ -97,10 +97,10 @@ func (c *contender) observe(dt time.Duration) {
 		dt = 0
 	} else {
 		c.idleFor, c.activeFor = 0, c.activeFor+dt
-		c.habits.heavy, c.processes = c.activity.heavy, max(c.processes, c.running)
+		c.habits.heavy, c.processes = c.heavy, max(c.processes, c.running)
 	}
 	h, kept := &c.habits, math.Exp(-dt.Seconds())
-	h.active, h.used, h.waits = h.active*kept+dt.Seconds(), h.used*kept+c.activity.used.Seconds(), h.waits*kept+float64(c.activity.waits)
+	h.active, h.used, h.waits = h.active*kept+dt.Seconds(), h.used*kept+c.used.Seconds(), h.waits*kept+float64(c.waits)
 	if h.light *= kept; !h.heavy {
 		h.light += dt.Seconds()
 	}
@@ -109,7 +109,7 @@ func (c *contender) observe(dt time.Duration) {
 // charge brings the balances up to date. A tenant pays for the time that a card stood idle while it kept
 // others out, so no report wins it more than its share.
 func (c *contender) charge(cards []card, dt time.Duration) {
-	used, idle, others, contexts := c.activity.used, dt, time.Duration(0), 1
+	used, idle, others, contexts := c.used, dt, time.Duration(0), 1
 	c.weight, c.floor = 1, 1
 	for _, p := range c.parts {
 		card := &cards[p.card]

@@ -164,7 +164,10 @@ func (w *worker) act(m *model) {
 		return
 	}
 	w.report.Waiting = false
-	for w.freeAt = max(w.freeAt, m.now); !t.resting && w.freeAt < m.now+tick && w.next(m); {
+	for w.freeAt = max(w.freeAt, m.now); !t.resting && w.freeAt < m.now+tick; {
+		if !w.next(m) {
+			break
+		}
 	}
 	if w.report.Waiting {
 		t.held += tick

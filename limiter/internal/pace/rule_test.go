@@ -22,7 +22,7 @@ func randomProgram(random *rand.Rand, cards cardSet) (p program) {
 	switch random.IntN(6) {
 	case 0: // limited by its launches
 		p.kernel = pick(random, 5*us, 10*us, 20*us, 100*us)
-		p.pace = p.kernel * pick[time.Duration](random, 3, 4, 8)
+		p.pace = p.kernel * time.Duration(pick(random, 3, 4, 8))
 		step = int(50 * ms / p.pace)
 		p.burst = pick(random, 0, step)
 	case 1:

@@ -1,7 +1,7 @@
 """A Flyte task on 40% of an RTX 2080 Ti's memory: pyflyte run --remote flyte_task.py show_gpu
 
-Flyte asks only for a count, so the nodes need offer = "slices". With slices = 4, gpu="2" is a quarter
-of each of two cards. The variables make it half of one card, and narrow its memory.
+Flyte asks only for a count, so the nodes need offer = "slices". With slices = 4, gpu="2" is
+a quarter of each of two cards. The variables make it half of one card, and narrow its memory.
 """
 
 # mypy: allow-untyped-decorators
