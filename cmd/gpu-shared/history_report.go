@@ -37,6 +37,9 @@ type modelTotal struct {
 }
 
 func (t *userTotal) addModel(m modelTotal) {
+	if m == (modelTotal{}) { // an auto share that used no card
+		return
+	}
 	for i := range t.byModel {
 		if sum := &t.byModel[i]; sum.model == m.model {
 			sum.gpuTime, sum.booked = sum.gpuTime+m.gpuTime, sum.booked+m.booked

@@ -36,7 +36,7 @@ type Config struct {
 	ReportOnly bool
 	Defaults   share.Request
 	// Max applies to each user, but for what the tables of the user and the user's groups set. See MaxOf.
-	Max                share.Request
+	Max               share.Request
 	UserMax, GroupMax map[string]share.Request `json:",omitempty"`
 	// Quota applies to each user, but for what that user's entry in Quotas sets. See QuotaOf.
 	Quota  Quota

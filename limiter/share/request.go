@@ -151,12 +151,12 @@ func (r Request) values() map[string]string {
 // Terms gives the keys that are set, for a message.
 func (r Request) Terms() string {
 	var terms []string
-	values := r.values()
-	for _, name := range r.Given() {
-		terms = append(terms, name+" "+values[name])
-	}
-	if r.Memory != (Memory{}) {
-		terms[0] = fmt.Sprint("memory ", r.Memory) // in its usual unit
+	for _, k := range r.keys() {
+		if size, isSize := k.field.Interface().(Memory); isSize && size != (Memory{}) {
+			terms = append(terms, fmt.Sprint(k.Name, " ", size))
+		} else if value := k.get(); value != "" {
+			terms = append(terms, k.Name+" "+value)
+		}
 	}
 	return strings.Join(terms, ", ")
 }

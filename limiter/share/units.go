@@ -155,4 +155,3 @@ func (m Memory) exact() string {
 	}
 	return fmt.Sprintf("%dB", int64(m.Bytes))
 }
-

@@ -24,7 +24,7 @@ type Card struct {
 	Model     string
 	Distances []int
 	// Problem is why the card takes no shares, if it doesn't. Cordoned means that a cordon is the only reason.
-	Problem string
+	Problem  string
 	Cordoned bool
 	// Reserve is set aside for processes with no share, and is not in Usable.
 	Reserve share.Bytes

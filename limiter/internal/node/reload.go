@@ -63,7 +63,8 @@ func (n *Node) lookUpGroups(policy admit.Policy, users []string) {
 		all.Go(func() {
 			if err := n.users.LookUpGroups(context.Background(), name); err != nil {
 				n.options.Events.Add(client.Event{Kind: client.EventWarning, User: name, Message: fmt.Sprintf(
-					"the shares of user %q count for no group until that user's next request, or a reload: %v; check `id`", name, err)})
+					"the shares of user %q count for no group until that user's next request, or a reload: %v; check `id`", name, err,
+				)})
 			}
 		})
 	}

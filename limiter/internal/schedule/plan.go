@@ -110,14 +110,14 @@ type Kept struct {
 type planner struct {
 	State
 	Result
-	now, soon []admit.Card
-	index     map[string]int
-	shares    map[share.ID]*Share
-	count     int // of shares
-	kept      []keptRoom
-	old       [][]*Share // by card: those that some waiter may take for services
-	wantedBefore []bool // by card: it could serve a request that waits
-	endings [][]ending // by card
+	now, soon    []admit.Card
+	index        map[string]int
+	shares       map[share.ID]*Share
+	count        int // of shares
+	kept         []keptRoom
+	old          [][]*Share // by card: those that some waiter may take for services
+	wantedBefore []bool     // by card: it could serve a request that waits
+	endings      [][]ending // by card
 	// keptQuotas are kept for the first request that is over them.
 	keptQuotas map[admit.Payer]bool
 	payers     map[string][]admit.Payer // by user, as far as they have been looked up

@@ -30,7 +30,7 @@ type model struct {
 	running    []*job
 	line       Scheduler
 	jobs       []*job
-	made int
+	made       int
 	now        time.Time
 }
 

@@ -1,9 +1,9 @@
 package schedule
 
 import (
-	"strings"
 	"fmt"
 	"slices"
+	"strings"
 	"time"
 
 	"gpu-shared.io/gpu-shared/internal/config"

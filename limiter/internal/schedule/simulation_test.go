@@ -1,10 +1,10 @@
 package schedule
 
 import (
-	"strings"
 	"flag"
 	"fmt"
 	"slices"
+	"strings"
 	"testing"
 	"testing/synctest"
 	"time"

@@ -69,8 +69,8 @@ type event struct {
 
 type card struct {
 	*cards.Card
-	outsider share.Bytes
-	broken, cordoned   bool
+	outsider         share.Bytes
+	broken, cordoned bool
 }
 
 // program holds base, and peak for a while after each gap. It never tries an allocation twice.
