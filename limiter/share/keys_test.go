@@ -81,7 +81,7 @@ func TestDocsFollowTheTable(t *testing.T) {
 		{"requests.md", "(?m)^\\| (`[a-z-]+`) \\|.*\\|.*\\|$", Names(0)},
 		{"requests.md", "but for (.*), a flag of `exec`", lacking(InExec)},
 		{"requests.md", "(?m)^(.*) can change\\. ", Names(InSet)},
-		{"requests.md", `(?m)^\| (.*) \| Yes \| Refused \|$`, Names(NeedsDaemon)},
+		{"requests.md", `nothing is booked, and (.*) are refused`, Names(NeedsDaemon)},
 		{"config.md", `\(requests.md\) except ([^.]*)\.`, lacking(InDefaults)},
 		{"config.md", "If they hold more than (.*), they also", Names(Modifier)},
 		{"config.md", "(?m)^\\| `\\[max\\]` ([^|]*)", Names(InMax)},

@@ -80,7 +80,7 @@ type Decision struct {
 	Reason client.WaitReason
 	// Behind is the service that is in its way, if Reason says so.
 	Behind share.Owner
-	// LatestStart is set if time limits will have made its room by then. Only one of higher priority can delay it.
+	// LatestStart is set if time limits will have made its room by then. No later request can take that.
 	LatestStart time.Time
 	// Why says it in full, for a waiter that is curious.
 	Why string
