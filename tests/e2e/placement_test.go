@@ -42,7 +42,7 @@ func TestSeveralGPUsAreGrantedAllOrNone(t *testing.T) {
 	t.Parallel()
 	node := lab.StartNode(t, "t4,p4,t4")
 	runc := node.Runc()
-	lab.Fails(t, runc.Run(refused(lab.Request{"memory": "10Gi", "gpus": "3"})), "10Gi")
+	lab.Fails(t, runc.Run(refused(lab.Request{"memory": "10Gi", "gpus": "3", "devices": "0,1,2"})), "10Gi")
 	node.AwaitEmpty()
 
 	p := probe.Start(t, runc.Run(lab.Container{Request: lab.Request{"memory": "10Gi", "gpus": "2"}}))
@@ -56,7 +56,7 @@ func TestSeveralGPUsAreGrantedAllOrNone(t *testing.T) {
 func TestPercentageIsOfTheCardThatWasGranted(t *testing.T) {
 	t.Parallel()
 	node := lab.StartNode(t, "p4,a100")
-	p := probe.Start(t, node.Runc().Run(lab.Container{Request: lab.Request{"memory": "25%", "gpus": "2"}}))
+	p := probe.Start(t, node.Runc().Run(lab.Container{Request: lab.Request{"memory": "25%", "gpus": "2", "devices": "0,1"}}))
 	uuids := p.UUIDs()
 	for _, gpu := range node.Status().GPUs {
 		quarter := uint64(gpu.Usable) / 4

@@ -183,7 +183,6 @@ func TestCgroupLimitIsCheckedWhereTheDriverHasOne(t *testing.T) {
 func TestChecksFailOnACardThatBreaksOurAssumptions(t *testing.T) {
 	t.Parallel()
 	b := unpack(t)
-	b.driver = "535.54.03"
 	b.tune = func(k *simgpu.Knobs) {
 		k.UsedTime, k.Turn = time.Millisecond, 40*time.Millisecond
 		k.Cards[0].PinnedCounts = true
@@ -192,12 +191,14 @@ func TestChecksFailOnACardThatBreaksOurAssumptions(t *testing.T) {
 		"card.nvml_total":      "saves the watchdog too little",
 		"card.turn":            "keeps the card from other contexts",
 		"driver.pinned_memory": "the watchdog would kill",
-		"driver.record_size":   "records of 32 bytes",
 	}
 	results, _ := b.run(slices.Collect(maps.Keys(reasons))...)
 	for name, reason := range reasons {
 		results[name].want(t, "failed", reason)
 	}
+	b.driver = "535.54.03" // whose records would spoil the other checks
+	results, _ = b.run("driver.record_size")
+	results["driver.record_size"].want(t, "failed", "records of 32 bytes")
 }
 
 func TestChecksRunWhereNVMLHasNoFiguresByProcess(t *testing.T) {

@@ -86,7 +86,7 @@ func TestOtherSchedulersLimitsAreEnforced(t *testing.T) {
 	s.expect("kai", "main=2000", "helper=none")
 	s.expect("alibaba", quarter)
 	s.expect("clearml", quarter)
-	s.expect("not-turned-on", "main=none")
+	s.expect("not-turned-on", "main=16384") // an auto share
 	s.awaitClean()
 
 	// A scheduler that shares out the card's total has room for both halves.

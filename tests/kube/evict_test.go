@@ -60,15 +60,18 @@ func TestNobodyIsEvictedForAPodThatWouldNotStart(t *testing.T) {
 			}
 			outsider := probe.Start(t, s.Command(lab.Built(t, "test/probe"))).Context(0)
 			outsider.Alloc(7 * lab.GiB)
-			lab.Await(t, "the outsider to be published", func() bool {
-				var offer struct{ Cards []client.GPUStatus }
-				return json.Unmarshal([]byte(s.node().Annotations[offerAnnotation]), &offer) == nil && offer.Cards[0].Free < 9*share.GiB
-			})
+			awaitPublished := func(there bool) {
+				lab.Await(t, "the outsider's memory to be published", func() bool {
+					var offer struct{ Cards []client.GPUStatus }
+					return json.Unmarshal([]byte(s.node().Annotations[offerAnnotation]), &offer) == nil && offer.Cards[0].Free < 9*share.GiB == there
+				})
+			}
+			awaitPublished(true)
 			s.create(urgent(gibPod("urgent", 9)))
 			s.awaitUnschedulable("urgent", "nodes are available")
 			s.checkKept("low")
 			outsider.Close()
-			if !evict {
+			if awaitPublished(false); !evict {
 				s.create(urgent(gibPod("next", 9))) // kube-scheduler tries the first again only when a pod ends
 			}
 			lab.Await(t, "an urgent pod to have the card", func() bool {

@@ -83,7 +83,7 @@ func TestRequestsThatCannotBeParked(t *testing.T) {
 	lab.Fails(t, r.CLI("park", "plain"), "has no park-after")
 	lab.Fails(t, r.CLI("park", "partition"), "MIG partition")
 	lab.Fails(t, lab.AsUser(r.CLI("park", "plain"), 4242), "not yours to park")
-	lab.Fails(t, r.Exec(lab.Keys("memory=1Gi park-after=5"), "true"), "like 5m")
+	lab.Fails(t, r.Exec(lab.Keys("memory=1Gi park-after=5"), "true"), "like 90m")
 	lab.Fails(t, lab.NewNode(t, "t4").Exec(lab.Keys("memory=1Gi park-after=5m"), "true"), "takes the daemon")
 }
 

@@ -19,7 +19,7 @@ import (
 func TestCapsFollowTheUUIDWhereOrdinalsAndIndexesDiffer(t *testing.T) {
 	t.Parallel()
 	node := lab.StartNode(t, "p4,rtx6000")
-	tenant := run(t, node.Runc(), "tenant", lab.Request{"memory": "25%", "gpus": "2"})
+	tenant := run(t, node.Runc(), "tenant", lab.Request{"memory": "25%", "gpus": "2", "devices": "0,1"})
 	s, cards := shareOf(t, node, "tenant"), node.Sim.Cards()
 	if uuids := tenant.UUIDs(); uuids[0] != cards[1].UUID {
 		t.Fatalf("CUDA's order is NVML's: %v", uuids)

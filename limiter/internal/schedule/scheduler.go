@@ -42,9 +42,10 @@ type Scheduler struct {
 	// no share give up. The quick one is for a caller that is held for room that is on its way.
 	tick, quickTick time.Duration
 
-	mu      sync.Mutex
-	waiters []*Waiter // oldest first; guarded by mu
-	kept    []Kept    // of the last plan; guarded by mu
+	mu       sync.Mutex
+	waiters  []*Waiter // oldest first; guarded by mu
+	promises int       // latest starts given so far; guarded by mu
+	kept     []Kept    // of the last plan; guarded by mu
 }
 
 // New gives a Scheduler that decides nothing until Run.
@@ -291,7 +292,12 @@ func (s *Scheduler) apply(state State) (parks []Decision, pause time.Duration) {
 	for _, d := range plan.Decisions {
 		w := d.Waiter
 		w.decision, w.planned = d, true
-		w.promised = !d.LatestStart.IsZero() || w.promised && d.Coming
+		if d.LatestStart.IsZero() && !d.Coming && d.Start == nil {
+			w.promised = 0
+		} else if w.promised == 0 && !d.LatestStart.IsZero() {
+			s.promises++
+			w.promised = s.promises
+		}
 		switch {
 		case d.Start != nil && w.calling:
 			s.grant(w, d.Start)

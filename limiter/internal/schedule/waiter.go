@@ -46,8 +46,8 @@ type standing struct {
 	// first puts it first among those of its priority. Order by use alone would let the
 	// users who hold less take, for ever, the room that had been gathering for it.
 	first bool
-	// promised puts it before even those, once it has been given a latest start.
-	promised bool
+	// promised puts it before even those, once it has been given a latest start. It counts from 1, in the order of the promises.
+	promised int
 	// passed counts the later requests that have started while it was the oldest.
 	passed int
 	// curious means that a call waits to hear in full why it cannot start.
@@ -123,21 +123,21 @@ func (w *Waiter) rank() int64 {
 // age. A user counts as holding what the same user's earlier requests ask for, so users take turns.
 func inOrder(waiters []*Waiter, totals map[string]admit.Total) []Decision {
 	type turn struct {
-		rank int64
-		held share.Bytes
-		age  int
+		rank          int64
+		held          share.Bytes
+		promised, age int
 	}
 	byTurn := func(a, b turn) int {
 		if a.rank != b.rank {
 			return cmp.Compare(a.rank, b.rank)
 		}
-		return cmp.Or(cmp.Compare(a.held, b.held), a.age-b.age)
+		return cmp.Or(a.promised-b.promised, cmp.Compare(a.held, b.held), a.age-b.age)
 	}
 	turns := make([]turn, len(waiters))
 	for i, w := range waiters {
 		turns[i] = turn{rank: w.rank(), age: i}
-		if w.promised {
-			turns[i].rank -= 2
+		if w.promised > 0 {
+			turns[i].rank, turns[i].promised = turns[i].rank-2, w.promised
 		} else if w.first {
 			turns[i].rank--
 		}
@@ -146,7 +146,7 @@ func inOrder(waiters []*Waiter, totals map[string]admit.Total) []Decision {
 	ahead := map[string]share.Bytes{}
 	for i, t := range turns {
 		w := waiters[t.age]
-		if w.Class == Request && !w.first && !w.promised {
+		if w.Class == Request && !w.first && w.promised == 0 {
 			turns[i].held = totals[w.user()].Memory + ahead[w.user()]
 		}
 		ahead[w.user()] += admit.Total{}.With(w.reach.Least).Memory
