@@ -110,3 +110,13 @@ intercept: $(SYSTEM_LIBS)
 
 $(filter %.so,$(SYSTEM_LIBS)): %: | %.1
 	ln -sf $(if $(findstring $(COPIED),$@),$(HOST_DIR)/0/$(@F).nvidia,$(@F).1) $@
+
+# The Vulkan layer is the same everywhere: it leaves the share to the libcuda.so.1 that it loads.
+VULKAN_LAYER := $(SYSTEM)/libVkLayer_gpu_shared.so
+PRODUCT += $(VULKAN_LAYER)
+intercept: $(VULKAN_LAYER)
+
+$(VULKAN_LAYER): $(call intercept_sources,vulkan) $(INTERCEPT_STUBS) $(INTERCEPT)/build.mk
+	@mkdir -p $(@D)
+	$(CC) $(CFLAGS) $(INTERCEPT_FLAGS) $(filter $(INTERCEPT)/vulkan/%.c %/say.c %/table.c,$^) \
+		-Wl,-soname,$(@F),--no-as-needed $(INTERCEPT_RELEASE) -o $@

@@ -189,8 +189,8 @@ struct usage_account {
  * bears the same pid and namespace.
  */
 struct usage_slot {
-	uint32_t pid; /* as the process sees it; 0 in a free slot, and written last */
-	uint32_t spare_word;
+	uint32_t pid;           /* as the process sees it; 0 in a free slot, and written last */
+	uint32_t has_vulkan;    /* it has made a Vulkan device */
 	uint64_t pid_namespace; /* inode of /proc/self/ns/pid, or 0 if unknown */
 	struct parking_report parking;
 	uint64_t spare[3];

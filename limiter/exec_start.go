@@ -1,6 +1,7 @@
 package limiter
 
 import (
+	"cmp"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -19,7 +20,9 @@ import (
 )
 
 const (
-	libraryPath  = "LD_LIBRARY_PATH"
+	libraryPath = "LD_LIBRARY_PATH"
+	// configPath is where Vulkan's loader looks for layers.
+	configPath   = "XDG_CONFIG_DIRS"
 	visibleCards = "CUDA_VISIBLE_DEVICES"
 	// outerCards holds the visibleCards that an exec has set and, after a space, any that it replaced.
 	outerCards = "GPU_SHARED_EXEC_REPLACED"
@@ -32,12 +35,15 @@ func leaveOuterShare() (nested bool) {
 			_ = os.Setenv(visibleCards, theirs)
 		}
 	}
-	dirs := filepath.SplitList(os.Getenv(libraryPath))
-	own := slices.DeleteFunc(slices.Clone(dirs), func(dir string) bool { return inject.IsExecDir(dir) || strings.HasSuffix(dir, "/gpu-shared/refuse") })
-	if len(own) < len(dirs) {
-		_ = os.Setenv(libraryPath, strings.Join(own, ":"))
+	nested = tenant.Marked() || slices.ContainsFunc(filepath.SplitList(os.Getenv(libraryPath)), inject.IsExecDir)
+	for _, name := range []string{libraryPath, configPath} {
+		dirs := filepath.SplitList(os.Getenv(name))
+		own := slices.DeleteFunc(slices.Clone(dirs), func(dir string) bool { return inject.IsExecDir(dir) || strings.HasSuffix(dir, "/gpu-shared/refuse") })
+		if len(own) < len(dirs) {
+			_ = os.Setenv(name, strings.Join(own, ":"))
+		}
 	}
-	return tenant.Marked() || slices.ContainsFunc(dirs, inject.IsExecDir)
+	return nested
 }
 
 // start runs the command in the share, until it and its descendants have ended.
@@ -87,6 +93,9 @@ func (e *execution) enter(grant client.Grant) ([]string, error) {
 	if theirs, had := os.LookupEnv(visibleCards); had {
 		record += " " + theirs
 	}
+	set := func(name, value string) {
+		env = append(slices.DeleteFunc(env, func(entry string) bool { return strings.HasPrefix(entry, name+"=") }), name+"="+value)
+	}
 	for _, edit := range append(edits, record) {
 		name, value, _ := strings.Cut(edit, "=")
 		if name == libraryPath {
@@ -94,12 +103,12 @@ func (e *execution) enter(grant client.Grant) ([]string, error) {
 			if err != nil {
 				return nil, err
 			}
-			edit = name + "=" + ours
-			if own := os.Getenv(name); own != "" {
-				edit += ":" + own
+			set(configPath, filepath.SplitList(ours)[0]+":"+cmp.Or(os.Getenv(configPath), "/etc/xdg"))
+			if value = ours; os.Getenv(name) != "" {
+				value += ":" + os.Getenv(name)
 			}
 		}
-		env = append(slices.DeleteFunc(env, func(entry string) bool { return strings.HasPrefix(entry, name+"=") }), edit)
+		set(name, value)
 	}
 	return env, nil
 }

@@ -16,7 +16,7 @@ import (
 
 var setupCommand = &cli.Command{
 	Name:      "setup",
-	Usage:     "give the host's CUDA programs shares, and register the runtime gpu-shared with the container engines",
+	Usage:     "give the host's CUDA and Vulkan programs shares, and register the runtime gpu-shared with the container engines",
 	ArgsUsage: "[host|" + strings.Join(setup.Names, "|") + "]",
 	Description: "With nothing named, it sets up the host and each engine that is installed. For the host, it puts the\n" +
 		"intercept library first in the loader's cache. For an engine, it keeps your settings, has the engine\n" +
@@ -29,6 +29,7 @@ var setupCommand = &cli.Command{
 		&cli.BoolFlag{Name: "undo", Usage: "take the runtime out again; existing containers then start on plain runc"},
 		&cli.BoolFlag{Name: "default-runtime", Usage: "also make it the runtime of containers that name none"},
 		&cli.BoolFlag{Name: "restart", Usage: "restart containerd or CRI-O if they need it, and dockerd if that stops no container"},
+		&cli.BoolFlag{Name: "desktop", Usage: "on the host, give shares and quotas to compositors and windows that draw with Vulkan too"},
 		&cli.StringFlag{Name: "engine-config", Usage: "edit `FILE` in place of the engine's usual config"},
 		&cli.BoolFlag{Name: "uninstalling", Hidden: true}, // for the packages' scripts
 	},
@@ -47,6 +48,7 @@ var setupCommand = &cli.Command{
 		var failed error
 		if !c.Args().Present() || namesHost(c) {
 			host := hostOf(paths(c))
+			host.Desktop = c.Bool("desktop")
 			change := host.Add
 			if c.Bool("undo") {
 				change = host.Undo
@@ -98,6 +100,8 @@ func enginesToSetUp(c *cli.Context) ([]*setup.Engine, error) {
 	switch {
 	case namesHost(c) && (c.IsSet("engine-config") || c.Bool("default-runtime")):
 		return nil, errors.New("--engine-config and --default-runtime are for an engine; leave them out")
+	case c.Args().Present() && !namesHost(c) && c.Bool("desktop"):
+		return nil, errors.New("--desktop is for the host; leave it out")
 	case namesHost(c):
 		return nil, nil
 	case c.Bool("undo") && c.Bool("default-runtime"):

@@ -166,10 +166,14 @@ func (s *screen) shares(status client.Status) string {
 	if timed {
 		rows[0] = append(rows[0], "TIME LEFT")
 	}
+	notes := ""
 	for _, t := range status.Shares {
 		name, left := describe.Name(t.Owner, nameColumns), "-"
 		if t.SecondsLeft != nil {
 			left = describe.Time(time.Duration(*t.SecondsLeft * float64(time.Second)))
+		}
+		if t.Draws && !t.Partitioned() && slices.ContainsFunc(status.Shares, func(other client.ShareStatus) bool { return hasTermsOfTime(other, &t.Share) }) {
+			notes += s.line("%s (%s) uses Vulkan or OpenGL. That work is not throttled, so no compute, compute-limit or priority on its GPU holds for it.", name, t.ID)
 		}
 		for i, g := range t.GPUs {
 			use := t.Use[i]
@@ -181,7 +185,14 @@ func (s *screen) shares(status client.Status) string {
 				orDash(g.Compute), orDash(t.ComputeLimit), seconds(use.GPUSeconds), seconds(use.HeldSeconds), enforcedBy(t), left)[:len(rows[0])])
 		}
 	}
-	return s.table(rows)
+	return s.table(rows) + notes
+}
+
+// hasTermsOfTime reports whether a share asks anything of the time on one of another's cards.
+func hasTermsOfTime(s client.ShareStatus, other *share.Share) bool {
+	return slices.ContainsFunc(s.GPUs, func(g share.GPU) bool {
+		return other.Cap(g.UUID) > 0 && (g.Compute > 0 || s.Priority.Rank() != 0 || s.ID == other.ID && s.ComputeLimit > 0)
+	})
 }
 
 func (s *screen) parking(status client.Status) string {

@@ -1,4 +1,4 @@
-/* What every file of both libraries needs. */
+/* What every file of our libraries needs. */
 #ifndef GPU_SHARED_BASE_H
 #define GPU_SHARED_BASE_H
 

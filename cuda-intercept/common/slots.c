@@ -83,6 +83,7 @@ static void claim_slot(unsigned index)
 	uint32_t used = LOAD(share.usage->slots_used);
 
 	STORE(slot->pid, 0);
+	STORE(slot->has_vulkan, false);
 	for (unsigned gpu = 0; gpu < share.gpu_count; gpu++) {
 		struct usage_account *account = &slot->accounts[gpu];
 

@@ -138,6 +138,11 @@ func (i Install) Library(variant, name string, parking bool) string {
 	return filepath.Join(i.Libexec, variant, name+".1")
 }
 
+// VulkanLayer gives the path of our Vulkan layer.
+func (i Install) VulkanLayer() string {
+	return filepath.Join(i.Libexec, "system", VulkanLayer)
+}
+
 // FindInstall looks beside the running program, so that a build tree and a
 // package work alike.
 func FindInstall() (Install, error) {

@@ -359,6 +359,8 @@ type ShareStatus struct {
 	Use []Use `json:"use"`
 	// Refusals counts the allocations that the library refused, on the tenant's word.
 	Refusals uint64 `json:"refusals"`
+	// Draws means that one of its processes uses Vulkan or OpenGL, whose work is not throttled, and which cannot be parked.
+	Draws bool `json:"draws,omitempty"`
 	// SecondsLeft is what remains of its time limit, if it has one.
 	SecondsLeft *float64 `json:"secondsLeft,omitempty"`
 	// Parking is nil for a share without park-after.

@@ -3,7 +3,7 @@ PYTHON ?= python3
 GPU_CHECKS := build/gpu-shared-checks
 GPU_BUNDLE := $(GPU_CHECKS).tar.gz
 GPU_BUNDLE_SOURCES := tests/gpu/run.py $(wildcard tests/gpu/harness/*.py tests/gpu/checks/*.py)
-GPU_BUNDLE_BUILT := $(BIN)/gpu-shared build/test/load $(EXEC_LIBS) \
+GPU_BUNDLE_BUILT := $(BIN)/gpu-shared build/test/load $(EXEC_LIBS) $(VULKAN_LAYER) \
 	$(LIBEXEC)/host/libcuda.so.1 $(LIBEXEC)/host/libnvidia-ml.so.1 $(LIBEXEC)/host-parking/libcuda.so.1
 
 TEST_BUILDS += $(GPU_BUNDLE)

@@ -39,6 +39,7 @@ type bundle struct {
 	// cgroupLimits gives the driver its own limits for cgroups, and driver another version.
 	cgroupLimits bool
 	driver       string
+	vulkan       string // the tool
 	// python runs the checks, with these variables.
 	python string
 	env    []string
@@ -65,7 +66,7 @@ func (b bundle) command(args ...string) *exec.Cmd {
 func (b bundle) run(args ...string) (results map[string]result, output string) {
 	t := b.t
 	t.Helper()
-	node, err := simgpu.Start(simgpu.Config{Models: "h100", LibDir: lab.Built(t, "simgpu"), NvidiaSMI: lab.NvidiaSMI(t), CgroupLimits: b.cgroupLimits})
+	node, err := simgpu.Start(simgpu.Config{Models: "h100", LibDir: lab.Built(t, "simgpu"), NvidiaSMI: lab.NvidiaSMI(t), CgroupLimits: b.cgroupLimits, Vulkan: b.vulkan})
 	lab.Check(t, err)
 	defer node.Close()
 	node.Tune(b.tune)
@@ -148,6 +149,19 @@ func TestChecksThatNeedNoFrameworkPassOnTheSimulator(t *testing.T) {
 			}
 		})
 	}
+}
+
+func TestVulkanChecksPassOnTheSimulatorAndFailWithoutTheLayer(t *testing.T) {
+	t.Parallel()
+	b := unpack(t)
+	b.vulkan = lab.Tool(t, "vulkan")
+	b.env = []string{"LD_PRELOAD=" + b.vulkan + "/lib/libvulkan.so.1"}
+	results, _ := b.run("vulkan")
+	results["vulkan.driver"].want(t, "passed", "")
+	results["vulkan.cap"].want(t, "passed", "")
+	b.env = append(b.env, "DISABLE_VK_LAYER_GPUSHARED=1")
+	results, _ = b.run("vulkan.cap")
+	results["vulkan.cap"].want(t, "failed", "not the share")
 }
 
 func TestChecksPassOnUnusualCardsThatWeSupport(t *testing.T) {

@@ -28,10 +28,10 @@ type machine struct {
 	t lab.TB
 }
 
-func newMachine(t lab.TB, cards, config string) machine {
+func newMachine(t lab.TB, cards, config string, options ...func(*simgpu.Config)) machine {
 	t.Helper()
 	lab.AddUsers(t)
-	m := machine{lab.NewNode(t, cards, func(c *simgpu.Config) { c.NvidiaSMI = lab.NvidiaSMI(t) }), t}
+	m := machine{lab.NewNode(t, cards, append(options, func(c *simgpu.Config) { c.NvidiaSMI = lab.NvidiaSMI(t) })...), t}
 	m.Configure(config)
 	m.installDriverIn(m.Sim.LibraryDir())
 	t.Cleanup(func() {

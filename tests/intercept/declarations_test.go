@@ -17,13 +17,13 @@ const realCUDA = `
 #include <cuda.h>
 `
 
-var realHeaders = map[string]string{"cuda/driver": realCUDA, "nvml": "#define NVML_NO_UNVERSIONED_FUNC_DEFS\n#include <nvml.h>\n"}
+var realHeaders = map[string]string{"cuda/driver": realCUDA, "nvml": "#define NVML_NO_UNVERSIONED_FUNC_DEFS\n#include <nvml.h>\n", "vulkan": "#include <vulkan/vk_layer.h>\n"}
 
 func compileText(t *testing.T, text string, args ...string) string {
 	t.Helper()
 	file := filepath.Join(t.TempDir(), "check.c")
 	lab.WriteFile(t, file, text, 0o644)
-	return compile(t, append(args, "-I"+lab.Headers(t, "13"), "-I"+lab.Source("cuda-intercept"), file)...)
+	return compile(t, append(args, "-I"+lab.Headers(t, "13"), "-idirafter", lab.Tool(t, "vulkan", "include"), "-I"+lab.Source("cuda-intercept"), file)...)
 }
 
 func TestOurPrototypesAreNVIDIAs(t *testing.T) {
@@ -46,7 +46,7 @@ func layoutFacts(header string) (facts []string) {
 	each := func(pattern, text string) [][]string {
 		return regexp.MustCompile(pattern).FindAllStringSubmatch(text, -1)
 	}
-	for _, constant := range each(`(?m)^(?:\t|#define )((?:CU|NVML)\w+) [=(]`, header) {
+	for _, constant := range each(`(?m)^(?:\t|#define )((?:CU|NVML|VK)\w+) [=(]`, header) {
 		facts = append(facts, constant[1])
 	}
 	for _, name := range each(`(?m)^(?:typedef (?:unsigned|int|struct \w+ \*).*?|\} )(\w+);`, header) {

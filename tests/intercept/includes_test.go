@@ -42,6 +42,7 @@ func TestIncludesRunOneWay(t *testing.T) {
 		{".", "common", "cuda/driver", "cuda/memory", "cuda/compute", "cuda/parking", "cuda"},
 		{".", "common", "nvml"},
 		{".", "common", "refuse"},
+		{".", "common", "vulkan"},
 	}
 	graph := includes(t)
 	for module, all := range graph {

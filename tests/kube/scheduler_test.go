@@ -79,6 +79,20 @@ func TestSchedulerCountsWhatItDidNotPlace(t *testing.T) {
 	s.checkParking(sized("notebook", idle, 9), sized("other", reportGPUs, 8))
 }
 
+func TestVulkanInAPodSeesItsCap(t *testing.T) {
+	t.Parallel()
+	s := join(t, lab.NewNode(t, "t4", lab.WithVulkan(t)), offerMemory, lab.KubeOptions{})
+	s.startPlugin()
+	s.awaitAllocatable(memoryGiB, 15)
+	tool := lab.Tool(t, "vulkan")
+	pod := newPod("vulkan", container("main", tool+"/bin/vulkaninfo | grep -A1 -F 'memoryHeaps[0]' | awk '/size/ {print $3}' >/dev/termination-log").
+		limit(memoryGiB, 2).env("SIMGPU_SOFTWARE_DRIVER="+tool+"/lib/libvulkan_lvp.so"))
+	pod.Spec.Volumes = []core.Volume{{Name: "tool", VolumeSource: core.VolumeSource{HostPath: &core.HostPathVolumeSource{Path: tool}}}}
+	pod.Spec.Containers[0].VolumeMounts = []core.VolumeMount{{Name: "tool", MountPath: tool}}
+	s.create(pod)
+	s.expect("vulkan", fmt.Sprint("main=", 2*lab.GiB))
+}
+
 func TestPodWaitsForACordonedCardOfItsModel(t *testing.T) {
 	t.Parallel()
 	s := withPlugin(t, "t4,rtx6000", offerMemory, memoryGiB, 38)

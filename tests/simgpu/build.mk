@@ -38,7 +38,7 @@ TIDY_FLAGS += -D_GNU_SOURCE= -idirafter build/tools/cuda-13/targets/x86_64-linux
 lint-c: simgpu-headers
 .PHONY: simgpu-headers
 simgpu-headers:
-	@tests/lab/fetch cuda-13 cuda-12
+	@tests/lab/fetch cuda-13 cuda-12 vulkan
 
 # The double of the CUDA runtime lives in the tool that it serves. Fetching that builds it, and this
 # keeps it up to date.

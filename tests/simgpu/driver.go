@@ -140,3 +140,20 @@ func (n *Node) replaceLibrary(name, version string, image []byte) error {
 	}
 	return errors.Join(append(errs, os.Remove(path+"."+n.version))...)
 }
+
+const vulkanManifest = "usr/share/vulkan/icd.d/nvidia_icd.json"
+
+// installVulkan gives the driver the names by which the loader, and NVIDIA's toolkit, find NVIDIA's.
+func (n *Node) installVulkan() error {
+	const name = "libGLX_nvidia.so"
+	image, err := os.ReadFile(filepath.Join(n.config.LibDir, name))
+	if err != nil {
+		return fmt.Errorf("%w: run `tests/lab/fetch vulkan` and `make test-builds`", err)
+	}
+	for _, dir := range []string{"usr/share", "usr/share/vulkan", "usr/share/vulkan/icd.d"} {
+		err = errors.Join(err, os.Mkdir(filepath.Join(n.root, dir), 0o755), os.Chmod(filepath.Join(n.root, dir), 0o755))
+	}
+	return errors.Join(err,
+		n.writeFile("usr/lib64/"+name+"."+n.version, image, 0o755), os.Symlink(name+"."+n.version, filepath.Join(n.LibraryDir(), name+".0")),
+		n.writeFile(vulkanManifest, []byte(`{"file_format_version": "1.0.1", "ICD": {"library_path": "`+name+`.0", "api_version": "1.4.0"}}`), 0o644))
+}

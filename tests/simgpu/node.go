@@ -33,6 +33,8 @@ type Config struct {
 	Without []string
 	// NvidiaSMI is the path of a real nvidia-smi to copy into the driver root.
 	NvidiaSMI string
+	// Vulkan is the folder of the tool "vulkan". With it, the node has a driver for that too.
+	Vulkan string
 	// LibDir holds the built libraries. The default is the nearest build/simgpu at or above the
 	// working directory.
 	LibDir string
@@ -106,6 +108,9 @@ func (n *Node) Env() []string {
 	env := []string{"GPU_SHARED_DRIVER_ROOT=" + n.root, before("LD_LIBRARY_PATH", n.LibraryDir())}
 	if n.config.NvidiaSMI != "" {
 		env = append(env, before("PATH", filepath.Join(n.root, "usr/bin")))
+	}
+	if n.config.Vulkan != "" {
+		env = append(env, "VK_ADD_DRIVER_FILES="+filepath.Join(n.root, vulkanManifest), "SIMGPU_SOFTWARE_DRIVER="+n.config.Vulkan+"/lib/libvulkan_lvp.so")
 	}
 	return env
 }

@@ -55,6 +55,9 @@ func (n *Node) makeRoot() (err error) {
 	for _, c := range n.cards {
 		errs = append(errs, n.makeNode(fmt.Sprint("nvidia", c.minor), cardMajor, c.minor))
 	}
+	if n.config.Vulkan != "" {
+		errs = append(errs, n.installVulkan())
+	}
 	if n.config.NvidiaSMI != "" {
 		program, err := os.ReadFile(n.config.NvidiaSMI)
 		errs = append(errs, err, n.writeFile("usr/bin/nvidia-smi", program, 0o755))

@@ -1,7 +1,7 @@
 #include "cuda/compute/progress.h"
 
+#include "common/lock.h"
 #include "common/share.h"
-#include "cuda/driver/lock.h"
 #include "cuda/memory/account.h"
 #include "page.h"
 

@@ -49,6 +49,11 @@ struct parking_report *account_parking(void)
 	return &slot->parking;
 }
 
+void account_note_vulkan(void)
+{
+	STORE(slot->has_vulkan, true);
+}
+
 void account_add(unsigned gpu, bool managed, uint64_t bytes)
 {
 	if (managed)

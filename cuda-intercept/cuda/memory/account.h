@@ -23,6 +23,8 @@ bool account_open(void);
 struct usage_account *account_of(unsigned gpu);
 struct parking_report *account_parking(void);
 
+void account_note_vulkan(void);
+
 void account_add(unsigned gpu, bool managed, uint64_t bytes);
 void account_remove(unsigned gpu, bool managed, uint64_t bytes);
 

@@ -1,8 +1,8 @@
 #include "cuda/memory/allocations.h"
 
+#include "common/lock.h"
+#include "common/table.h"
 #include "common/usage.h"
-#include "cuda/driver/lock.h"
-#include "cuda/driver/table.h"
 
 /* Every table maps to allocations. In `blocks`, units counts the block's small buffers. */
 static struct {

@@ -1,10 +1,10 @@
 #include "cuda/memory/contexts.h"
 
+#include "common/lock.h"
 #include "common/share.h"
+#include "common/table.h"
 #include "common/usage.h"
 #include "cuda/driver/devices.h"
-#include "cuda/driver/lock.h"
-#include "cuda/driver/table.h"
 #include "cuda/memory/allocations.h"
 #include "cuda/memory/python.h"
 #include "cuda/memory/reclaim.h"

@@ -5,8 +5,8 @@
  */
 #include "cuda/memory/footprint.h"
 
+#include "common/table.h"
 #include "cuda/driver/devices.h"
-#include "cuda/driver/table.h"
 #include "cuda/memory/stack.h"
 
 #include <stdlib.h>

@@ -3,8 +3,8 @@
  * memory when they are uploaded or launched. Until the program has made one,
  * launches come nowhere near this file.
  */
+#include "common/table.h"
 #include "cuda/driver/devices.h"
-#include "cuda/driver/table.h"
 #include "cuda/memory/footprint.h"
 #include "cuda/memory/growth.h"
 #include "cuda/memory/refusal.h"

@@ -6,11 +6,11 @@
  */
 #include "cuda/memory/handles.h"
 
+#include "common/lock.h"
 #include "common/share.h"
+#include "common/table.h"
 #include "common/usage.h"
 #include "cuda/driver/devices.h"
-#include "cuda/driver/lock.h"
-#include "cuda/driver/table.h"
 #include "cuda/memory/budget.h"
 #include "cuda/memory/refusal.h"
 

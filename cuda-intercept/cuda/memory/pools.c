@@ -1,9 +1,9 @@
 /* A pool's handle does not tell where it is, so we note that wherever one is handed out. */
 #include "cuda/memory/pools.h"
 
+#include "common/lock.h"
+#include "common/table.h"
 #include "cuda/driver/devices.h"
-#include "cuda/driver/lock.h"
-#include "cuda/driver/table.h"
 #include "cuda/memory/growth.h"
 #include "cuda/memory/reclaim.h"
 #include "cuda/memory/refusal.h"

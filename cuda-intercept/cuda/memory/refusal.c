@@ -1,10 +1,10 @@
 #include "cuda/memory/refusal.h"
 
+#include "common/lock.h"
 #include "common/say.h"
 #include "common/share.h"
 #include "common/usage.h"
 #include "cuda/driver/devices.h"
-#include "cuda/driver/lock.h"
 #include "cuda/memory/account.h"
 
 #include <inttypes.h>
@@ -127,8 +127,11 @@ CUresult refuse(unsigned gpu, uint64_t bytes, const char *what)
 	bool borrows = share_most(gpu) > share_cap(gpu);
 	struct line line = {""};
 
-	APPEND(line, "%s of " MI " does not fit share %.15s on CUDA device %d. ", what, mib(bytes),
-	       share.limits->share_id, device_of(gpu));
+	APPEND(line, "%s of " MI " does not fit share %.15s", what, mib(bytes),
+	       share.limits->share_id);
+	if (device_of(gpu) >= 0)
+		APPEND(line, " on CUDA device %d", device_of(gpu));
+	APPEND(line, ". ");
 	if (share_is_auto())
 		APPEND(line,
 		       "It uses " MI " and can book about " MI

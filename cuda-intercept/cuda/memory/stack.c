@@ -1,8 +1,8 @@
 #include "cuda/memory/stack.h"
 
+#include "common/lock.h"
+#include "common/table.h"
 #include "cuda/driver/devices.h"
-#include "cuda/driver/lock.h"
-#include "cuda/driver/table.h"
 #include "cuda/memory/contexts.h"
 #include "page.h"
 

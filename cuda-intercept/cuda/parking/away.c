@@ -1,8 +1,8 @@
 #include "cuda/parking/away.h"
 
 #include "common/share.h"
+#include "common/table.h"
 #include "cuda/driver/devices.h"
-#include "cuda/driver/table.h"
 #include "cuda/memory/free.h"
 #include "cuda/memory/python.h"
 #include "cuda/memory/trimmer.h"

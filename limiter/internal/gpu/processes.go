@@ -55,6 +55,17 @@ func (l Listing) ByPID() map[int]share.Bytes {
 	return memory
 }
 
+// NotOnlyCompute gives the processes that are in the list for graphics or for MPS.
+func (l Listing) NotOnlyCompute() map[int]bool {
+	pids := map[int]bool{}
+	for _, h := range l {
+		if !h.Compute {
+			pids[h.PID] = true
+		}
+	}
+	return pids
+}
+
 // Lister lists a card's processes, for one goroutine. NVML has three lists, and
 // reading one takes milliseconds, so it remembers which of them are in use.
 type Lister struct {

@@ -59,6 +59,9 @@ func (in *Injector) Exec(r ledger.Record, dir string, numbers []int, masked bool
 			}
 		}
 	}
+	if err := addVulkan(in.Install, dir, copyOrLink); err != nil {
+		return edits, err
+	}
 	edits.Env = append(edits.Env, "LD_LIBRARY_PATH="+dir)
 	return edits, os.Chmod(filepath.Join(dir, driverDir), 0o755)
 }

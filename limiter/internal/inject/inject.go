@@ -73,6 +73,9 @@ func (in *Injector) ContainerEdits(ctx context.Context, r ledger.Record, dir str
 			return edits, err
 		}
 	}
+	if edits.Mounts, err = withVulkan(in.Install, edits.Mounts, dir); err != nil {
+		return edits, err
+	}
 	// Files and not their folder, so that the tenant can replace neither.
 	edits.Mounts = append(
 		edits.Mounts,

@@ -70,7 +70,7 @@ func MaskDriver(install layout.Install, s *share.Share, dir string) (string, err
 }
 
 func maskDriver(install layout.Install, s *share.Share, dir string) error {
-	if err := unix.Mount("gpu-shared", execDir, "tmpfs", unix.MS_NOSUID|unix.MS_NODEV, "size=64k,mode=755"); err != nil {
+	if err := unix.Mount("gpu-shared", execDir, "tmpfs", unix.MS_NOSUID|unix.MS_NODEV, "size=256k,mode=755"); err != nil {
 		return fmt.Errorf("mounting a tmpfs on %s: %w", execDir, err)
 	}
 	if err := errors.Join(
@@ -105,7 +105,7 @@ func maskDriver(install layout.Install, s *share.Share, dir string) error {
 			}
 		}
 	}
-	return nil
+	return addVulkan(install, execDir, func(file, path string) error { return show(file, filepath.Base(path), unix.MS_RDONLY) })
 }
 
 // show mounts a file in execDir.

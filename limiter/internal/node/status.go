@@ -88,7 +88,7 @@ func (n *Node) shareStatus(t *tenant.Tenant) client.ShareStatus {
 		status.SecondsLeft = new(max(t.Share.TimeLimit()-t.Ran(time.Now()), 0).Seconds())
 	}
 	own := n.cards.Of(&t.Share)
-	status.Use = own.Use(&t.Share)
+	status.Use, status.Draws = own.Use(&t.Share), slices.ContainsFunc(own, func(c *cards.Card) bool { return c.View().Drawing[t.Share.ID] })
 	if t.Share.Partitioned() {
 		status.Layers = append(status.Layers, client.LayerMIG)
 		return status

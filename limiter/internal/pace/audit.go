@@ -57,7 +57,7 @@ func (p *Pacer) Observe(card *gpu.Card, seen map[share.ID]share.Percent, period 
 		if tenant := p.tenants().Get(id); raise && tenant != nil {
 			p.report(client.Event{
 				Kind: client.EventUngated, Share: id, Owner: tenant.Share.Owner, GPU: card.UUID,
-				Message: fmt.Sprintf("%v takes about %.0f%% of %v, but the intercept library sees only %.0f%%. It goes around the library, "+
+				Message: fmt.Sprintf("%v takes about %.0f%% of %v, but the intercept library sees only %.0f%%. It uses Vulkan or OpenGL, goes around the library, "+
 					"or queued the work before throttling began; stop it, or give it a MIG partition",
 					tenant.Share.Owner, float64(seen[id]), card, float64(admitted)),
 			})

@@ -57,7 +57,7 @@ type usagePage struct {
 }
 
 type usageSlot struct {
-	pid, _                                             uint32
+	pid, hasVulkan                                     uint32
 	namespace                                          uint64
 	state, obstacle, refused, error, activity, waiting uint32
 	_                                                  [3]uint64

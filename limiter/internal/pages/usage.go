@@ -21,6 +21,7 @@ type Account struct {
 	Managed   share.Bytes
 	Estimate  Stamped
 	Busy      bool
+	HasVulkan bool
 	// Claim and Want are what its calls wait for, within the cap and beyond it.
 	Claim, Want share.Bytes
 	// Trimmed is for Pages.Trimming.
@@ -64,7 +65,7 @@ func (r *Reader) Accounts(dst []Account, p *Pages, gpu int) []Account {
 	r.each(p, func(slot int, s *usageSlot, accounts []usageAccount) {
 		if a := &accounts[gpu]; s.pid != 0 {
 			dst = append(dst, Account{
-				Slot: slot, PID: s.pid, Namespace: s.namespace, Reserved: a.reserved, Released: a.released, Managed: claim(a.managed),
+				Slot: slot, PID: s.pid, Namespace: s.namespace, HasVulkan: s.hasVulkan != 0, Reserved: a.reserved, Released: a.released, Managed: claim(a.managed),
 				Estimate: Stamped(a.estimate), Busy: a.busy != 0, Claim: claim(a.claim), Want: claim(a.want), Trimmed: a.trimmed,
 			})
 		}

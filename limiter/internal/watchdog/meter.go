@@ -108,7 +108,7 @@ func (m *meter) group() {
 		i := m.accountOf(p)
 		switch p.hasSlot = i >= 0; {
 		case p.hasSlot:
-			m.owners[i], p.slot = p, m.after[i].Slot
+			m.owners[i], p.slot, p.hasVulkan = p, m.after[i].Slot, m.after[i].HasVulkan
 			m.managed = min(m.managed+m.after[i].Managed, m.limit)
 		case p.live() && p.slot < 0:
 			m.sample.Strays += p.memory
@@ -169,7 +169,7 @@ func (m *meter) measure(before, after pages.Account, p *member, costs *contextCo
 		return
 	}
 	// A process's first figure, with nothing allocated yet, is that of its context.
-	if !p.measured && after.Estimate.Bytes() > 0 && after.Reserved == after.Released && pages.Still(before, after) && unseen <= maxContextCost {
+	if !p.measured && !after.HasVulkan && after.Estimate.Bytes() > 0 && after.Reserved == after.Released && pages.Still(before, after) && unseen <= maxContextCost {
 		if !m.knowsCost {
 			costs.vote(unseen)
 		}

@@ -39,11 +39,12 @@ type member struct {
 	// forkless is set once we have looked for forks that keep its memory, and found none.
 	forkless bool
 
-	slot     int // in the usage page, or -1 if it never had one
-	hasSlot  bool
-	unseen   share.Bytes
-	managed  share.Bytes // as last read while lending
-	measured bool
+	slot      int // in the usage page, or -1 if it never had one
+	hasSlot   bool
+	hasVulkan bool
+	unseen    share.Bytes
+	managed   share.Bytes // as last read while lending
+	measured  bool
 }
 
 func (m *member) live() bool {

@@ -44,6 +44,8 @@ type View struct {
 	Allocated map[share.ID]share.Bytes
 	// Bypassed has the shares with a process that uses the card without the library.
 	Bypassed map[share.ID]bool
+	// Drawing has those with a process that uses it through Vulkan, OpenGL or MPS.
+	Drawing map[share.ID]bool
 	// Members has the live processes of the shares that may be parked.
 	Members   map[share.ID][]Member
 	Outsiders []client.Process
@@ -119,7 +121,7 @@ func (w *Watcher) renewView() {
 	view := View{
 		Used: w.used, MIG: w.layout, ContextCost: w.costs.typical, Kills: w.kills,
 		Shares: map[share.ID]client.Use{}, Returning: map[share.ID]share.Bytes{},
-		Allocated: map[share.ID]share.Bytes{}, Bypassed: map[share.ID]bool{}, Identities: map[int]Identity{},
+		Allocated: map[share.ID]share.Bytes{}, Bypassed: map[share.ID]bool{}, Drawing: map[share.ID]bool{}, Identities: map[int]Identity{},
 		Members: map[share.ID][]Member{},
 	}
 	if w.unable == nil && w.last.blind == nil {
@@ -134,6 +136,7 @@ func (w *Watcher) renewView() {
 }
 
 func (w *Watcher) describeShares(view *View) {
+	others := w.last.listing.NotOnlyCompute()
 	for id, m := range w.meters {
 		// A process leaves its cgroup early in its exit, and ends only when the driver has
 		// done. That matters once all of a tenant's have, so one that runs ends the search.
@@ -153,8 +156,11 @@ func (w *Watcher) describeShares(view *View) {
 			use.Processes++
 			view.Allocated[id] += p.memory
 			view.Bypassed[id] = view.Bypassed[id] || p.slot < 0 && m.gpu >= 0 && !m.pages.Lost()
+			other := p.hasVulkan || others[p.id.PID]
+			if other {
+				view.Drawing[id] = true
+			}
 			if m.tenant.Share.ParkAfterSeconds != 0 {
-				other := slices.ContainsFunc(w.last.listing, func(h gpu.Holding) bool { return h.PID == p.id.PID && !h.Compute })
 				view.Members[id] = append(view.Members[id], Member{p.id, p.memory, !other})
 			}
 		}

@@ -1,10 +1,15 @@
-"""Writes a llama of 16 layers and 1.5Gi to the file given. Its weights are zeros, and a hole."""
+"""Writes a llama of 16 layers and 1.5Gi to the file given. Its weights are zeros, and a hole.
+
+With a second argument it is of 100Mi, and its weights are seeded noise.
+"""
 
 import math
+import random
 import struct
 import sys
 
-LAYERS, WIDTH, HIDDEN = 16, 2048, 5632
+NOISY = len(sys.argv) > 2
+LAYERS, WIDTH, HIDDEN = (16, 512, 1408) if NOISY else (16, 2048, 5632)
 TOKENS = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
 TOKEN_TYPES = [2, 3, 3] + [6] * 256
 UINT32, INT32, FLOAT32, STRING, ARRAY = 4, 5, 6, 8, 9
@@ -25,7 +30,7 @@ settings = {
     "llama.block_count": (UINT32, LAYERS),
     "llama.embedding_length": (UINT32, WIDTH),
     "llama.feed_forward_length": (UINT32, HIDDEN),
-    "llama.attention.head_count": (UINT32, 16),
+    "llama.attention.head_count": (UINT32, WIDTH // 128),
     "llama.attention.layer_norm_rms_epsilon": (FLOAT32, 1e-5),
     "tokenizer.ggml.model": (STRING, "llama"),
     "tokenizer.ggml.tokens": (STRING, TOKENS),
@@ -49,5 +54,13 @@ for name, shape in shapes.items():
     head += struct.pack(f"<I{len(shape)}QIQ", len(shape), *shape, is_half, offset)
     offset += math.prod(shape) * (2 if is_half else 4)
 with open(sys.argv[1], "wb") as file:
-    file.write(head)
-    file.truncate(len(head) + -len(head) % ALIGNMENT + offset)
+    file.write(head + bytes(-len(head) % ALIGNMENT))
+    file.truncate(file.tell() + offset)
+    if NOISY:
+        random.seed(1)
+        most = WIDTH * HIDDEN
+        noise = struct.pack(f"<{2 * most}e", *(random.gauss(0, 0.05) for _ in range(2 * most)))
+        for shape in shapes.values():
+            start, count = 2 * random.randrange(most), math.prod(shape)
+            ones = struct.pack("<f", 1) * WIDTH
+            file.write(noise[start : start + 2 * count] if len(shape) == 2 else ones)

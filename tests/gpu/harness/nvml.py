@@ -102,11 +102,11 @@ class Nvml(Library):
         self.call("nvmlDeviceGetMemoryInfo_v2", self.card, byref(memory))
         return memory
 
-    def processes(self) -> list[tuple[int, int]]:
-        """Return the pid and the memory of each compute process."""
+    def processes(self, kind: str = "Compute") -> list[tuple[int, int]]:
+        """Return the pid and the memory of each process in one of NVML's lists."""
         room = (Process * 1024)()
         count = c_uint(len(room))
-        self.call("nvmlDeviceGetComputeRunningProcesses_v3", self.card, byref(count), room)
+        self.call(f"nvmlDeviceGet{kind}RunningProcesses_v3", self.card, byref(count), room)
         return [(process.pid, process.used) for process in room[: count.value]]
 
     def record_size(self, first: int, second: int) -> int:
@@ -133,7 +133,11 @@ class Nvml(Library):
         return None if status or field.status else int(field.value & 0xFFFFFFFF)
 
     def used_by(self, pids: list[int]) -> int:
-        return sum(used for pid, used in self.processes() if pid in pids and used != UNKNOWN)
+        return sum(
+            used
+            for pid, used in dict(self.processes("Graphics") + self.processes()).items()
+            if pid in pids and used != UNKNOWN
+        )
 
     def card_used(self) -> int:
         return int(self.memory().used)

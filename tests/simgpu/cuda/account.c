@@ -3,7 +3,7 @@
 #include "memory.h"
 
 /* Stands in for a program that reaches the card through OpenGL, Vulkan or MPS as well. */
-static uint64_t chosen_lists(void)
+static uint32_t chosen_lists(void)
 {
 	const char *names = getenv("SIMGPU_LISTS");
 
@@ -14,17 +14,34 @@ static uint64_t chosen_lists(void)
 	       (strcasestr(names, "mps") ? LIST_MPS : 0);
 }
 
-CUresult account_open(struct device *device)
+struct account *account_find(struct card *card)
+{
+	for (uint32_t i = 0; i < LOAD(card->account_count); i++)
+		if (LOAD(card->accounts[i].serial) == process_serial)
+			return &card->accounts[i];
+	return NULL;
+}
+
+CUresult account_open_in(struct device *device, uint32_t lists)
 {
 	if (device->account)
 		return CUDA_SUCCESS;
 
 	struct message message = {.verb = ASK_ACCOUNT,
-	                          .words = {device->instance, device->part, chosen_lists()}};
+	                          .words = {device->instance, device->part, lists}};
 
+	if (device->instance == NO_INSTANCE && (device->account = account_find(device->card))) {
+		STORE(device->account->lists, device->account->lists | lists);
+		return CUDA_SUCCESS;
+	}
 	REQUIRE(device_ask(device, &message, NULL) == GRANTED, DEVICE_UNAVAILABLE);
 	device->account = &device->card->accounts[message.words[0]];
 	return CUDA_SUCCESS;
+}
+
+CUresult account_open(struct device *device)
+{
+	return device->account ? CUDA_SUCCESS : account_open_in(device, chosen_lists());
 }
 
 static uint64_t units_of(uint64_t bytes)

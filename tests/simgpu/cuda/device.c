@@ -73,6 +73,15 @@ API cuDeviceGetName(char *name, int size, CUdevice ordinal)
 	return CUDA_SUCCESS;
 }
 
+void uuid_bytes(const char *text, unsigned char *out)
+{
+	text += strlen("GPU");
+	for (int i = 0; i < 16; i++, text += 2) {
+		text += *text == '-';
+		out[i] = strtoul((char[]){text[0], text[1], 0}, NULL, 16);
+	}
+}
+
 static CUresult get_uuid(unsigned char *out, CUdevice ordinal, bool of_partition)
 {
 	ENTER_DEVICE(ordinal, out);
@@ -81,11 +90,7 @@ static CUresult get_uuid(unsigned char *out, CUdevice ordinal, bool of_partition
 
 	if (of_partition && device->instance != NO_INSTANCE)
 		text = device->card->instances[device->instance].parts[device->part].uuid;
-	text += strlen("GPU");
-	for (int i = 0; i < 16; i++, text += 2) {
-		text += *text == '-';
-		out[i] = strtoul((char[]){text[0], text[1], 0}, NULL, 16);
-	}
+	uuid_bytes(text, out);
 	return CUDA_SUCCESS;
 }
 

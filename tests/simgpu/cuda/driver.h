@@ -139,6 +139,9 @@ struct device {
 	struct reserve graph_memory;
 };
 
+/* It needs driver_lock. */
+CUresult process_enrol(void);
+
 extern struct device devices[MAX_CARDS];
 extern int device_count;
 
@@ -147,12 +150,16 @@ uint64_t device_capacity(const struct device *device);
 uint32_t device_sms(const struct device *device);
 uint32_t device_threads_on_sm(const struct device *device);
 void devices_find(void);
+void uuid_bytes(const char *text, unsigned char *out);
 
 /* Asks the server, on the connection that stands for this process's life. */
 enum refusal device_ask(const struct device *device, struct message *message, int *fds);
 extern uint64_t process_serial;
 
 CUresult account_open(struct device *device);
+/* A process has one account on a card, for CUDA and Vulkan together. */
+struct account *account_find(struct card *card);
+CUresult account_open_in(struct device *device, uint32_t lists);
 CUresult account_take(struct device *device, uint64_t bytes);
 void account_give(struct device *device, uint64_t bytes);
 void account_add_managed(struct device *device, uint64_t bytes);

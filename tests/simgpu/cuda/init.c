@@ -26,10 +26,13 @@ enum refusal device_ask(const struct device *device, struct message *message, in
 	return link_ask(connection, message, fds);
 }
 
-static CUresult enrol(void)
+CUresult process_enrol(void)
 {
 	struct message message = {.verb = ASK_ENROL};
 
+	if (process_serial)
+		return CUDA_SUCCESS;
+	REQUIRE(link_open() && link_may_use_driver(), NO_DEVICE);
 	connection = link_dial();
 	if (device_ask(NULL, &message, NULL) != GRANTED) {
 		close(connection);
@@ -50,7 +53,7 @@ static CUresult start(void)
 	REQUIRE(link_open() && link_may_use_driver(), NO_DEVICE);
 	devices_find();
 	REQUIRE(device_count, NO_DEVICE);
-	TRY(enrol());
+	TRY(process_enrol());
 	STORE(driver_ready, true);
 	return CUDA_SUCCESS;
 }

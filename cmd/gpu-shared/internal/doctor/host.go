@@ -33,15 +33,17 @@ func (v *visit) checkFiles(context.Context) {
 			v.note(Fail, reinstall, "%s is missing, or cannot be run", path)
 		}
 	}
+	libraries := []string{v.install.VulkanLayer()}
 	for _, variant := range []string{"container", "host", "exec", "refuse"} {
 		for _, name := range layout.Libraries {
-			for _, path := range slices.Compact([]string{v.install.Library(variant, name, false), v.install.Library(variant, name, variant != "refuse")}) {
-				if library, err := elf.Open(path); err != nil {
-					v.note(Fail, reinstall, "the intercept library %s is missing or damaged", path)
-				} else {
-					_ = library.Close()
-				}
-			}
+			libraries = append(libraries, v.install.Library(variant, name, false), v.install.Library(variant, name, variant != "refuse"))
+		}
+	}
+	for _, path := range slices.Compact(libraries) {
+		if library, err := elf.Open(path); err != nil {
+			v.note(Fail, reinstall, "the intercept library %s is missing or damaged", path)
+		} else {
+			_ = library.Close()
 		}
 	}
 	if !v.failed(v.check) {

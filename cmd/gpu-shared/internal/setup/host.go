@@ -25,6 +25,8 @@ const HostName = "host"
 // loaderConfig sorts before the driver's own, so that ours comes first in the loader's cache.
 const loaderConfig = "/etc/ld.so.conf.d/000-0-gpu-shared.conf"
 
+const hostManifest = "/etc/" + layout.VulkanManifest
+
 var (
 	// ErrNoDriver means that there is nothing yet for Host to stand before.
 	ErrNoDriver = errors.New("NVIDIA's driver is not installed")
@@ -35,6 +37,8 @@ var (
 // Host puts the intercept libraries first in the loader's cache. cuda-intercept/build.mk says how they find the real ones.
 type Host struct {
 	StateDir string
+	// Desktop gives shares to compositors and windows that draw with Vulkan too, until Undo.
+	Desktop bool
 	// FindDriver gives the real file behind one of the driver's libraries.
 	FindDriver func(name string) (string, error)
 }
@@ -72,7 +76,7 @@ func (h Host) Add(ctx context.Context, o Options) error {
 		return err
 	}
 	if o.DryRun {
-		fmt.Fprintf(o.Out, "host: would name %s in %s, link the driver under %s, and run ldconfig.\n", dir, loaderConfig, layout.HostDir)
+		fmt.Fprintf(o.Out, "host: would name %s in %s, link the driver under %s, write %s, and run ldconfig.\n", dir, loaderConfig, layout.HostDir, hostManifest)
 		return nil
 	}
 	unlock, err := o.lock()
@@ -90,6 +94,9 @@ func (h Host) Add(ctx context.Context, o Options) error {
 	if err == nil {
 		err = write(loaderConfig, []byte("# `gpu-shared setup host --undo` removes this.\n"+dir+"\n"))
 	}
+	if err == nil {
+		err = h.addVulkan(dir)
+	}
 	ctx = context.WithoutCancel(ctx)
 	if err == nil {
 		_, err = ldconfig(ctx, "-X")
@@ -100,8 +107,17 @@ func (h Host) Add(ctx context.Context, o Options) error {
 	if err != nil {
 		return errors.Join(err, removeHost(ctx))
 	}
-	fmt.Fprintln(o.Out, "host: each CUDA program that starts from now on has a share.")
+	fmt.Fprintln(o.Out, "host: each CUDA or Vulkan program that starts from now on has a share.")
 	return nil
+}
+
+func (h Host) addVulkan(dir string) error {
+	defer unix.Umask(unix.Umask(0o022)) // every user's loader reads it
+	err := errors.Join(os.MkdirAll(filepath.Dir(hostManifest), 0o755), write(hostManifest, layout.ManifestOf(filepath.Join(dir, layout.VulkanLayer))))
+	if err == nil && h.Desktop {
+		err = write(layout.DesktopFile, []byte("Compositors and windows that draw with Vulkan get shares while this file exists.\n"))
+	}
+	return err
 }
 
 // checkOwnership refuses libraries that a user could replace, since root's programs will load them. All others must be able to read them.
@@ -123,7 +139,7 @@ func (Host) Undo(ctx context.Context, o Options) error {
 		return nil
 	}
 	if o.DryRun {
-		fmt.Fprintf(o.Out, "host: would remove %s and %s, and run ldconfig.\n", loaderConfig, layout.HostDir)
+		fmt.Fprintf(o.Out, "host: would remove %s, %s and %s, and run ldconfig.\n", loaderConfig, hostManifest, layout.HostDir)
 		return nil
 	}
 	unlock, err := o.lock()
@@ -140,7 +156,7 @@ func (Host) Undo(ctx context.Context, o Options) error {
 
 // removeHost keeps the links for as long as the cache may name the libraries that need them.
 func removeHost(ctx context.Context) error {
-	if err := write(loaderConfig, nil); err != nil {
+	if err := errors.Join(write(hostManifest, nil), write(loaderConfig, nil)); err != nil {
 		return err
 	}
 	if _, err := ldconfig(ctx, "-X"); err != nil {
@@ -167,6 +183,9 @@ func (h Host) Check(ctx context.Context) error {
 	cache, err := ldconfig(ctx, "-p")
 	if err := errors.Join(errDir, errLinks, err); err != nil {
 		return err
+	}
+	if manifest, _ := os.ReadFile(hostManifest); !bytes.Contains(manifest, []byte(filepath.Join(dir, layout.VulkanLayer))) {
+		return problem(rerunHost, "%s does not name our layer, so Vulkan programs get no share", hostManifest)
 	}
 	for link, target := range links {
 		if now, _ := os.Readlink(link); now != target {

@@ -103,6 +103,9 @@ func simulate(o *options) (int, error) {
 		return statusFailed, err
 	}
 	o.config.LibDir = filepath.Join(filepath.Dir(self), "../simgpu")
+	if _, err := os.Stat(filepath.Join(o.config.LibDir, "libGLX_nvidia.so")); err == nil {
+		o.config.Vulkan = filepath.Join(filepath.Dir(self), "../tools/vulkan")
+	}
 	node, err := simgpu.Start(o.config)
 	if err != nil {
 		return statusFailed, err

@@ -1,5 +1,5 @@
 /* Linear probing with no tombstones, so that churn never slows it. */
-#include "cuda/driver/table.h"
+#include "common/table.h"
 
 #include <stdlib.h>
 
