@@ -147,6 +147,9 @@ static bool add_up(uint64_t key __attribute__((unused)), union value size, void 
 
 static void destroy_device(VkDevice handle, const void *allocator)
 {
+	if (!handle)
+		return;
+
 	struct device *device = record_take(handle);
 	uint64_t unfreed = 0;
 

@@ -23,13 +23,20 @@ static bool enables(const VkInstanceCreateInfo *info, const char *extension)
 	return false;
 }
 
-static void find_next(struct instance *instance, const char *suffix)
+/* Programs of Vulkan 1.0 call later functions too, and the loader lets them. */
+static PFN_vkVoidFunction find_either(const struct instance *instance, const char *stem,
+                                      const char *suffix)
 {
 	char name[64];
 
+	(void)snprintf(name, sizeof(name), "%s%s", stem, suffix);
+	return instance->find(instance->handle, name) ?: instance->find(instance->handle, stem);
+}
+
+static void find_next(struct instance *instance, const char *suffix)
+{
 #define FIND(field, stem, ending)                                                                  \
-	(void)snprintf(name, sizeof(name), "%s%s", stem, ending);                                  \
-	instance->field = (__typeof__(instance->field))instance->find(instance->handle, name)
+	instance->field = (__typeof__(instance->field))find_either(instance, stem, ending)
 	FIND(destroy, "vkDestroyInstance", "");
 	FIND(list_devices, "vkEnumeratePhysicalDevices", "");
 	FIND(list_groups, "vkEnumeratePhysicalDeviceGroups", suffix);

@@ -87,6 +87,7 @@ typedef struct {
 	uint32_t unread[8];
 } VkPhysicalDeviceIDProperties;
 
+/* NOLINTNEXTLINE(clang-analyzer-optin.performance.Padding): the layout is Vulkan's. */
 typedef struct {
 	int sType;
 	void *pNext;

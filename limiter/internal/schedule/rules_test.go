@@ -157,7 +157,7 @@ func (w *world) checkStart(p *program, d Decision) {
 		}
 		part, may := w.partOf(p, c)
 		first := w.cards[d.Start[0].UUID[len("GPU-a")]-'0']
-		if d.Class == Request && (!may && !(c.broken && part.Cap == 0) || first.Total != c.Total) {
+		if d.Class == Request && (!may && (!c.broken || part.Cap > 0) || first.Total != c.Total) {
 			w.broken(7, "%s gets %v, of which %s is cordoned or of another model", p.ID, d.Start, c.Card.Card.UUID)
 		}
 		memory, compute := w.left(c, all)

@@ -219,11 +219,12 @@ func (w *Watcher) kill(m *meter, p *proc.Process, memory, use share.Bytes, cause
 		return false
 	}
 	fix := "Ask for more memory, or use less"
-	if m.gpu < 0 {
+	switch {
+	case m.gpu < 0:
 		fix = "Use the GPUs that it was given, or ask for that one"
-	} else if m.tenant.OffCards() {
+	case m.tenant.OffCards():
 		fix = "Run such a program without park-after"
-	} else if w.last.listing.NotOnlyCompute()[p.PID] {
+	case w.last.listing.NotOnlyCompute()[p.PID]:
 		fix = "It uses graphics, where OpenGL's memory and what the driver takes for Vulkan by itself can be neither refused nor given back. " + fix
 	}
 	event.Message = fmt.Sprintf("killed %s: %s. %s", who, cause, fix)

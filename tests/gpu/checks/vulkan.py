@@ -21,7 +21,7 @@ Structure = ctypes.Array[ctypes.c_char]
 def structure(
     kind: int, layout: str = "", *fields: int, then: Structure | None = None
 ) -> Structure:
-    """Return one with room for any that a call fills in. The layout is that after sType and pNext."""
+    """Return one with room for a call to fill in. The layout is that after sType and pNext."""
     head = struct.pack(f"iP{layout}", kind, ctypes.addressof(then) if then else 0, *fields)
     return ctypes.create_string_buffer(head, 1024)
 
@@ -62,7 +62,7 @@ class Vulkan:
         return int(self.loader.vkCreateDevice(self.card, info, None, byref(self.device)))
 
     def heap(self) -> tuple[int, int, int]:
-        """Return a type of memory in the first heap on the card, its size, and its budget's rest."""
+        """Return a type of memory on the card, its heap's size, and what its budget has left."""
         budget = structure(1000237000)
         memory = structure(1000059006, then=budget)
         self.loader.vkGetPhysicalDeviceMemoryProperties2(self.card, memory)
