@@ -136,7 +136,7 @@ func TestEntryPointsAreThoseOfARealDriver(t *testing.T) {
 	args := []string{"testdata/entries.py", simulated, lab.RealDriver(t, "595") + "/libcuda.so.1"}
 	for _, symbol := range symbols {
 		// Recapture is newer than that driver.
-		if symbol.Section != elf.SHN_UNDEF && !strings.Contains(symbol.Name, "Recapture") {
+		if symbol.Section != elf.SHN_UNDEF && elf.ST_TYPE(symbol.Info) == elf.STT_FUNC && !strings.Contains(symbol.Name, "Recapture") {
 			args = append(args, symbol.Name)
 		}
 	}
