@@ -29,8 +29,9 @@ func BenchmarkHistoryOfAMillion(b *testing.B) {
 	for i := range 1_000_000 {
 		lab.Check(b, json.NewEncoder(out).Encode(history.Record{
 			User: fmt.Sprint("user", i%50), Seconds: 1234.56, WaitSeconds: 78.9, GPUSeconds: 987.65, GPUs: 1, Cap: 8 * GiB, Peak: 5 * GiB,
-			ByteSeconds: 10604789649900,
-			End:         history.Exited, ExitStatus: new(0), Ended: time.Unix(1.8e9, 0).UTC(), Share: share.ID(fmt.Sprintf("%012x", i)), Kind: share.KindExec,
+			ByteSeconds: 10604789649900, Model: "Tesla T4",
+			Cards: []history.Card{{UUID: "GPU-e1a5fd15-33d6-b9b5-a44c-0de2ef2cbeb8", Model: "Tesla T4", GPUSeconds: 987.65, ByteSeconds: 10604789649900}},
+			End:   history.Exited, ExitStatus: new(0), Ended: time.Unix(1.8e9, 0).UTC(), Share: share.ID(fmt.Sprintf("%012x", i)), Kind: share.KindExec,
 			Name: fmt.Sprint("sweep-", i), Command: "python train.py --learning-rate 0.001 --batch-size 64",
 		}))
 	}
