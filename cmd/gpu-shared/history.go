@@ -55,9 +55,10 @@ var historyCommand = &cli.Command{
 			if wanted != "" || !everyLine || !since.IsZero() {
 				history.DecodeHead(line, &head)
 			}
-			known = known || strings.EqualFold(head.User, wanted)
+			theirs := strings.EqualFold(head.User, wanted)
+			known = known || theirs
 			switch {
-			case wanted != "" && !strings.EqualFold(head.User, wanted), head.Ended.Before(since):
+			case wanted != "" && !theirs, head.Ended.Before(since):
 			case everyLine:
 				report.count++
 				_, _ = out.Write(text.JSON(line)) // Flush gives the error

@@ -3,7 +3,6 @@
 #include "common/share.h"
 #include "common/usage.h"
 #include "cuda/memory/budget.h"
-#include "cuda/memory/refusal.h"
 #include "cuda/start.h"
 
 #ifdef PARKING

@@ -4,6 +4,7 @@ package admit
 
 import (
 	"cmp"
+	"errors"
 	"fmt"
 
 	"gpu-shared.io/gpu-shared/internal/config"
@@ -165,6 +166,14 @@ func (p Policy) Fits(c Card, g share.GPU) bool {
 // Refuse gives an error that the API sends with that code.
 func Refuse(code client.Code, format string, args ...any) error {
 	return &client.Error{Code: code, Message: fmt.Sprintf(format, args...)}
+}
+
+// AsError gives an error as the API reports it. One that has no code is internal.
+func AsError(err error) *client.Error {
+	if known, ok := errors.AsType[*client.Error](err); ok {
+		return known
+	}
+	return &client.Error{Code: client.CodeInternal, Message: err.Error()}
 }
 
 func invalid(format string, args ...any) error {

@@ -57,13 +57,23 @@ func (c Caller) MayAsk(ask client.Ask) error {
 
 // MayChange refuses a caller who is neither root nor the share's own user.
 func (c Caller) MayChange(t *tenant.Tenant) error {
-	if c.Admin || c.UID == t.UID {
+	if c.Owns(t.UID) {
 		return nil
 	}
-	return Refuse(client.CodeForbidden, "share %s is not yours to change; run this as root", t.Share.ID)
+	return NotYours(t.Share.ID)
+}
+
+// Owns reports whether the caller is root, or is the uid that asked for a share.
+func (c Caller) Owns(uid int) bool {
+	return c.Admin || c.UID == uid
+}
+
+// NotYours refuses a change to another user's share.
+func NotYours(id share.ID) error {
+	return Refuse(client.CodeForbidden, "share %s is not yours to change; run this as root", id)
 }
 
 // MayStop reports whether the caller is root, asked for a share, or is its user.
 func (c Caller) MayStop(uid, userID int) bool {
-	return c.Admin || c.UID == uid || c.UID == userID
+	return c.Owns(uid) || c.UID == userID
 }

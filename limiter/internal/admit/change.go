@@ -13,10 +13,15 @@ import (
 	"gpu-shared.io/gpu-shared/limiter/share"
 )
 
+// OnlyTime reports whether a change is of the time limit alone, which touches no card and no page.
+func OnlyTime(r share.Request) bool {
+	return slices.Equal(r.Given(), []string{"time-limit"})
+}
+
 // Change gives a running tenant as a request would have it. It does not look at the room on the cards.
 func Change(t *tenant.Tenant, r share.Request, cards []Card, policy Policy) (*tenant.Tenant, error) {
 	policy = policy.For(t.Share.User)
-	onlyTime := slices.Equal(r.Given(), []string{"time-limit"})
+	onlyTime := OnlyTime(r)
 	switch owner := t.Share.Owner; {
 	case r.IsZero() || !r.Without(share.InSet).IsZero():
 		return nil, invalid("only these keys of a running share can change: %s; give one of them", strings.Join(share.Names(share.InSet), ", "))

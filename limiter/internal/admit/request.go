@@ -124,9 +124,9 @@ func Complete(ask client.Ask, cards int, policy Policy) (share.Request, error) {
 		r.Wait, r.TimeLimit = nil, 0
 	} else if ask.Request.TimeLimit == 0 {
 		r.TimeLimit = min(cmp.Or(policy.Defaults.TimeLimit, share.Forever), cmp.Or(policy.Max.TimeLimit, share.Forever))
-	}
-	if r.TimeLimit == share.Forever && ask.Request.TimeLimit == 0 {
-		r.TimeLimit = 0
+		if r.TimeLimit == share.Forever {
+			r.TimeLimit = 0
+		}
 	}
 	needsDaemon := needing(share.NeedsDaemon, ask.Request)
 	needsLibrary := needing(share.NeedsLibrary, ask.Request.Or(r.Without(share.Modifier)))

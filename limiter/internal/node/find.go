@@ -63,14 +63,14 @@ func find(all []named, name string, loose bool) (named, error) {
 	return named{}, admit.Refuse(client.CodeNotFound, "no share has the name or id %.64q; `gpu-shared status` lists them", name)
 }
 
-// match is findOwn for a name that may be a pattern. A pattern passes over the shares of others.
-func match(all []named, name, verb string) ([]named, error) {
+// toStop is findOwn for a name that may be a pattern. A pattern passes over the shares of others.
+func toStop(all []named, name string) ([]named, error) {
 	name = strings.TrimSpace(name)
 	flat := strings.NewReplacer("/", "\x00") // so that * matches a slash too
 	fits := func(text string) bool { fits, _ := path.Match(flat.Replace(name), flat.Replace(text)); return fits }
 	// A share may be called run[1].
 	if !strings.ContainsAny(name, "*?[") || !fits(name) && slices.ContainsFunc(all, func(n named) bool { return n.own && n.owner.Name == name }) {
-		found, err := findOwn(all, name, verb)
+		found, err := findOwn(all, name, "stop")
 		return []named{found}, err
 	}
 	if _, err := path.Match(name, ""); err != nil {
@@ -78,7 +78,7 @@ func match(all []named, name, verb string) ([]named, error) {
 	}
 	found := slices.DeleteFunc(slices.Clone(all), func(n named) bool { return !n.own || !fits(n.owner.Name) })
 	if len(found) == 0 {
-		return nil, admit.Refuse(client.CodeNotFound, "no share that you may %s has a name like %.64q; `gpu-shared status` lists them", verb, name)
+		return nil, admit.Refuse(client.CodeNotFound, "no share that you may stop has a name like %.64q; `gpu-shared status` lists them", name)
 	}
 	return found, nil
 }

@@ -24,16 +24,16 @@ func (n *Node) Set(ctx context.Context, caller Caller, name string, change clien
 	queue = slices.DeleteFunc(queue, func(d schedule.Decision) bool { return tenants.Get(d.ID) != nil })
 	var all []named
 	for _, t := range tenants.All() {
-		all = append(all, named{t.Share.ID, t.Share.Owner, t.Share.User, caller.MayChange(t) == nil})
+		all = append(all, named{t.Share.ID, t.Share.Owner, t.Share.User, caller.Owns(t.UID)})
 	}
 	for _, d := range queue {
-		all = append(all, named{d.ID, d.Ask.Owner, d.Ask.Request.User, caller.Admin || caller.UID == d.UID})
+		all = append(all, named{d.ID, d.Ask.Owner, d.Ask.Request.User, caller.Owns(d.UID)})
 	}
 	found, err := find(all, name, true)
 	switch {
 	case err != nil:
 	case !found.own:
-		err = admit.Refuse(client.CodeForbidden, "share %s is not yours to change; run this as root", found.id)
+		err = admit.NotYours(found.id)
 	case !caller.Admin && !caller.Member:
 		err = admit.Refuse(client.CodeForbidden, "only root and the group gpu-shared may change a share; join the group, and log in again")
 	case !caller.Admin:
@@ -60,11 +60,12 @@ func (n *Node) setWaiting(caller Caller, d schedule.Decision, change share.Reque
 	case change.Wait != nil && *change.Wait <= time.Since(old.Since):
 		return changed, admit.Refuse(client.CodeInvalid, "%v has waited longer than that already; give a longer wait, or use `gpu-shared stop`", old.Ask.Owner)
 	}
+	rooms, policy := n.rooms(), n.policy()
 	next.Ask.Request = change.Or(old.Ask.Request)
-	if next.Ask.Request, err = admit.Review(next.Ask, n.rooms(), n.policy()); err != nil {
+	if next.Ask.Request, err = admit.Review(next.Ask, rooms, policy); err != nil {
 		return changed, err
 	}
-	w, err := schedule.NewRequest(next, n.rooms(), n.policy())
+	w, err := schedule.NewRequest(next, rooms, policy)
 	if err == nil {
 		err = n.records.PutNote(next)
 	}
@@ -95,7 +96,7 @@ func (n *Node) setRunning(ctx context.Context, caller Caller, id share.ID, chang
 	}
 	switch {
 	case err != nil:
-	case len(change.Request.Given()) == 1 && change.Request.TimeLimit != 0:
+	case admit.OnlyTime(change.Request):
 		err = e.Save(next)
 	case e.Pages.Lost():
 		err = admit.Refuse(client.CodeInvalid, "the pages of share %s are lost, so its library would not hear of a change; restart it", was.ID)

@@ -2,7 +2,6 @@ package node
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"slices"
 	"strings"
@@ -47,9 +46,9 @@ func (n *Node) StopAll(ctx context.Context, caller Caller, which client.Selectio
 	}
 	results, chosen := []client.Stopped{}, map[share.ID]bool{}
 	for _, name := range which.Names {
-		found, err := match(all, name, "stop")
+		found, err := toStop(all, name)
 		if err != nil {
-			results = append(results, client.Stopped{Error: asError(err)})
+			results = append(results, client.Stopped{Error: admit.AsError(err)})
 			continue
 		}
 		for _, s := range found {
@@ -112,17 +111,10 @@ func (n *Node) stop(ctx context.Context, caller Caller, chosen []named, waiters 
 				n.report(client.Event{Kind: client.EventStop, Share: s.id, Owner: s.owner, Message: fmt.Sprintf("user %q is stopping %v (share %s)", by.Name, s.owner, s.id)})
 			})
 			if err != nil && client.CodeOf(err) != client.CodeNotFound { // which has ended by itself
-				result.Error = asError(err)
+				result.Error = admit.AsError(err)
 			}
 		})
 	}
 	all.Wait()
 	return results
-}
-
-func asError(err error) *client.Error {
-	if known, ok := errors.AsType[*client.Error](err); ok {
-		return known
-	}
-	return &client.Error{Code: client.CodeInternal, Message: err.Error()}
 }

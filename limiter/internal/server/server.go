@@ -210,10 +210,7 @@ func reply(w http.ResponseWriter, out any, err error) {
 		if errors.Is(err, context.Canceled) {
 			panic(http.ErrAbortHandler) // the caller has gone, or must try again after the restart
 		}
-		refusal, ok := errors.AsType[*client.Error](err)
-		if !ok {
-			refusal = &client.Error{Code: client.CodeInternal, Message: err.Error()}
-		}
+		refusal := admit.AsError(err)
 		w.WriteHeader(statusOf[refusal.Code])
 		out = refusal
 	}

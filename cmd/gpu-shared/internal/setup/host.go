@@ -113,7 +113,7 @@ func (h Host) Add(ctx context.Context, o Options) error {
 
 func (h Host) addVulkan(dir string) error {
 	defer unix.Umask(unix.Umask(0o022)) // every user's loader reads it
-	err := errors.Join(os.MkdirAll(filepath.Dir(hostManifest), 0o755), write(hostManifest, layout.ManifestOf(filepath.Join(dir, layout.VulkanLayer))))
+	err := write(hostManifest, layout.ManifestOf(filepath.Join(dir, layout.VulkanLayer)))
 	if err == nil && h.Desktop {
 		err = write(layout.DesktopFile, []byte("Compositors and windows that draw with Vulkan get shares while this file exists.\n"))
 	}
